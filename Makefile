@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup lint test demo
+
+setup: .venv/.installed
+
+# torch goes in first and by exact version, so that a CPU build is kept where pip has one.
+.venv/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable ".[dev,bench]"
+	touch $@
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest
+
+demo: setup
+	mkdir -p build
+	$(BIN)/crosstune tune hf:Xenova/all-MiniLM-L6-v2 -o build/minilm.ct --budget 2m \
+		--shape input_ids=1x128 --shape attention_mask=1x128 --shape token_type_ids=1x128

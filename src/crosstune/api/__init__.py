@@ -1,0 +1,1 @@
+"""Wires the packages into the commands."""

@@ -1,0 +1,1 @@
+"""A model from any source becomes one Relax module, or a clear refusal."""

@@ -1,0 +1,1 @@
+"""Folds, lays out and fuses a model into kernels."""

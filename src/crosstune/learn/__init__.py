@@ -1,0 +1,1 @@
+"""Features, cost models, samplers, transfer and metrics."""

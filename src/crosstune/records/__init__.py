@@ -1,0 +1,1 @@
+"""The core types, the store, and log formats."""

@@ -1,0 +1,178 @@
+"""The plain data that every package shares."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import hashlib
+import json
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+Shape = tuple[int, ...]
+Attribute = int | float | str | Shape
+
+
+def _digest(data: Any) -> str:
+    text = json.dumps(dataclasses.asdict(data), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class Device:
+    """A machine as it is used. Cost models see the properties, never the name; 0 is unknown."""
+
+    name: str
+    kind: str = "cpu"  # Or "gpu", or "unknown".
+    isa: str = ""
+    vector_bits: int = 0
+    registers: int = 0  # Vector registers of a CPU core; 32-bit registers of a GPU block.
+    cores: int = 0  # For a GPU, its multiprocessors.
+    threads: int = 0  # Threads that a program uses; for a GPU, the most in one block.
+    l1_bytes: int = 0
+    l2_bytes: int = 0
+    l3_bytes: int = 0
+    warp_size: int = 0
+    shared_bytes: int = 0
+
+    @property
+    def lanes(self) -> int:
+        """float32 values in one vector."""
+        return self.vector_bits // 32
+
+    @cached_property
+    def key(self) -> str:
+        return _digest(self)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor as a kernel sees it. Strides count elements; a stride of 0 broadcasts."""
+
+    shape: Shape
+    strides: Shape
+    dtype: str = "float32"
+    constant: bool = False
+
+    @classmethod
+    def dense(cls, shape: Shape, dtype: str = "float32", constant: bool = False) -> Operand:
+        strides, step = [], 1
+        for extent in reversed(shape):
+            strides.append(step if extent > 1 else 0)
+            step *= extent
+        return cls(shape, tuple(reversed(strides)), dtype, constant)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first that is read to the last."""
+        return 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+
+
+class Step(NamedTuple):
+    """One line of an elementwise program, whose result is that of its last line.
+
+    `args` number earlier lines. The leaves are `anchor` (the anchor operator's result),
+    `input` (the kernel's input number `value`) and `const` (`value` itself).
+    """
+
+    op: str
+    args: tuple[int, ...] = ()
+    value: int | float = 0
+    dtype: str = "float32"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An anchor operator and what is fused into it. It holds no names and no weights."""
+
+    op: str
+    inputs: tuple[Operand, ...]
+    output: Operand
+    attrs: tuple[tuple[str, Attribute], ...] = ()
+    epilogue: tuple[Step, ...] = ()
+    # What follows the first of two fused anchors: attention's scores, or a 1x1 convolution.
+    prologue: tuple[Step, ...] = ()
+    flops: int = 0
+
+    def attr(self, name: str) -> Any:
+        return dict(self.attrs)[name]
+
+    @cached_property
+    def key(self) -> str:
+        return _digest(self)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A sketch and its decisions. It can be rebuilt only by that version of the sketch."""
+
+    sketch: str
+    version: int
+    decisions: tuple[tuple[str, int], ...]
+
+
+class Primitive(NamedTuple):
+    """One schedule primitive, such as `("split", (56, 4, 14), ("x",))`.
+
+    Sketches and log readers share these kinds: split, fuse, reorder, parallel, vectorize,
+    unroll, bind, cache_read, cache_write, compute_at, compute_inline, compute_root, rfactor,
+    storage_align, pragma, pack, prefetch, transform and other. A split's numbers are the
+    extent and then the inner factors, outermost first.
+    """
+
+    kind: str
+    numbers: tuple[int, ...] = ()
+    names: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Features:
+    """All that a cost model may know about a candidate."""
+
+    kernel: Kernel
+    device: Device
+    primitives: tuple[Primitive, ...]
+    derived: Mapping[str, float]  # Raw, non-negative quantities by name.
+
+
+class Status(enum.StrEnum):
+    OK = "ok"
+    BUILD_ERROR = "build_error"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    WRONG = "wrong"
+    FAILED = "failed"  # An imported trial whose log gives no cause.
+
+
+@dataclass(frozen=True)
+class Record:
+    """One trial."""
+
+    candidate: Candidate
+    features: Features
+    status: Status
+    times_s: tuple[float, ...] = ()
+    reference_s: float = 0.0  # The fixed reference kernel's time beside it; 0 if there was none.
+    detail: str = ""  # Why it failed.
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.features.kernel
+
+    @property
+    def device(self) -> Device:
+        return self.features.device
+
+    @cached_property
+    def latency_s(self) -> float:
+        """The median timing; infinite for a failed trial."""
+        return statistics.median(self.times_s) if self.status is Status.OK else float("inf")
+
+    @property
+    def cost(self) -> float:
+        """Latency with the machine's drift divided out. Compare within one kernel and device."""
+        return self.latency_s / (self.reference_s or 1.0)

@@ -1,0 +1,1 @@
+"""Shares the budget among kernels and chooses what to time next."""

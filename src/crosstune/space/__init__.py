@@ -1,0 +1,1 @@
+"""Sketches: the programs that a kernel can become."""
