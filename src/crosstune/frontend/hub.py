@@ -1,0 +1,95 @@
+"""Downloads the float32 ONNX export of a Hugging Face repository."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from crosstune.errors import ModelError
+from crosstune.frontend.skeleton import read_skeleton
+from crosstune.frontend.weights import external_files
+
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_USUAL_FILES = ("onnx/model.onnx", "model.onnx")
+# Suffixes of exports that are quantised, in half precision or optimised for one runtime.
+_VARIANT = re.compile(r"[_.-](b?fp?16|q?u?int\d|q\d|bnb4|quant|O\d)", re.IGNORECASE)
+
+
+def download(repository: str) -> Path:
+    """The export's path in the hub's cache, with its external data beside it."""
+    label = f"hf:{repository}"
+    if not _REPOSITORY.fullmatch(repository):
+        raise ModelError(
+            f"{label}: this is not a repository's name. "
+            "Write hf:OWNER/NAME, such as hf:Xenova/all-MiniLM-L6-v2."
+        )
+    with _refusals(label):
+        name, path = _download_export(repository, label)
+        for location in external_files(read_skeleton(path, label), label):
+            if location != path.name:
+                _fetch(repository, str(PurePosixPath(name).parent / location))
+    return path
+
+
+def _download_export(repository: str, label: str) -> tuple[str, Path]:
+    # Asking by name works offline from the cache, which listing the repository does not.
+    for name in _USUAL_FILES:
+        if isinstance(huggingface_hub.try_to_load_from_cache(repository, name), str):
+            return name, _fetch(repository, name)
+    name = _choose(huggingface_hub.list_repo_files(repository), label)
+    return name, _fetch(repository, name)
+
+
+def _fetch(repository: str, name: str) -> Path:
+    return Path(huggingface_hub.hf_hub_download(repository, name))
+
+
+def _choose(files: Sequence[str], label: str) -> str:
+    exports = [name for name in files if name.endswith(".onnx")]
+    plain = [name for name in exports if not _VARIANT.search(PurePosixPath(name).name)]
+    usual = [name for name in _USUAL_FILES if name in plain]
+    if usual or len(plain) == 1:
+        return (usual or plain)[0]
+    if plain:
+        raise ModelError(
+            f"{label}: the repository has several ONNX models ({', '.join(plain)}). "
+            "Download the one that you want and pass its path."
+        )
+    only = f", only {', '.join(exports)}" if exports else ""
+    raise ModelError(
+        f"{label}: the repository has no float32 ONNX export{only}. "
+        "Make one with `optimum-cli export onnx` and pass its path."
+    )
+
+
+@contextmanager
+def _refusals(label: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except errors.GatedRepoError:
+        raise ModelError(
+            f"{label}: the repository is gated. "
+            "Accept its terms on Hugging Face, then run `hf auth login`."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise ModelError(
+            f"{label}: Hugging Face has no such repository. "
+            "Check the name, or run `hf auth login` if it is private."
+        ) from None
+    except errors.RemoteEntryNotFoundError:
+        raise ModelError(
+            f"{label}: the repository lacks a file that its ONNX export needs. "
+            "Export the model yourself and pass its path."
+        ) from None
+    except Exception as error:
+        # The hub lets its HTTP client's errors through, and they share no base with its own.
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ModelError(
+            f"{label}: the download failed ({reason}). Check the name and the connection, "
+            "or download the ONNX file yourself and pass its path."
+        ) from error

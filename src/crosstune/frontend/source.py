@@ -1,0 +1,118 @@
+"""Finds the model that a user names, checks it and fixes its input shapes, without TVM."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import platformdirs
+
+from crosstune.errors import ModelError, UsageError
+from crosstune.frontend import zoo
+from crosstune.frontend.shapes import Dim, Dims, Shape, bind_shapes, format_shape
+from crosstune.frontend.skeleton import read_skeleton
+from crosstune.frontend.support import check_support
+from crosstune.frontend.weights import check_weights
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input. `dtype` is NumPy's name for its type."""
+
+    name: str
+    shape: Shape
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Source:
+    """A checked model. The file at `path` may declare dimensions that `inputs` has fixed."""
+
+    name: str
+    path: Path
+    inputs: tuple[TensorSpec, ...]
+    output_names: tuple[str, ...]
+
+
+def open_model(spec: str | os.PathLike[str], shapes: Mapping[str, Shape] | None = None) -> Source:
+    """Opens an ONNX file, `hf:OWNER/NAME` or `zoo:NAME`, and reads none of its weights.
+
+    Raises ModelError for a model that cannot be compiled, and UsageError for shapes that do not
+    fit it or leave a dimension dynamic.
+    """
+    name = os.fspath(spec)
+    path = _locate(name, shapes or {})
+    model = read_skeleton(path, name)
+    check_support(model, name)
+    check_weights(model, path, name)
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = [value for value in model.graph.input if value.name not in weights]
+    bound = bind_shapes(name, {value.name: _dims(value) for value in inputs}, shapes or {})
+    return Source(
+        name,
+        path,
+        tuple(TensorSpec(value.name, bound[value.name], _dtype(value, name)) for value in inputs),
+        tuple(value.name for value in model.graph.output),
+    )
+
+
+def _locate(name: str, shapes: Mapping[str, Shape]) -> Path:
+    if name.startswith("zoo:"):
+        return _zoo_file(name.removeprefix("zoo:"), shapes)
+    if name.startswith("hf:"):
+        # Importing the hub's client takes longer than checking a local model.
+        from crosstune.frontend.hub import download
+
+        return download(name.removeprefix("hf:"))
+    # Links stay unresolved, because external data lies beside the link and not its target.
+    return Path(name).absolute()
+
+
+def _zoo_file(name: str, shapes: Mapping[str, Shape]) -> Path:
+    """One file per shape, because the peers optimise a static graph further than a dynamic one."""
+    first, *_ = zoo.input_shapes(name, shapes).values()
+    home = os.environ.get("CROSSTUNE_HOME")
+    cache = Path(home, "cache") if home else platformdirs.user_cache_path("crosstune")
+    path = cache.absolute() / "zoo" / f"{name}-{format_shape(first)}-v{zoo.VERSION}.onnx"
+    try:
+        read_skeleton(path, name)
+    except ModelError:
+        _write_atomically(path, zoo.build(name, shapes), f"zoo:{name}")
+    return path
+
+
+def _write_atomically(path: Path, model: onnx.ModelProto, label: str) -> None:
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(model.SerializeToString())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"{label}: the network cannot be written to {path.parent} ({error.strerror}). "
+            "Set CROSSTUNE_HOME to a writable folder with free space."
+        ) from None
+
+
+def _dims(value: onnx.ValueInfoProto) -> Dims | None:
+    tensor = value.type.tensor_type
+    return tuple(map(_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
+
+
+def _dim(dim: onnx.TensorShapeProto.Dimension) -> Dim:
+    # Some exporters mark a dynamic dimension with -1, or call every one of them "?".
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    return None if dim.dim_param in ("", "?", "None", "-1") else str(dim.dim_param)
+
+
+def _dtype(value: onnx.ValueInfoProto, label: str) -> str:
+    code = value.type.tensor_type.elem_type
+    if not code:
+        raise ModelError(f"{label}: the input {value.name} has no type. Export the model again.")
+    return onnx.helper.tensor_dtype_to_np_dtype(code).name

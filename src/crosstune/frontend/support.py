@@ -1,0 +1,144 @@
+"""Refuses the models that cannot be compiled, from their graph alone and without loading TVM."""
+
+from collections.abc import Iterable, Iterator
+
+import onnx
+from onnx import TensorProto
+
+from crosstune.errors import ModelError
+from crosstune.frontend.weights import stored_tensors
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# What TVM's importer converts, less the families refused below. A test holds it to TVM's table.
+OPERATORS = _names("""
+    Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool
+    BatchNormalization BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast CastLike Ceil Clip
+    Concat Constant ConstantOfShape Conv ConvTranspose Cos Cosh CumSum DepthToSpace Div Dropout
+    Einsum Elu Equal Erf Exp Expand EyeLike Flatten Floor Gather GatherElements GatherND Gelu Gemm
+    GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual GridSample
+    GroupNormalization HardSigmoid HardSwish Hardmax Identity InstanceNormalization IsInf IsNaN LRN
+    LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax LpPool MatMul Max MaxPool
+    MaxRoiPool MaxUnpool Mean MeanVarianceNormalization Min Mish Mod Mul Neg Not OneHot Or PRelu
+    Pad Pow RMSNormalization Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
+    ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize
+    RoiAlign Round Scatter ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh Size
+    Slice Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Tan Tanh
+    ThresholdedRelu Tile TopK Transpose Trilu Unsqueeze Upsample Where Xor
+""")
+# TVM ignores domains. Its Attention is Microsoft's, which the standard operator does not match.
+MICROSOFT_OPERATORS = _names(
+    "Attention BiasGelu EmbedLayerNormalization FastGelu Gelu SkipLayerNormalization"
+)
+
+_CONTROL_FLOW = _names("If Loop Scan")
+_VALUE_SHAPED = _names("Compress NonMaxSuppression NonZero Unique")
+_QUANTISED_MARKS = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention")
+_FULL_TYPES = {
+    getattr(TensorProto, name)
+    for name in _names("FLOAT DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64")
+}
+
+_QUANTISED = ("is quantised", "Export it in float32, without quantisation.")
+_BRANCHING = ("has control flow", "Export it by tracing, with fixed shapes and no cache branch.")
+_CONTAINERS = ("uses sequences, maps or optionals", "Export it with plain tensors only.")
+_STRINGS = ("uses strings", "Export it without its tokeniser or labels, with numeric tensors only.")
+_NARROW = ("is not in float32", "Export it in float32.")
+_UNSIZED = (
+    "has shapes that depend on its input's values",
+    "Export it without that step, and do the step on the outputs.",
+)
+_UNKNOWN = (
+    "has unsupported operators",
+    "Export it without them, from the original model and with no runtime's optimiser applied.",
+)
+
+
+def check_support(model: onnx.ModelProto, label: str) -> None:
+    """Raises one error that names everything in the model that cannot be compiled."""
+    found: dict[tuple[str, str], set[str]] = {}
+    for graph in _graphs(model.graph):
+        for refusal, name in (*_operator_faults(graph), *_type_faults(graph)):
+            found.setdefault(refusal, set()).add(name)
+    if found:
+        causes = " and ".join(
+            f"{cause} ({', '.join(sorted(names))})" for (cause, _), names in found.items()
+        )
+        raise ModelError(f"{label}: the model {causes}. {' '.join(fix for _, fix in found)}")
+    _check_order(model.graph, label)
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield from _graphs(inner)
+
+
+def _operator_faults(graph: onnx.GraphProto) -> Iterator[tuple[tuple[str, str], str]]:
+    for node in graph.node:
+        op = node.op_type
+        standard = node.domain in STANDARD_DOMAINS
+        if standard and op in OPERATORS:
+            continue
+        if node.domain == "com.microsoft" and op in MICROSOFT_OPERATORS:
+            continue
+        name = op if standard else f"{node.domain}.{op}"
+        if any(mark in op for mark in _QUANTISED_MARKS):
+            yield _QUANTISED, name
+        elif standard and op in _CONTROL_FLOW:
+            yield _BRANCHING, name
+        elif standard and op in _VALUE_SHAPED:
+            yield _UNSIZED, name
+        elif standard and ("Sequence" in op or "Optional" in op) and op != "ReverseSequence":
+            yield _CONTAINERS, name
+        else:
+            yield _UNKNOWN, name
+
+
+def _type_faults(graph: onnx.GraphProto) -> Iterator[tuple[tuple[str, str], str]]:
+    types = {tensor.data_type for tensor in stored_tensors(graph)}
+    for value in (*graph.input, *graph.output):
+        if value.type.WhichOneof("value") not in ("tensor_type", None):
+            yield _CONTAINERS, value.name
+        elif value.type.tensor_type.elem_type:
+            types.add(value.type.tensor_type.elem_type)
+    for node in graph.node:
+        if node.op_type == "Cast":
+            types.update(attribute.i for attribute in node.attribute if attribute.name == "to")
+    if graph.sparse_initializer:
+        yield _NARROW, "sparse weights"
+    for code in sorted(types - _FULL_TYPES):
+        known = code in TensorProto.DataType.values()
+        name = TensorProto.DataType.Name(code).lower() if known else f"type {code}"
+        yield _STRINGS if code == TensorProto.STRING else _NARROW, name
+
+
+def _check_order(graph: onnx.GraphProto, label: str) -> None:
+    defined = {"", *(value.name for value in graph.input), *(t.name for t in graph.initializer)}
+
+    def require(names: Iterable[str], reader: str) -> None:
+        for name in names:
+            if name not in defined:
+                raise ModelError(
+                    f"{label}: {reader} reads {name}, which nothing before it produces. "
+                    "The graph is damaged or unsorted: export it again."
+                )
+
+    for node in graph.node:
+        require(node.input, describe_node(node))
+        defined.update(node.output)
+    require((value.name for value in graph.output), "the graph's output")
+
+
+def describe_node(node: onnx.NodeProto) -> str:
+    """The node as a message names it. Many exporters leave nodes unnamed."""
+    if node.name:
+        return f"node {node.name} ({node.op_type})"
+    return f"the {node.op_type} node that produces {', '.join(node.output)}"

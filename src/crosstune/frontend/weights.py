@@ -1,0 +1,127 @@
+"""Checks and loads the tensors that a model's skeleton refers to."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from crosstune.errors import ModelError
+from crosstune.frontend.skeleton import is_lfs_pointer
+
+
+@dataclass(frozen=True)
+class _Place:
+    location: str
+    offset: int
+    length: int | None
+
+
+def stored_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    """The initializers, and the tensors in node attributes."""
+    yield from graph.initializer
+    for node in graph.node:
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+
+
+def external_files(model: onnx.ModelProto, label: str) -> list[str]:
+    """The files that hold the model's weights, relative to its folder and never outside it."""
+    return sorted({place.location for _, place in _places(model, label)})
+
+
+def check_weights(model: onnx.ModelProto, path: Path, label: str) -> None:
+    """Refuses a model whose weights are not all there, without reading them."""
+    sizes = {name: _file_size(path, name, label) for name in external_files(model, label)}
+    for tensor, place in _places(model, label):
+        needed = math.prod(tensor.dims) * _dtype(tensor).itemsize
+        if place.length not in (None, needed):
+            raise ModelError(
+                f"{label}: the weight {tensor.name} has {place.length} bytes, but its shape "
+                f"needs {needed}. The model is damaged: download or export it again."
+            )
+        if place.offset + needed > sizes[place.location]:
+            raise ModelError(
+                f"{label}: its external data file {place.location} is truncated: it has "
+                f"{sizes[place.location]} bytes, and the weight {tensor.name} ends at byte "
+                f"{place.offset + needed}. Download or export it again."
+            )
+
+
+def load_tensor(tensor: onnx.TensorProto, folder: Path) -> NDArray[Any]:
+    """The value of a tensor of a model that `check_weights` accepted."""
+    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        return numpy_helper.to_array(tensor)
+    place = _place(tensor)
+    count = math.prod(tensor.dims)
+    flat = np.fromfile(folder / place.location, _dtype(tensor), count, offset=place.offset)
+    return flat.reshape(tuple(tensor.dims))
+
+
+def _dtype(tensor: onnx.TensorProto) -> np.dtype[Any]:
+    return helper.tensor_dtype_to_np_dtype(tensor.data_type)
+
+
+def _place(tensor: onnx.TensorProto) -> _Place:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    length = int(entries["length"]) if "length" in entries else None
+    place = _Place(entries.get("location", ""), int(entries.get("offset", 0)), length)
+    if not place.location or "\0" in place.location or place.offset < 0:
+        raise ValueError("no such place")
+    return place
+
+
+def _places(model: onnx.ModelProto, label: str) -> Iterator[tuple[onnx.TensorProto, _Place]]:
+    for tensor in stored_tensors(model.graph):
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            continue
+        try:
+            place = _place(tensor)
+        except ValueError:
+            raise ModelError(
+                f"{label}: the weight {tensor.name} has a malformed reference to external data. "
+                "Export the model again."
+            ) from None
+        relative = Path(os.path.normpath(place.location))
+        if relative.is_absolute() or relative.parts[:1] == ("..",):
+            raise _outside(label, place.location)
+        yield tensor, place
+
+
+def _file_size(model_path: Path, location: str, label: str) -> int:
+    path = model_path.parent / location
+    # The Hugging Face cache links a model and its data alike into one folder of blobs.
+    folders = (model_path.parent.resolve(), model_path.resolve().parent)
+    if not any(Path(os.path.realpath(path)).is_relative_to(folder) for folder in folders):
+        raise _outside(label, location)
+    try:
+        if not path.is_file():
+            raise ModelError(
+                f"{label}: its external data file {location} is missing. "
+                f"Put that file in the model's folder, as {path}."
+            )
+        with path.open("rb") as file:
+            head = file.read(64)
+    except OSError as error:
+        raise ModelError(
+            f"{label}: its external data file {location} cannot be read ({error.strerror}). "
+            "Check its permissions."
+        ) from None
+    if is_lfs_pointer(head):
+        raise ModelError(
+            f"{label}: its external data file {location} is a Git LFS pointer, not the weights. "
+            "Run `git lfs pull` in its repository."
+        )
+    return path.stat().st_size
+
+
+def _outside(label: str, location: str) -> ModelError:
+    return ModelError(
+        f"{label}: its external data {location} lies outside the model's folder. "
+        "Save the model again with its data beside it."
+    )
