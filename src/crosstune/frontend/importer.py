@@ -50,6 +50,10 @@ def import_model(source: Source) -> tvm.IRModule:
     return module
 
 
+class _NodeError(ModelError):
+    """A node cannot be converted."""
+
+
 class _StaticBuilder(relax.BlockBuilder):  # type: ignore[misc]
     """Answers with a constant where a converter would read a tensor's shape at run time."""
 
@@ -70,6 +74,14 @@ class _Importer(ONNXGraphImporter):  # type: ignore[misc]
         self.bb = _StaticBuilder()
         self._source = source
         self._folder: Path = source.path.parent
+
+    def from_onnx(self, graph: onnx.GraphProto, opset: int) -> tvm.IRModule:
+        try:
+            return super().from_onnx(graph, opset)
+        except _NodeError:
+            # A builder that is destroyed with a block open logs a warning from C++.
+            self.bb._end_block()
+            raise
 
     def _parse_graph_initializers(self, graph: onnx.GraphProto) -> None:
         for tensor in graph.initializer:
@@ -94,7 +106,7 @@ class _Importer(ONNXGraphImporter):  # type: ignore[misc]
                 values = self._convert(node)
             except Exception as error:
                 # Converters fail with anything from an assertion to a C++ check.
-                raise ModelError(
+                raise _NodeError(
                     f"{self._source.name}: {describe_node(node)} cannot be imported: "
                     f"{_reason(error)}. Check the input shapes, or export the model without "
                     "this form of the operator."

@@ -61,7 +61,6 @@ def _attention(net: GraphBuilder, x: str, penalty: str, width: int, heads: int) 
     size = width // heads
 
     def project(order: list[int], gain: float) -> str:
-        # ONNX Runtime fuses attention only when the reshapes copy their leading dimensions.
         split = net.reshape(net.linear(x, width, width, gain), (0, 0, heads, size))
         return net.node("Transpose", split, perm=order)
 
