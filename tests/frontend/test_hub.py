@@ -1,0 +1,94 @@
+from unittest.mock import MagicMock
+
+import huggingface_hub
+import numpy as np
+import onnx
+import pytest
+from huggingface_hub import errors
+
+from crosstune.errors import ModelError
+from crosstune.frontend.source import open_model
+from tests.frontend.models import parse
+
+
+class FakeHub:
+    """A repository in which every export keeps its weights in `weights.bin` beside it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.files = []
+        self.fetched = []
+        self.listing_error = None
+
+    def list_repo_files(self, repository):
+        if self.listing_error:
+            raise self.listing_error
+        return self.files
+
+    def try_to_load_from_cache(self, repository, name):
+        return str(self.folder / name) if name in self.fetched else None
+
+    def hf_hub_download(self, repository, name):
+        path = self.folder / name
+        if name.endswith(".onnx") and name not in self.fetched:
+            path.parent.mkdir(exist_ok=True)
+            graph = "(float[512] x) => (float[512] y) { y = Add(x, w) }"
+            model = parse(graph, {"w": np.ones(512, np.float32)})
+            onnx.save(model, path, save_as_external_data=True, location="weights.bin")
+        self.fetched.append(name)
+        return str(path)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    fake = FakeHub(tmp_path)
+    for name in ("list_repo_files", "try_to_load_from_cache", "hf_hub_download"):
+        monkeypatch.setattr(huggingface_hub, name, getattr(fake, name))
+    return fake
+
+
+@pytest.mark.parametrize(
+    ("files", "fetched"),
+    [
+        (
+            ["onnx/encoder.onnx", "onnx/model_fp16.onnx", "onnx/model.onnx"],
+            ["onnx/model.onnx", "onnx/weights.bin"],
+        ),
+        (["net_int8.onnx", "net.onnx", "net_O3.onnx"], ["net.onnx", "weights.bin"]),
+    ],
+)
+def test_only_the_float32_export_and_its_data_are_fetched(hub, files, fetched):
+    hub.files = files
+    source = open_model("hf:owner/name")
+    assert (source.name, source.path) == ("hf:owner/name", hub.folder / fetched[0])
+    assert hub.fetched == fetched
+
+
+def test_a_cached_model_opens_offline(hub):
+    hub.files = ["model.onnx"]
+    source = open_model("hf:owner/name")
+    hub.listing_error = ConnectionError("offline")
+    assert open_model("hf:owner/name") == source
+
+
+@pytest.mark.parametrize(
+    ("files", "error", "cause"),
+    [
+        (["model.safetensors"], None, "no float32 ONNX export. Make one"),
+        (["model_quantized.onnx"], None, "only model_quantized.onnx"),
+        (["encoder.onnx", "decoder.onnx"], None, r"several ONNX models \(encoder.onnx, decoder"),
+        ([], errors.RepositoryNotFoundError("404", response=MagicMock()), "no such repository"),
+        ([], errors.GatedRepoError("403", response=MagicMock()), "is gated"),
+        ([], ConnectionError("no route\nmore"), r"download failed \(no route\)"),
+    ],
+)
+def test_unusable_repositories_are_refused(hub, files, error, cause):
+    hub.files, hub.listing_error = files, error
+    with pytest.raises(ModelError, match=f"^hf:owner/name: .*{cause}"):
+        open_model("hf:owner/name")
+
+
+@pytest.mark.parametrize("spec", ["hf:", "hf:name", "hf:a/b/c", "hf:../b"])
+def test_malformed_names_are_refused(hub, spec):
+    with pytest.raises(ModelError, match="Write hf:OWNER/NAME"):
+        open_model(spec)
