@@ -1,0 +1,115 @@
+"""Puts the chosen programs back into a network, and writes the artifact."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from crosstune import __version__
+from crosstune.frontend.source import Source
+from crosstune.graph.network import KernelCall, Network
+from crosstune.graph.views import Buffer, View
+from crosstune.measure import toolchain
+from crosstune.measure.build import phase_symbols
+from crosstune.records import codec
+from crosstune.records.types import Candidate, Device, Kernel
+from crosstune.runtime.artifact import ARENA, FIRST_INPUT, WEIGHTS, ArtifactWriter
+from crosstune.space.candidates import plan_for
+from crosstune.space.sketch import Packing
+from crosstune.space.steps import Array
+
+
+def write_artifact(
+    path: Path,
+    source: Source,
+    network: Network,
+    device: Device,
+    winners: Mapping[Kernel, tuple[Candidate, Path]],
+    samples: Mapping[str, Array],
+) -> None:
+    """`winners` gives each kernel's candidate and its object file."""
+    programs = {
+        k: plan_for(k, device, candidate).program() for k, (candidate, _) in winners.items()
+    }
+    library = toolchain.link([toolchain.pool_source(), *(obj for _, obj in winners.values())])
+    arena_offsets, arena_bytes = network.plan_memory()
+
+    def operands(call: KernelCall) -> list[tuple[View, Packing | None]]:
+        packings = programs[call.kernel].packings
+        return [(call.output, None), *((x, packings.get(i)) for i, x in enumerate(call.inputs))]
+
+    # In order of use, so that a run streams through them once.
+    constants = dict.fromkeys(
+        (view.buffer, packing)
+        for call in network.calls
+        for view, packing in operands(call)
+        if view.buffer.kind == "constant"
+    )
+    with path.open("wb") as file, ArtifactWriter(file) as writer:
+        offsets = writer.write_weights(_packed(*constant) for constant in constants)
+        weight_offsets = dict(zip(constants, offsets, strict=False))
+
+        def address(view: View, packing: Packing | None) -> tuple[int, int]:
+            buffer = view.buffer
+            if buffer.kind == "constant":
+                return WEIGHTS, weight_offsets[buffer, packing] + view.offset_bytes
+            if buffer.kind == "arena":
+                return ARENA, arena_offsets[buffer] + view.offset_bytes
+            first = FIRST_INPUT + (len(source.inputs) if buffer.kind == "output" else 0)
+            return first + buffer.number, view.offset_bytes
+
+        numbers = {kernel: number for number, kernel in enumerate(winners)}
+        calls = [
+            {
+                "kernel": numbers[call.kernel],
+                "addresses": [(ARENA, arena_bytes), *(address(*x) for x in operands(call))],
+                **_index_error(source, call),
+            }
+            for call in network.calls
+        ]
+        kernels = []
+        for kernel, (candidate, _) in winners.items():
+            tasks = [phase.tasks for phase in programs[kernel].phases]
+            phases = zip(phase_symbols(kernel, candidate, len(tasks)), tasks, strict=True)
+            kernels.append(
+                {
+                    "kernel": codec.encode_kernel(kernel),
+                    "candidate": codec.encode_candidate(candidate),
+                    "phases": list(phases),
+                }
+            )
+        manifest = {
+            "crosstune": __version__,
+            "model": Path(source.name).name if Path(source.name).exists() else source.name,
+            "target": device.isa,
+            "threads": device.threads,
+            "device": codec.encode_device(device),
+            "inputs": [{"name": x.name, "shape": x.shape, "dtype": x.dtype} for x in source.inputs],
+            "outputs": [
+                {"name": name, "shape": shape, "dtype": dtype}
+                for name, (shape, dtype) in zip(source.output_names, network.outputs, strict=True)
+            ],
+            "arena_bytes": arena_bytes + 4 * max(p.shared_floats for p in programs.values()),
+            "local_bytes": 4 * max(p.local_floats for p in programs.values()),
+            "kernels": kernels,
+            "calls": calls,
+        }
+        kept = {n: samples[x.name] for n, x in enumerate(source.inputs) if x.dtype != "float32"}
+        writer.finish(manifest, library, kept)
+
+
+def _packed(buffer: Buffer, packing: Packing | None) -> Array:
+    assert buffer.value is not None
+    return packing(buffer.value) if packing else buffer.value
+
+
+def _index_error(source: Source, call: KernelCall) -> dict[str, Any]:
+    if call.kernel.op != "gather":
+        return {}
+    names = " and ".join(repr(source.inputs[number].name) for number in call.index_sources)
+    extent = call.kernel.inputs[0].shape[1]
+    return {
+        "index_error": f"An index from input {names} is out of range: it looks up one of "
+        f"{extent} entries, so keep it from {-extent} to {extent - 1}."
+    }

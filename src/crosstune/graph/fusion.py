@@ -1,0 +1,128 @@
+"""Divides a graph into the groups of nodes that each become one kernel."""
+
+from __future__ import annotations
+
+import heapq
+from dataclasses import dataclass, field
+
+from crosstune.graph.nodes import Graph, Node
+from crosstune.graph.simplify import has_weights
+from crosstune.records.types import Shape
+from crosstune.space.steps import ELEMENTWISE, REDUCTIONS
+
+# These keep a kernel's code small and its operands within what the runtime passes.
+_MOST_EPILOGUE_NODES = 13
+_MOST_ROW_NODES = 28
+
+Domain = tuple[Shape, Shape]  # A shape to iterate over, and the axes of it that are reduced.
+
+
+@dataclass(eq=False)
+class Group:
+    """Only `root`'s value is needed outside it."""
+
+    root: Node
+    anchor: Node | None = None
+    members: set[Node] = field(default_factory=set)  # Those of its elementwise program.
+    domain: Domain = ((), ())  # Of a group without an anchor.
+    first: Group | None = None  # A product that feeds the anchor within the same kernel.
+
+
+def fuse(graph: Graph) -> dict[Node, Group]:
+    """The groups by their roots. Views, gathers, concats and generic operators are in none."""
+    taken: set[Node] = set()
+    groups: dict[Node, Group] = {}
+    # Latest first, so that a residual sum joins the layer that finishes last.
+    for node in reversed(graph.nodes):
+        if node.op in ("conv", "matmul", "pool"):
+            group = _grow_epilogue(graph, node, taken)
+            groups[group.root] = group
+            taken |= group.members
+    for group in list(groups.values()):
+        if group.root in groups and (first := _first_stage(graph, group, groups)):
+            assert group.anchor
+            group.first = groups.pop(first.root)
+            taken.add(group.anchor.args[0])
+    return groups | _row_groups(graph, taken)
+
+
+def _grow_epilogue(graph: Graph, anchor: Node, taken: set[Node]) -> Group:
+    """The longest run of elementwise nodes after an anchor that has a single way out."""
+    best, members = Group(anchor, anchor), set()
+    waiting: list[int] = []
+    node = anchor
+    while node not in graph.outputs and len(members) < _MOST_EPILOGUE_NODES:
+        for user in graph.users[node]:
+            if graph.position[user] not in waiting:
+                heapq.heappush(waiting, graph.position[user])
+        node = graph.nodes[heapq.heappop(waiting)]
+        if node.op not in ELEMENTWISE or node.shape != anchor.shape or node in taken:
+            break
+        members.add(node)
+        if not waiting:
+            best = Group(node, anchor, set(members))
+    return best
+
+
+def _first_stage(graph: Graph, group: Group, groups: dict[Node, Group]) -> Group | None:
+    """The product before an attention's softmax, or the 1x1 layer before a depthwise one."""
+    anchor = group.anchor
+    assert anchor
+    source, rank = anchor.args[0], len(anchor.shape)
+    if not graph.only_user(source) or source in anchor.args[1:]:
+        return None
+    attention = source.op == "softmax" and source.attrs["axes"] == (rank - 1,)
+    if attention:
+        source = source.args[0]
+    first = groups.get(source)
+    if not (first and first.anchor and first.anchor.op == "matmul" and graph.only_user(source)):
+        return None
+    if first.first or source.dtype != "float32":
+        return None
+    if attention:
+        fits = anchor.op == "matmul" and not has_weights(anchor) and not has_weights(first.anchor)
+    else:
+        depthwise = anchor.op == "conv" and anchor.attrs["groups"] == anchor.shape[3]
+        fits = depthwise and source.shape[3] == anchor.shape[3] and has_weights(first.anchor)
+        # The fused sketch addresses the first layer's other operands by channel alone.
+        others = {arg for node in first.members for arg in node.args} - first.members
+        fits = fits and all(x is first.anchor or x.size == x.shape[3] for x in others)
+    return first if fits else None
+
+
+def _row_groups(graph: Graph, taken: set[Node]) -> dict[Node, Group]:
+    """Each remaining elementwise node or reduction joins its users' group if they share one."""
+    domains: dict[Node, Domain] = {}  # Of reductions, and of what is computed from their results.
+    for node in graph.nodes:
+        if node.op in REDUCTIONS or node.op == "softmax":
+            domains[node] = node.args[0].shape, node.attrs["axes"]
+        elif node.op in ELEMENTWISE:
+            for arg in node.args:
+                if arg in domains and arg.shape == node.shape != domains[arg][0]:
+                    domains[node] = domains[arg]
+
+    groups: dict[Node, Group] = {}
+    group_of: dict[Node, Group] = {}
+    for node in reversed(graph.nodes):
+        if node in taken or not (node in domains or node.op in ELEMENTWISE):
+            continue
+        homes = {group_of.get(user) for user in graph.users[node]}
+        group = homes.pop() if len(homes) == 1 and node not in graph.outputs else None
+        if group is None or not _joins(node, group, domains.get(node)):
+            group = groups[node] = Group(node, domain=(node.shape, ()))
+        if node.op not in ELEMENTWISE:
+            group.domain = domains[node]
+        group.members.add(node)
+        group_of[node] = group
+    return groups
+
+
+def _joins(node: Node, group: Group, domain: Domain | None) -> bool:
+    shape, axes = group.domain
+    if len(group.members) >= _MOST_ROW_NODES:
+        return False
+    if node.op in ELEMENTWISE and node.shape == shape:
+        return True
+    if domain is None:
+        return False
+    return domain == group.domain if axes else shape in (domain[0], node.shape)

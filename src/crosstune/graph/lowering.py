@@ -1,0 +1,228 @@
+"""Turns a graph into kernel calls, and decides where each result is written."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from crosstune.errors import ModelError
+from crosstune.graph import ops
+from crosstune.graph.fusion import Group, fuse
+from crosstune.graph.network import KernelCall, Network
+from crosstune.graph.nodes import VIEWS, Graph, Node
+from crosstune.graph.programs import write_program
+from crosstune.graph.simplify import has_weights, simplify
+from crosstune.graph.views import View, collapse
+from crosstune.records.types import Attribute, Kernel, Shape, Step
+
+_LONGEST_CHAIN = 16  # Of views and concats that a result is placed through.
+
+
+def lower(graph: Graph) -> Network:
+    graph = simplify(graph)
+    for node in graph.nodes:
+        if node.size == 0:
+            raise ModelError("it computes with an empty tensor. Use shapes without a 0 in them.")
+        if np.dtype(node.dtype).kind == "f" and node.dtype != "float32":
+            raise ModelError(f"it computes in {node.dtype}. Export it in float32.")
+    outputs = tuple((output.shape, output.dtype) for output in graph.outputs)
+    return Network(_Lowering(graph).run(), outputs)
+
+
+class _Lowering:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._groups = graph, fuse(graph)
+        self._calls: list[KernelCall] = []
+        self._views: dict[Node, View] = {}
+        self._copies: dict[View, View] = {}
+        self._outputs = [
+            View.whole("output", node.shape, node.dtype, number)
+            for number, node in enumerate(graph.outputs)
+        ]
+        self._places = dict(zip(graph.outputs, self._outputs, strict=True))
+
+    def run(self) -> tuple[KernelCall, ...]:
+        for node in self._graph.nodes:
+            if node.op == "input":
+                self._views[node] = View.whole(
+                    "input", node.shape, node.dtype, node.attrs["number"]
+                )
+            elif node.op == "const":
+                value = node.attrs["value"]
+                self._views[node] = View.whole("constant", node.shape, node.dtype, value=value)
+            elif node.op in VIEWS:
+                self._views[node] = self._view(node)
+            elif node.op == "concat":
+                self._views[node] = self._place(node)
+                for number, part in enumerate(node.args):
+                    self._copy(self._views[part], _slot(node, number, self._views[node]))
+            elif node.op == "gather":
+                self._gather(node)
+            elif node.op == "generic":
+                self._generic(node)
+            elif group := self._groups.get(node):
+                self._views[node] = self._place(node)
+                (self._anchored if group.anchor else self._rows)(group)
+        for node, output in zip(self._graph.outputs, self._outputs, strict=True):
+            self._copy(self._views[node], output)
+        return tuple(self._calls)
+
+    def _view(self, node: Node) -> View:
+        source = self._views[node.args[0]]
+        if node.op == "transpose":
+            return source.transposed(node.attrs["order"])
+        if node.op == "slice":
+            return source.sliced(node.attrs["axis"], node.attrs["positions"])
+        if node.op == "broadcast":
+            return source.broadcast(node.shape)
+        view = source.reshaped(node.shape) or self._compact(source).reshaped(node.shape)
+        assert view
+        return view
+
+    def _place(self, node: Node, depth: int = 0) -> View:
+        """Where a result is best written: straight into an output or a concat, if it goes there."""
+        if node not in self._places:
+            users = self._graph.users[node] if depth < _LONGEST_CHAIN else []
+            wishes = (self._wish(node, user, depth + 1) for user in users)
+            # Vectors are stored along the last axis, which therefore has to stay dense.
+            usable = (view for view in wishes if view and view.strides[-1:] <= (1,))
+            self._places[node] = next(usable, None) or View.whole("arena", node.shape, node.dtype)
+        return self._places[node]
+
+    def _wish(self, node: Node, user: Node, depth: int) -> View | None:
+        if user.op == "concat":
+            return _slot(user, user.args.index(node), self._place(user, depth))
+        if user.op == "reshape" and self._graph.only_user(node):
+            return self._place(user, depth).reshaped(node.shape)
+        if user.op == "transpose" and self._graph.only_user(node):
+            return self._place(user, depth).transposed(ops.inverse(user.attrs["order"]))
+        return None
+
+    def _add(
+        self,
+        op: str,
+        inputs: Sequence[View],
+        output: View,
+        attrs: Mapping[str, Attribute],
+        epilogue: tuple[Step, ...] = (),
+        prologue: tuple[Step, ...] = (),
+        flops: int = 0,
+        index_sources: Shape = (),
+    ) -> None:
+        operands, settings = tuple(view.operand for view in inputs), tuple(sorted(attrs.items()))
+        kernel = Kernel(op, operands, output.operand, settings, epilogue, prologue, flops)
+        self._calls.append(KernelCall(kernel, tuple(inputs), output, index_sources))
+
+    def _copy(self, source: View, to: View) -> None:
+        if source != to:
+            self._add_rows([source], to, (), (Step("input", dtype=source.dtype),))
+
+    def _compact(self, view: View) -> View:
+        """A dense copy at the start of an aligned buffer."""
+        if view not in self._copies:
+            self._copies[view] = View.whole("arena", view.shape, view.dtype)
+            self._copy(view, self._copies[view])
+        return self._copies[view]
+
+    def _operands(self, nodes: Sequence[Node], shape: Shape) -> list[View]:
+        return [self._views[node].broadcast(shape) for node in nodes]
+
+    def _rows(self, group: Group) -> None:
+        shape, axes = group.domain
+        steps, operands = write_program(group, 0)
+        self._add_rows(self._operands(operands, shape), self._views[group.root], axes, steps)
+
+    def _add_rows(
+        self, inputs: list[View], output: View, axes: Shape, steps: tuple[Step, ...]
+    ) -> None:
+        shape = inputs[0].shape if inputs else output.shape
+        long = [axis for axis, extent in enumerate(shape) if extent > 1]
+        order = long + [axis for axis in range(len(shape)) if axis not in long]
+        views = [view.broadcast(shape).transposed(order) for view in (*inputs, output)]
+        runs = [
+            (kind, list(run))
+            for kind, run in itertools.groupby(range(len(long)), lambda i: long[i] in axes)
+        ]
+        runs = runs or [(False, [])]
+        runs[-1][1].extend(range(len(long), len(shape)))
+        (*inputs, merged), origins = collapse(views, [run for _, run in runs])
+        axes = tuple(axis for axis, origin in enumerate(origins) if runs[origin][0])
+        attrs = {"shape": merged.shape, "axes": axes}
+        if output.shape != shape:
+            for axis in axes:
+                merged = merged.sliced(axis, range(1))
+        self._add("rows", inputs, merged, attrs, steps)
+
+    def _anchored(self, group: Group) -> None:
+        anchor, output = group.anchor, self._views[group.root]
+        assert anchor
+        op, prologue, flops = anchor.op, (), _flops(anchor)
+        if group.first:
+            first = group.first.anchor
+            assert first
+            a, b, weights = (self._views[node] for node in (*first.args, anchor.args[1]))
+            prologue, operands = write_program(group.first, 3)
+            flops += _flops(first)
+            if op == "conv":
+                op, inputs = "expand", [a, weights, b, *self._operands(operands, first.shape)]
+            else:
+                masks = map(self._along_queries, self._operands(operands, first.shape))
+                op, inputs = "attention", [a, b.swapped(), weights, *masks]
+        else:
+            inputs = [self._views[node] for node in anchor.args]
+        epilogue, operands = write_program(group, len(inputs))
+        inputs += self._operands(operands, anchor.shape)
+
+        rank = len(anchor.shape)
+        if op == "matmul" and has_weights(anchor):
+            weights = inputs.pop(1)
+            (*inputs, output), _ = collapse([*inputs, output], [range(rank - 1)])
+            inputs.insert(1, weights)
+        elif op in ("matmul", "attention"):
+            (*inputs, output), _ = collapse([*inputs, output], [range(rank - 2)])
+        self._add(op, inputs, output, anchor.attrs, epilogue, prologue, flops)
+
+    def _along_queries(self, view: View) -> View:
+        """Attention's vectors run along the queries, so a mask that varies by query must too."""
+        if view.strides[-2] <= 1:
+            return view
+        narrow = view
+        for axis, stride in enumerate(view.strides):
+            narrow = narrow if stride else narrow.sliced(axis, range(1))
+        return self._compact(narrow.swapped()).swapped().broadcast(view.shape)
+
+    def _gather(self, node: Node) -> None:
+        self._views[node] = self._place(node)
+        behind = Graph([node.args[1]]).nodes
+        sources = tuple(sorted(x.attrs["number"] for x in behind if x.op == "input"))
+        inputs = [self._views[arg] for arg in node.args]
+        self._add("gather", inputs, self._views[node], {}, index_sources=sources)
+
+    def _generic(self, node: Node) -> None:
+        """TVM's definitions take dense buffers, and assume that they are aligned."""
+        inputs = [
+            view
+            if view.dense and not view.offset and view.buffer.kind in ("arena", "constant")
+            else self._compact(view)
+            for view in (self._views[arg] for arg in node.args)
+        ]
+        self._views[node] = View.whole("arena", node.shape, node.dtype)
+        attrs = dict(node.attrs)
+        flops = attrs.pop("flops")
+        self._add("generic", inputs, self._views[node], attrs, flops=flops)
+
+
+def _slot(concat: Node, number: int, whole: View) -> View:
+    axis = concat.attrs["axis"]
+    start = sum(part.shape[axis] for part in concat.args[:number])
+    return whole.sliced(axis, range(start, start + concat.args[number].shape[axis]))
+
+
+def _flops(anchor: Node) -> int:
+    if anchor.op == "pool":
+        return anchor.size * math.prod(anchor.attrs["window"])
+    depth = math.prod(anchor.args[1].shape[:3]) if anchor.op == "conv" else anchor.args[0].shape[-1]
+    return 2 * anchor.size * depth

@@ -1,0 +1,59 @@
+"""A model as a list of kernel calls on buffers, and where those buffers lie."""
+
+from __future__ import annotations
+
+import bisect
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from crosstune.graph.views import Buffer, View
+from crosstune.records.types import Kernel, Shape
+
+_ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    kernel: Kernel
+    inputs: tuple[View, ...]
+    output: View
+    index_sources: tuple[int, ...] = ()  # The model inputs behind a gather's indices.
+
+
+@dataclass(frozen=True)
+class Network:
+    calls: tuple[KernelCall, ...]
+    outputs: tuple[tuple[Shape, str], ...]  # Each one's shape and type.
+
+    @cached_property
+    def kernels(self) -> Counter[Kernel]:
+        """The distinct kernels, with how often each is called."""
+        return Counter(call.kernel for call in self.calls)
+
+    def plan_memory(self, kinds: tuple[str, ...] = ("arena",)) -> tuple[dict[Buffer, int], int]:
+        """Offsets for buffers of these kinds in one arena, and its size in bytes.
+
+        Each takes the lowest gap that fits, which keeps reusing the memory that is in cache.
+        """
+        last_use = {
+            view.buffer: number
+            for number, call in enumerate(self.calls)
+            for view in (*call.inputs, call.output)
+        }
+        offsets: dict[Buffer, int] = {}
+        live: list[tuple[int, int, int]] = []  # Start, end and last use, in order of start.
+        size = 0
+        for number, call in enumerate(self.calls):
+            live = [block for block in live if block[2] >= number]
+            for buffer in (view.buffer for view in (*call.inputs, call.output)):
+                if buffer.kind not in kinds or buffer in offsets:
+                    continue
+                length, start = -(-buffer.size_bytes // _ALIGNMENT) * _ALIGNMENT, 0
+                for taken_start, taken_end, _ in live:
+                    if start + length <= taken_start:
+                        break
+                    start = taken_end
+                bisect.insort(live, (start, start + length, last_use[buffer]))
+                offsets[buffer], size = start, max(size, start + length)
+        return offsets, size

@@ -1,0 +1,76 @@
+"""A model as a graph of tensors, and the walks over it.
+
+| Operators                                 | Attributes                                       |
+|-------------------------------------------|--------------------------------------------------|
+| input, const                              | `number`; `value`                                |
+| reshape, broadcast, transpose, slice      | none; none; `order`; `axis` and `positions`      |
+| those of `space.steps.ELEMENTWISE`        | none; arguments have equal ranks and broadcast   |
+| sum, max, min, softmax                    | `axes`; reduced axes are kept, with extent 1     |
+| matmul, conv, pool, gather, generic       | those of the kernels in `space.reference`        |
+| concat                                    | `axis`                                           |
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from crosstune.records.types import Shape
+
+VIEWS = frozenset({"reshape", "broadcast", "transpose", "slice"})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    op: str
+    args: tuple[Node, ...]
+    shape: Shape
+    dtype: str
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def scalar(self) -> float | None:
+        """Its value, if it is a constant of one element."""
+        return self.attrs["value"].item() if self.op == "const" and self.size == 1 else None
+
+    def with_args(self, args: Sequence[Node]) -> Node:
+        return Node(self.op, tuple(args), self.shape, self.dtype, self.attrs)
+
+
+class Graph:
+    """The nodes behind some outputs, each after its arguments."""
+
+    def __init__(self, outputs: Sequence[Node]) -> None:
+        self.outputs = tuple(outputs)
+        self.position: dict[Node, int] = {}
+        stack = list(reversed(outputs))
+        while stack:
+            waiting = [arg for arg in stack[-1].args if arg not in self.position]
+            if waiting:
+                stack += reversed(waiting)
+            else:
+                self.position.setdefault(stack.pop(), len(self.position))
+        self.nodes = list(self.position)
+        self.users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for arg in dict.fromkeys(node.args):
+                self.users[arg].append(node)
+
+    def only_user(self, node: Node) -> Node | None:
+        """The one node that needs it; None if several do or it is an output."""
+        users = self.users[node]
+        return users[0] if len(users) == 1 and node not in self.outputs else None
+
+    def rewrite(self, rule: Callable[[Node, Mapping[Node, Node]], Node | None]) -> Graph:
+        """`rule` sees each old node and what the earlier ones became. None keeps the node."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            args = tuple(new[arg] for arg in node.args)
+            new[node] = rule(node, new) or (node if args == node.args else node.with_args(args))
+        return Graph([new[output] for output in self.outputs])

@@ -1,0 +1,179 @@
+"""Constructors of nodes, which fold constants and settle the layout as they go.
+
+Convolutions and poolings work with channels last, between two transposes. Every constructor here
+moves a transpose from its arguments to its result, where the next convolution's cancels it. So
+activations keep one layout, and only a model's inputs and outputs are seen in their own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from crosstune.graph.nodes import Node
+from crosstune.records.types import Shape
+from crosstune.space import steps
+
+_COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum", "equal", "not_equal"})
+_COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal"})
+
+
+def const(value: Any, dtype: str | None = None) -> Node:
+    array = np.asarray(value, dtype)
+    return Node("const", (), array.shape, array.dtype.name, {"value": array})
+
+
+def inverse(order: Sequence[int]) -> Shape:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def reshape(x: Node, shape: Sequence[int]) -> Node:
+    shape = tuple(shape)
+    if x.op == "reshape":
+        x = x.args[0]
+    if shape == x.shape:
+        return x
+    if x.op == "const":
+        return const(x.attrs["value"].reshape(shape))
+    return Node("reshape", (x,), shape, x.dtype)
+
+
+def transpose(x: Node, order: Sequence[int]) -> Node:
+    if x.op == "transpose":
+        x, order = x.args[0], [x.attrs["order"][axis] for axis in order]
+    if list(order) == sorted(order):
+        return x
+    if x.op == "const":
+        return const(x.attrs["value"].transpose(order))
+    shape = tuple(x.shape[axis] for axis in order)
+    return Node("transpose", (x,), shape, x.dtype, {"order": tuple(order)})
+
+
+def with_rank(x: Node, rank: int) -> Node:
+    return reshape(x, (1,) * (rank - len(x.shape)) + x.shape)
+
+
+def broadcast(x: Node, shape: Sequence[int]) -> Node:
+    x = with_rank(x.args[0] if x.op == "broadcast" else x, len(shape))
+    return x if x.shape == tuple(shape) else Node("broadcast", (x,), tuple(shape), x.dtype)
+
+
+def sliced(x: Node, axis: int, positions: range) -> Node:
+    """`positions` must rise."""
+    if len(positions) == x.shape[axis]:
+        return x
+    if x.op == "const":
+        index = slice(positions.start, positions.stop, positions.step)
+        return const(x.attrs["value"][(*[slice(None)] * axis, index)])
+    if x.op == "transpose":
+        order = x.attrs["order"]
+        return transpose(sliced(x.args[0], order[axis], positions), order)
+    shape = (*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
+    return Node("slice", (x,), shape, x.dtype, {"axis": axis, "positions": positions})
+
+
+def elementwise(op: str, *operands: Node | float, dtype: str | None = None) -> Node:
+    """Python numbers take the type of the last node among the operands."""
+    like = [x for x in operands if isinstance(x, Node)][-1].dtype
+    args = [x if isinstance(x, Node) else const(x, like) for x in operands]
+    dtype = dtype or ("bool" if op in _COMPARISONS else args[-1].dtype)
+    if op == "cast" and args[0].dtype == dtype:
+        return args[0]
+    if op in _COMMUTATIVE and args[0].op == "const":
+        args.reverse()
+    shape = np.broadcast_shapes(*(x.shape for x in args))
+    if any(x.op == "broadcast" for x in args):
+        narrow = (x.args[0] if x.op == "broadcast" else x for x in args)
+        return broadcast(elementwise(op, *narrow, dtype=dtype), shape)
+    if all(x.op == "const" for x in args):
+        return const(steps.apply(op, [x.attrs["value"] for x in args], dtype))
+
+    args = [with_rank(x, len(shape)) for x in args]
+    for x in args:
+        if x.op == "transpose" and x.shape == shape:
+            order = x.attrs["order"]
+            inner = (transpose(y, inverse(order)) for y in args)
+            if all(y.op != "transpose" or y.attrs["order"] == order for y in args):
+                return transpose(elementwise(op, *inner, dtype=dtype), order)
+    tensors = [x for x in args if x.scalar is None]
+    if all(x.op == "reshape" and x.shape == shape for x in tensors) and (
+        len({x.args[0].shape for x in tensors}) == 1
+    ):
+        inner = (x.args[0] if x.scalar is None else reshape(x, ()) for x in args)
+        return reshape(elementwise(op, *inner, dtype=dtype), shape)
+    return Node(op, tuple(args), shape, dtype)
+
+
+def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
+    """A sum, max or min that keeps its axes, or a softmax."""
+    axes = tuple(sorted(axis for axis in {a % len(x.shape) for a in axes} if x.shape[axis] > 1))
+    if not axes:
+        return x if op != "softmax" else elementwise("exp", elementwise("subtract", x, x))
+    if x.op == "const" and op != "softmax":
+        value = steps.REDUCTIONS[op](x.attrs["value"], axis=axes, keepdims=True)
+        return const(value, x.dtype)
+    if x.op == "transpose":
+        order = x.attrs["order"]
+        return transpose(reduce(op, x.args[0], [order[axis] for axis in axes]), order)
+    if op != "softmax":
+        shape = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
+        return Node(op, (x,), shape, x.dtype, {"axes": axes})
+    # Older opsets flatten the scores around a softmax, which would hide an attention.
+    if x.op == "reshape" and axes == (len(x.shape) - 1,) and x.args[0].shape[-1] == x.shape[-1]:
+        return reshape(reduce(op, x.args[0], [-1]), x.shape)
+    return Node(op, (x,), x.shape, x.dtype, {"axes": axes})
+
+
+def mean(x: Node, axes: Sequence[int]) -> Node:
+    total = reduce("sum", x, axes)
+    return elementwise("divide", total, x.size // total.size)
+
+
+def concat(parts: Sequence[Node], axis: int) -> Node:
+    axis %= len(parts[0].shape)
+    parts = [part for part in parts if part.size] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    if all(part.op == "const" for part in parts):
+        return const(np.concatenate([part.attrs["value"] for part in parts], axis))
+    largest = max(parts, key=lambda part: part.size)
+    if largest.op == "transpose":
+        order = largest.attrs["order"]
+        inner = [transpose(part, inverse(order)) for part in parts]
+        return transpose(_joined(inner, order[axis]), order)
+    return _joined(parts, axis)
+
+
+def _joined(parts: Sequence[Node], axis: int) -> Node:
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return Node("concat", tuple(parts), tuple(shape), parts[0].dtype, {"axis": axis})
+
+
+def matmul(a: Node, b: Node) -> Node:
+    """Both have two axes or more. A constant matrix on the right stays one, to be packed."""
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    if b.op == "const" and math.prod(b.shape[:-2]) == 1:
+        b = reshape(b, b.shape[-2:])
+    else:
+        b = broadcast(b, (*batch, *b.shape[-2:]))
+    return Node("matmul", (broadcast(a, (*batch, *a.shape[-2:])), b), shape, a.dtype)
+
+
+def gather(table: Node, indices: Node, axis: int) -> Node:
+    """Negative indices count from the end. One that is out of range fails the run."""
+    axis %= len(table.shape)
+    before, extent, after = table.shape[:axis], table.shape[axis], table.shape[axis + 1 :]
+    shape = (*before, *indices.shape, *after)
+    if indices.op == "const" and table.op == "const":
+        return const(np.take(table.attrs["value"], indices.attrs["value"], axis))
+    if indices.scalar is not None and -extent <= indices.scalar < extent:
+        position = int(indices.scalar) % extent
+        return reshape(sliced(table, axis, range(position, position + 1)), shape)
+    outer, inner = math.prod(before), math.prod(after)
+    args = reshape(table, (outer, extent, inner)), reshape(indices, (indices.size,))
+    return reshape(Node("gather", args, (outer, indices.size, inner), table.dtype), shape)

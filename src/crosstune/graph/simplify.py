@@ -1,0 +1,163 @@
+"""Rewrites that leave less to do at run time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from crosstune.graph import ops
+from crosstune.graph.nodes import VIEWS, Graph, Node
+from crosstune.space.steps import Array
+
+New = Mapping[Node, Node]
+# A last-place error before one of these can become a large error after it.
+_DISCONTINUOUS = frozenset({"floor", "ceil", "cast", "equal", "not_equal", "generic"})
+
+
+def simplify(graph: Graph) -> Graph:
+    for rewrite in (_reciprocals, _gelus, _fold_affine, _scale_products, _merge_projections):
+        graph = rewrite(graph)
+    return graph
+
+
+def has_weights(node: Node) -> bool:
+    """Whether it is a convolution or a product whose last axis comes from constant columns."""
+    if node.op == "matmul":
+        return node.args[1].op == "const" and len(node.args[1].shape) == 2
+    return node.op == "conv"
+
+
+def _reciprocals(graph: Graph) -> Graph:
+    """Dividing many values by one becomes multiplying by its reciprocal."""
+    exact: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.op in _DISCONTINUOUS or node in exact:
+            exact.update(node.args)
+
+    def rule(node: Node, new: New) -> Node | None:
+        if node.op != "divide" or node.dtype != "float32" or node in exact:
+            return None
+        x, divisor = (new[arg] for arg in node.args)
+        if divisor.op == "const":
+            size = np.abs(divisor.attrs["value"])
+            if not ((size > 1e-30) & (size < 1e30)).all():
+                return None
+        elif divisor.op != "sqrt" or divisor.size == node.size:
+            return None  # The reciprocal of anything but a root might overflow.
+        return ops.elementwise("multiply", x, ops.elementwise("divide", 1, divisor))
+
+    return graph.rewrite(rule)
+
+
+def _is(node: Node, op: str, constant: float) -> bool:
+    value = node.args[1].scalar if node.op == op else None
+    return value is not None and math.isclose(value, constant, rel_tol=1e-6)
+
+
+def _gelus(graph: Graph) -> Graph:
+    """Finds x * (erf(x / sqrt 2) + 1) * 0.5, with its factors in any order."""
+
+    def factors(node: Node) -> list[Node]:
+        inner = (
+            arg.args if arg.op == "multiply" and graph.only_user(arg) else [arg]
+            for arg in node.args
+        )
+        return [factor for part in inner for factor in part]
+
+    def rule(node: Node, new: New) -> Node | None:
+        found = factors(node) if node.op == "multiply" else []
+        if len(found) != 3 or not any(factor.scalar == 0.5 for factor in found):
+            return None
+        for factor in found:
+            if _is(factor, "add", 1) and factor.args[0].op == "erf":
+                (scaled,) = factor.args[0].args
+                if _is(scaled, "multiply", math.sqrt(0.5)) and scaled.args[0] in found:
+                    return ops.elementwise("gelu", new[scaled.args[0]])
+        return None
+
+    return graph.rewrite(rule)
+
+
+def _channel_constant(node: Node | None) -> Array | None:
+    """The finite constant that a node adds or multiplies by, if it varies only by channel."""
+    if node is None or node.op not in ("add", "multiply") or node.args[1].op != "const":
+        return None
+    value = node.args[1].attrs["value"]
+    per_channel = math.prod(value.shape[:-1]) == 1 and node.shape == node.args[0].shape
+    return value.reshape(-1) if per_channel and np.isfinite(value).all() else None
+
+
+def _fold_affine(graph: Graph) -> Graph:
+    """Folds batch norms, scales and biases into the layer before: new weights and one bias."""
+
+    def rule(node: Node, new: New) -> Node | None:
+        if _channel_constant(graph.only_user(node)) is not None:
+            return None  # The chain's last link folds all of it.
+        scale, shift, layer = np.ones(1, np.float32), np.zeros(1, np.float32), node
+        while (value := _channel_constant(layer)) is not None and graph.only_user(layer.args[0]):
+            if layer.op == "add":
+                shift = shift + scale * value
+            else:
+                scale = scale * value
+            layer = layer.args[0]
+        if layer is node or not has_weights(layer):
+            return None
+        x, weight = new[layer].args
+        if (scale != 1).any():
+            weight = ops.const(weight.attrs["value"] * scale)
+        folded = layer.with_args([x, weight])
+        return ops.elementwise("add", folded, ops.const(shift)) if shift.any() else folded
+
+    return graph.rewrite(rule)
+
+
+def _scale_products(graph: Graph) -> Graph:
+    """Moves the scaling of queries or keys after their product, where it fuses."""
+
+    def unscaled(node: Node, new: New) -> tuple[Node, float]:
+        if graph.only_user(node) and node.op in VIEWS:
+            inner, scale = unscaled(node.args[0], new)
+            return node.with_args([inner]) if scale != 1 else new[node], scale
+        scale = node.args[1].scalar or 0 if graph.only_user(node) and node.op == "multiply" else 0
+        return (new[node.args[0]], scale) if 1e-3 < scale < 1 else (new[node], 1)
+
+    def rule(node: Node, new: New) -> Node | None:
+        if node.op != "matmul" or has_weights(node):
+            return None
+        (a, a_scale), (b, b_scale) = (unscaled(arg, new) for arg in node.args)
+        scale = a_scale * b_scale
+        return None if scale == 1 else ops.elementwise("multiply", node.with_args([a, b]), scale)
+
+    return graph.rewrite(rule)
+
+
+def _merge_projections(graph: Graph) -> Graph:
+    """Dense layers on one input, such as Q, K and V, become slices of a single wider one."""
+    families: dict[Node, list[tuple[Node, Node, Array]]] = {}
+    for layer in graph.nodes:
+        if layer.op == "matmul" and has_weights(layer):
+            end, bias = layer, np.zeros(1, np.float32)
+            user = graph.only_user(layer)
+            if user and user.op == "add" and (value := _channel_constant(user)) is not None:
+                end, bias = user, value
+            # One that goes on into an activation or an output is better left to fuse with that.
+            if end not in graph.outputs and all(user.op in VIEWS for user in graph.users[end]):
+                families.setdefault(layer.args[0], []).append((layer, end, bias))
+    members = {end: x for x, family in families.items() if len(family) > 1 for _, end, _ in family}
+    slices: dict[Node, Node] = {}
+
+    def rule(node: Node, new: New) -> Node | None:
+        if node in members and node not in slices:
+            family = families[members[node]]
+            weights = ops.concat([layer.args[1] for layer, _, _ in family], 1)
+            biases = [np.broadcast_to(bias, end.shape[-1:]) for _, end, bias in family]
+            product = ops.matmul(new[members[node]], weights)
+            merged, start = ops.elementwise("add", product, ops.const(np.concatenate(biases))), 0
+            for _, end, _ in family:
+                columns = range(start, start + end.shape[-1])
+                slices[end], start = ops.sliced(merged, len(end.shape) - 1, columns), columns.stop
+        return slices.get(node)
+
+    return graph.rewrite(rule)

@@ -1,0 +1,115 @@
+"""Tensors as strided views of buffers, so that reshapes, transposes and slices move no data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from crosstune.records.types import Operand, Shape
+from crosstune.space.steps import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    kind: str  # "input", "output", "constant" or "arena".
+    size_bytes: int
+    number: int = 0  # Of an input or an output.
+    value: Array | None = None  # Of a constant.
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    shape: Shape
+    strides: Shape  # In elements; always 0 for an axis of extent 1.
+    dtype: str
+    offset: int = 0
+
+    @classmethod
+    def whole(
+        cls, kind: str, shape: Shape, dtype: str, number: int = 0, value: Array | None = None
+    ) -> View:
+        """A dense view of a new buffer."""
+        buffer = Buffer(kind, math.prod(shape) * np.dtype(dtype).itemsize, number, value)
+        return cls(buffer, shape, Operand.dense(shape).strides, dtype)
+
+    @property
+    def operand(self) -> Operand:
+        return Operand(self.shape, self.strides, self.dtype, self.buffer.kind == "constant")
+
+    @property
+    def offset_bytes(self) -> int:
+        return self.offset * np.dtype(self.dtype).itemsize
+
+    @property
+    def dense(self) -> bool:
+        return self.strides == Operand.dense(self.shape).strides
+
+    def _with(self, shape: Sequence[int], strides: Sequence[int]) -> View:
+        kept = tuple(s if n > 1 else 0 for n, s in zip(shape, strides, strict=True))
+        return replace(self, shape=tuple(shape), strides=kept)
+
+    def transposed(self, order: Sequence[int]) -> View:
+        return self._with([self.shape[a] for a in order], [self.strides[a] for a in order])
+
+    def swapped(self) -> View:
+        """With its last two axes exchanged."""
+        *leading, a, b = range(len(self.shape))
+        return self.transposed([*leading, b, a])
+
+    def broadcast(self, shape: Shape) -> View:
+        return self._with(shape, self.strides)
+
+    def sliced(self, axis: int, positions: range) -> View:
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = len(positions), strides[axis] * positions.step
+        offset = self.offset + positions.start * self.strides[axis]
+        return replace(self._with(shape, strides), offset=offset)
+
+    def reshaped(self, shape: Shape) -> View | None:
+        """None if no strides give that shape."""
+        runs = _runs([self], range(len(self.shape)))
+        strides, left, step = [], 1, 0
+        for extent in reversed(shape):
+            if extent > 1 and left == 1:
+                left, (step,) = runs.pop()
+            if left % extent:
+                return None
+            strides.append(step)
+            left, step = left // extent, step * extent
+        return self._with(shape, strides[::-1])
+
+
+def _runs(views: Sequence[View], axes: Sequence[int]) -> list[tuple[int, list[int]]]:
+    """These axes, merged wherever every view steps evenly across them: extents and strides."""
+    runs: list[tuple[int, list[int]]] = []
+    for axis in axes:
+        extent, strides = views[0].shape[axis], [view.strides[axis] for view in views]
+        if extent == 1:
+            continue
+        if runs and runs[-1][1] == [stride * extent for stride in strides]:
+            extent *= runs.pop()[0]
+        runs.append((extent, strides))
+    return runs
+
+
+def collapse(views: Sequence[View], sections: Sequence[Sequence[int]]) -> tuple[list[View], Shape]:
+    """Merges axes within each section, over which the views have equal extents.
+
+    Every section keeps at least one axis, and axes after the last section are kept as they are.
+    Also returns the section that each merged axis came from.
+    """
+    nothing = [(1, [0] * len(views))]
+    runs = [(n, run) for n, axes in enumerate(sections) for run in _runs(views, axes) or nothing]
+    rest = sum(map(len, sections))
+    merged = [
+        view._with(
+            [*(extent for _, (extent, _) in runs), *view.shape[rest:]],
+            [*(strides[i] for _, (_, strides) in runs), *view.strides[rest:]],
+        )
+        for i, view in enumerate(views)
+    ]
+    return merged, tuple(n for n, _ in runs)

@@ -1,0 +1,67 @@
+"""Launches of the fixed kernels in `probes.c`, and the machine's peaks as they measure them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from crosstune.records.types import Device
+from crosstune.runtime.native import Address, Launch, Library, Pool, Schedule, allocate, local_size
+from crosstune.space.steps import Array
+
+_FLOPS_PER_LANE = 24  # In one pass of the arithmetic kernel.
+_REFERENCE_PASSES = 20_000
+
+
+def at(array: Array, offset: int = 0) -> Address:
+    """An address in region 0, which for measuring is all of memory."""
+    return Address(0, array.ctypes.data + offset)
+
+
+class Peaks(NamedTuple):
+    flops_per_s: float
+    memory_bytes_per_s: float
+    cache_bytes_per_s: float  # From the last level.
+
+
+class Probes:
+    def __init__(self, device: Device, library: bytes) -> None:
+        self._device, self._library = device, Library(library)
+        self.pool = Pool(self._library, device.threads)
+        self._sizes: dict[int, Array] = {}
+
+    def _launch(self, name: str, size: int, data: Address) -> Launch:
+        probe = self._sizes.setdefault(size, np.array([size], np.int64))
+        function = self._library.function(f"crosstune_{name}")
+        return Launch(function, self._device.threads, (data, at(probe), data))
+
+    def reference(self, passes: int = _REFERENCE_PASSES) -> Launch:
+        """Fixed arithmetic on every thread, whose time follows the machine's drift."""
+        return self._launch("arithmetic", passes, Address(0, 0))
+
+    def touch(self, array: Array) -> Launch:
+        return self._launch("touch", array.nbytes // self._device.threads, at(array))
+
+    def read(self, array: Array) -> Launch:
+        return self._launch("read", array.nbytes // self._device.threads, at(array))
+
+    def peaks(self) -> Peaks:
+        device = self._device
+        local = allocate(local_size(1024, device.threads))
+
+        def best_s(launch: Launch, runs: int) -> float:
+            return float(Schedule(self.pool, [launch] * runs, [0], local).run_timed()[0].min())
+
+        def bandwidth(size_bytes: int, runs: int) -> float:
+            data = allocate(size_bytes)
+            data[:] = 0
+            return size_bytes / best_s(self.read(data), runs)
+
+        passes = 10 * _REFERENCE_PASSES
+        flops = passes * _FLOPS_PER_LANE * device.lanes * device.threads
+        return Peaks(
+            flops / best_s(self.reference(passes), 200),
+            bandwidth(min(8 * device.l3_bytes, 1 << 30), 5),
+            bandwidth(3 * device.l2_bytes * device.threads, 100),
+        )

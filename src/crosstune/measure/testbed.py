@@ -1,0 +1,89 @@
+"""Made-up inputs for one kernel, and the check of a program's output on them."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from crosstune.records.types import Kernel, Operand
+from crosstune.runtime.native import allocate
+from crosstune.space import reference
+from crosstune.space.sketch import Packing
+from crosstune.space.steps import Array
+
+_MARGIN_BYTES = 256
+_UNWRITTEN = 0xFF  # As a float32, a NaN.
+_ANCHOR_INPUTS = {"matmul": 2, "conv": 2, "expand": 3, "pool": 1, "attention": 3}
+_KEPT_PACKING_BYTES = 48 << 20
+
+
+def _view(memory: Array, operand: Operand) -> Array:
+    strides = [stride * memory.itemsize for stride in operand.strides]
+    return as_strided(memory, operand.shape, strides)
+
+
+def _fill(kernel: Kernel, number: int, rng: np.random.Generator) -> Array:
+    operand = kernel.inputs[number]
+    memory = allocate(operand.span * np.dtype(operand.dtype).itemsize).view(operand.dtype)
+    if kernel.op == "gather" and number == 1:
+        memory[:] = rng.integers(0, kernel.inputs[0].shape[1], operand.span)
+    elif operand.dtype != "float32":
+        memory[:] = rng.integers(0, 2, operand.span)
+    else:
+        rng.random(dtype=np.float32, out=memory)
+        if number >= _ANCHOR_INPUTS.get(kernel.op, 0):
+            memory += 0.25  # Positive, in case it is a divisor or goes under a root.
+        else:
+            # Weights are scaled so that sums stay near 1, where activation functions bend.
+            depth = operand.span / operand.shape[-1] if operand.constant and number else 1
+            memory -= 0.5
+            memory *= 3 / depth**0.5
+    return memory
+
+
+class Testbed:
+    def __init__(self, kernel: Kernel) -> None:
+        rng = np.random.default_rng(0)
+        self.kernel = kernel
+        self.inputs = [_fill(kernel, number, rng) for number in range(len(kernel.inputs))]
+        self._views = [_view(*pair) for pair in zip(self.inputs, kernel.inputs, strict=True)]
+        self._expected = np.array(reference.compute(kernel, self._views), kernel.output.dtype)
+        output_bytes = kernel.output.span * self._expected.itemsize
+        self._guarded = allocate(output_bytes + 2 * _MARGIN_BYTES)
+        self.output = self._guarded[_MARGIN_BYTES:-_MARGIN_BYTES].view(kernel.output.dtype)
+        self._packed: dict[tuple[int, Packing], Array] = {}
+        if kernel.output.dtype == "float32":
+            size = np.abs(np.nan_to_num(self._expected, nan=0, posinf=0, neginf=0))
+            self._tolerance = 1e-4 * size + 5e-5 * size.max()
+
+    @property
+    def nbytes(self) -> int:
+        arrays = (*self.inputs, *self._packed.values())
+        return sum(array.nbytes for array in arrays) + 3 * self._guarded.nbytes
+
+    def packed(self, number: int, packing: Packing) -> Array:
+        if (number, packing) not in self._packed:
+            if sum(array.nbytes for array in self._packed.values()) > _KEPT_PACKING_BYTES:
+                self._packed.clear()
+            self._packed[number, packing] = packing(self._views[number])
+        return self._packed[number, packing]
+
+    def clear_output(self) -> None:
+        self._guarded[:] = _UNWRITTEN
+
+    def fault(self) -> str | None:
+        """What is wrong with the output since it was cleared, if anything."""
+        actual, expected = _view(self.output, self.kernel.output), self._expected
+        if expected.dtype == np.float32:
+            with np.errstate(invalid="ignore"):
+                right = np.abs(actual - expected) <= self._tolerance
+            if not right.all():
+                right |= (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+        else:
+            right = actual == expected
+        if not right.all():
+            at = tuple(int(i) for i in np.argwhere(~right)[0])
+            return f"output {at} is {actual[at]}, not {expected[at]}"
+        unsigned = f"u{actual.itemsize}"
+        actual.view(unsigned)[...] = np.iinfo(unsigned).max
+        return None if self._guarded.min() == _UNWRITTEN else "it wrote outside its output"

@@ -1,0 +1,112 @@
+"""The artifact file: an uncompressed zip of a manifest, a shared library and the weights."""
+
+from __future__ import annotations
+
+import io
+import json
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crosstune.errors import ArtifactError
+from crosstune.runtime.native import allocate
+
+FORMAT = "crosstune-artifact"
+VERSION = 1
+# The memory regions that addresses in a manifest name. Inputs follow these, and then outputs.
+WEIGHTS, ARENA, FIRST_INPUT = range(3)
+
+_CHUNK_BYTES = 1 << 22
+
+
+class ArtifactWriter:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._archive = zipfile.ZipFile(file, "w")
+
+    def write_weights(self, arrays: Iterable[NDArray[Any]]) -> list[int]:
+        """Streams the arrays out, and returns the offset of each and then the total size."""
+        offsets = [0]
+        with self._archive.open("weights.bin", "w", force_zip64=True) as member:
+            for array in arrays:
+                data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+                padding = -len(data) % 64
+                member.write(data.data)
+                member.write(bytes(padding))
+                offsets.append(offsets[-1] + len(data) + padding)
+        return offsets
+
+    def finish(
+        self, manifest: Mapping[str, Any], library: bytes, samples: Mapping[int, NDArray[Any]]
+    ) -> None:
+        self._archive.writestr("model.so", library)
+        for number, sample in samples.items():
+            with self._archive.open(f"samples/{number}.npy", "w") as member:
+                np.save(member, sample, allow_pickle=False)
+        stamped = {"format": FORMAT, "version": VERSION, **manifest}
+        self._archive.writestr("manifest.json", json.dumps(stamped))
+
+    def __enter__(self) -> ArtifactWriter:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._archive.close()
+
+
+class ArtifactReader:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        self.manifest: dict[str, Any] = json.loads(archive.read("manifest.json"))
+        if self.manifest["format"] != FORMAT:
+            raise ValueError("its manifest is of another kind")
+        if self.manifest["version"] > VERSION:
+            raise ArtifactError(
+                f"it is in format {self.manifest['version']}, and this crosstune reads up to "
+                f"{VERSION}. Upgrade crosstune"
+            )
+
+    def library(self) -> bytes:
+        return self._archive.read("model.so")
+
+    def weights(self) -> NDArray[np.uint8]:
+        weights = allocate(self._archive.getinfo("weights.bin").file_size)
+        with self._archive.open("weights.bin") as member:
+            for start in range(0, len(weights), _CHUNK_BYTES):
+                chunk = np.frombuffer(member.read(_CHUNK_BYTES), np.uint8)
+                weights[start : start + _CHUNK_BYTES] = chunk
+        return weights
+
+    def sample_inputs(self) -> dict[str, NDArray[Any]]:
+        """Valid inputs: the stored ones for indices and masks, random ones for floats."""
+        rng, samples = np.random.default_rng(0), {}
+        for number, spec in enumerate(self.manifest["inputs"]):
+            if spec["dtype"] == "float32":
+                samples[spec["name"]] = np.asarray(rng.standard_normal(spec["shape"]), np.float32)
+            else:
+                data = io.BytesIO(self._archive.read(f"samples/{number}.npy"))
+                samples[spec["name"]] = np.load(data, allow_pickle=False)
+        return samples
+
+
+@contextmanager
+def read_artifact(path: Path) -> Iterator[ArtifactReader]:
+    """Whatever goes wrong with the file inside this block becomes an ArtifactError naming it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield ArtifactReader(archive)
+    except ArtifactError as error:
+        raise ArtifactError(f"{path}: {error}.") from None
+    except OSError as error:
+        reason = error.strerror or error
+        raise ArtifactError(
+            f"{path}: it cannot be read ({reason}). Name a file that `crosstune tune` wrote."
+        ) from None
+    except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise ArtifactError(
+            f"{path}: it is damaged, or is not a tuned model ({error}). Copy it again, or make "
+            "it with `crosstune tune`."
+        ) from None

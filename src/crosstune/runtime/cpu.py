@@ -1,0 +1,85 @@
+"""What this machine's processor offers."""
+
+from __future__ import annotations
+
+import math
+import os
+from functools import cache
+from numbers import Integral
+from pathlib import Path
+from typing import NamedTuple
+
+from crosstune.errors import UsageError
+
+_MOST_THREADS = 1024
+
+
+class InstructionSet(NamedTuple):
+    vector_bits: int
+    registers: int
+    flags: frozenset[str]  # As Linux names them.
+
+
+_V2 = frozenset({"cx16", "lahf_lm", "popcnt", "pni", "ssse3", "sse4_1", "sse4_2"})
+_V3 = _V2 | {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"}
+_V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
+INSTRUCTION_SETS = {
+    "x86-64-v2": InstructionSet(128, 16, _V2),
+    "x86-64-v3": InstructionSet(256, 16, _V3),
+    "x86-64-v4": InstructionSet(512, 32, _V4),
+}
+
+
+@cache
+def processor() -> dict[str, str]:
+    """The first processor's entry in /proc/cpuinfo; empty where there is none."""
+    try:
+        entry = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    except OSError:
+        return {}
+    pairs = (line.partition(":") for line in entry.splitlines())
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def processor_name() -> str:
+    """With the family and model, since virtual machines give many generations one name."""
+    info = processor()
+    name = info.get("model name", "unknown CPU")
+    return f"{name} (family {info.get('cpu family', '?')}, model {info.get('model', '?')})"
+
+
+def missing_instructions(target: str) -> list[str]:
+    return sorted(INSTRUCTION_SETS[target].flags - set(processor().get("flags", "").split()))
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, or fewer under a container's CPU quota."""
+    cores = len(os.sched_getaffinity(0))
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
+            quota, period = map(int, text.split())
+        except (OSError, ValueError):  # No such controller, or the quota is "max".
+            continue
+        if quota > 0:
+            cores = min(cores, max(1, math.floor(quota / period)))
+    return cores
+
+
+def checked_threads(threads: int) -> int:
+    if not isinstance(threads, Integral) or not 1 <= threads <= _MOST_THREADS:
+        raise UsageError(f"Threads must be a whole number from 1 to {_MOST_THREADS}: {threads!r}.")
+    return int(threads)
+
+
+def cache_bytes() -> dict[int, int]:
+    """Data cache sizes by level, as far as the system tells them."""
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            if (folder / "type").read_text().strip() != "Instruction":
+                size = (folder / "size").read_text().strip().removesuffix("K")
+                sizes[int((folder / "level").read_text())] = int(size) * 1024
+        except (OSError, ValueError):
+            continue
+    return sizes

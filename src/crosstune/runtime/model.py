@@ -1,0 +1,132 @@
+"""A tuned model, ready to run."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crosstune.errors import ArtifactError, UsageError
+from crosstune.runtime import cpu
+from crosstune.runtime.artifact import FIRST_INPUT, ArtifactReader, read_artifact
+from crosstune.runtime.native import Address, Launch, Library, Pool, Schedule, allocate, local_size
+
+
+class TensorInfo(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str  # NumPy's name for it.
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+    """Opens a file that `tune` wrote. It holds native code, so load only files that you trust.
+
+    `threads` defaults to the count that the model was tuned for.
+    """
+    threads = None if threads is None else cpu.checked_threads(threads)
+    with read_artifact(Path(path)) as artifact:
+        return Model(artifact, threads)
+
+
+class Model:
+    """Made by `load`. Calls from several threads are safe, and take turns."""
+
+    def __init__(self, artifact: ArtifactReader, threads: int | None) -> None:
+        manifest = artifact.manifest
+        target = manifest["target"]
+        if target not in cpu.INSTRUCTION_SETS:
+            raise ArtifactError(f"it was built for {target}. Tune it again on this machine")
+        if missing := cpu.missing_instructions(target):
+            raise ArtifactError(
+                f"it was built for {target}, and this CPU lacks {', '.join(missing)}. Tune it "
+                "again on this machine, or with a lower --target"
+            )
+        self.threads: int = threads or manifest["threads"]
+        self._inputs, self._outputs = (
+            [TensorInfo(x["name"], tuple(x["shape"]), x["dtype"]) for x in manifest[side]]
+            for side in ("inputs", "outputs")
+        )
+        self._input_types = [np.dtype(spec.dtype) for spec in self._inputs]
+        self._output_numbers = {spec.name: number for number, spec in enumerate(self._outputs)}
+
+        library = Library(artifact.library())
+        launches, self._launch_calls = [], []
+        for call in manifest["calls"]:
+            addresses = [Address(*address) for address in call["addresses"]]
+            for symbol, tasks in manifest["kernels"][call["kernel"]]["phases"]:
+                launches.append(Launch(library.function(symbol), tasks, addresses))
+                self._launch_calls.append(call)
+        self._memory = artifact.weights(), allocate(manifest["arena_bytes"])
+        regions = [memory.ctypes.data for memory in self._memory]
+        regions += [0] * (len(self._inputs) + len(self._outputs))
+        local = allocate(local_size(manifest["local_bytes"], self.threads))
+        self._schedule = Schedule(Pool(library, self.threads), launches, regions, local)
+        self._lock = threading.Lock()
+
+    def get_inputs(self) -> list[TensorInfo]:
+        return list(self._inputs)
+
+    def get_outputs(self) -> list[TensorInfo]:
+        return list(self._outputs)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, NDArray[Any]]
+    ) -> list[NDArray[Any]]:
+        """The named outputs, or all of them for None, as ONNX Runtime's `run` gives them."""
+        wanted = self._wanted(output_names) if output_names else None
+        inputs = self._checked(input_feed)
+        outputs, pointers = self._new_outputs()
+        with self._lock:
+            self._schedule.regions[FIRST_INPUT:] = [x.ctypes.data for x in inputs] + pointers
+            failed = self._schedule.run()
+        if failed >= 0:
+            raise UsageError(self._launch_calls[failed]["index_error"])
+        return outputs if wanted is None else [outputs[number] for number in wanted]
+
+    def _run_timed(
+        self, input_feed: Mapping[str, NDArray[Any]]
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Each launch's seconds within one run, and how many of them went to its tasks."""
+        inputs = self._checked(input_feed)
+        _outputs, pointers = self._new_outputs()
+        with self._lock:
+            self._schedule.regions[FIRST_INPUT:] = [x.ctypes.data for x in inputs] + pointers
+            return self._schedule.run_timed(busy=True)
+
+    def _new_outputs(self) -> tuple[list[NDArray[Any]], list[int]]:
+        outputs = [np.empty(spec.shape, spec.dtype) for spec in self._outputs]
+        return outputs, [output.ctypes.data for output in outputs]
+
+    def _wanted(self, names: Sequence[str]) -> list[int]:
+        if isinstance(names, str) or any(name not in self._output_numbers for name in names):
+            known = list(self._output_numbers)
+            raise UsageError(f"Outputs {names!r} were asked for. Pass None or some of {known}.")
+        return [self._output_numbers[name] for name in names]
+
+    def _checked(self, feed: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        specs = self._inputs
+        if not isinstance(feed, Mapping):
+            raise UsageError(f"Pass the inputs as a dict of {[spec.name for spec in specs]}.")
+        if len(feed) != len(specs) or any(spec.name not in feed for spec in specs):
+            names = [spec.name for spec in specs]
+            raise UsageError(f"The model takes the inputs {names}, but was given {list(feed)}.")
+        arrays = []
+        for (name, shape, _), dtype in zip(specs, self._input_types, strict=True):
+            array = feed[name]
+            if not isinstance(array, np.ndarray | np.generic):
+                raise UsageError(f"Input {name!r} is a {type(array).__name__}. Pass a NumPy array.")
+            if array.dtype != dtype:
+                raise UsageError(f"Input {name!r} is {array.dtype}. Convert it to {dtype}.")
+            if array.shape != shape:
+                raise UsageError(
+                    f"Input {name!r} has shape {array.shape}, but the model was tuned for {shape}. "
+                    "Pad it to that, or tune again with --shape."
+                )
+            ready = isinstance(array, np.ndarray) and array.flags.c_contiguous
+            arrays.append(array if ready and array.flags.aligned else np.array(array, order="C"))
+        return arrays

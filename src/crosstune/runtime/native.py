@@ -1,0 +1,155 @@
+"""Calls compiled code: the Python side of `pool.c`."""
+
+from __future__ import annotations
+
+import _ctypes
+import contextlib
+import ctypes
+import mmap
+import os
+import weakref
+from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crosstune.errors import ArtifactError
+
+_HUGE_PAGE = 2 << 20
+
+
+class Address(NamedTuple):
+    region: int
+    offset: int  # In bytes.
+
+
+class Launch(NamedTuple):
+    """One phase of one kernel, with the addresses of the shared scratch, output and inputs."""
+
+    function: int
+    tasks: int
+    addresses: Sequence[Address]
+
+
+class _Run(ctypes.Structure):
+    _fields_ = (
+        ("steps", c_void_p),
+        ("count", c_int64),
+        ("regions", c_void_p),
+        ("local", c_void_p),
+        ("local_bytes", c_int64),
+        ("status", c_void_p),
+        ("end_ns", c_void_p),
+        ("busy_ns", c_void_p),
+    )
+
+
+def allocate(size_bytes: int) -> NDArray[np.uint8]:
+    """Zeroed memory on huge pages where the system allows: streamed weights then miss no TLB."""
+    huge = size_bytes > _HUGE_PAGE // 8
+    length = size_bytes + 2 * _HUGE_PAGE if huge else size_bytes + 1
+    memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    array = np.frombuffer(memory, np.uint8)
+    if not huge:
+        return array[:size_bytes]
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    start = -array.ctypes.data % _HUGE_PAGE
+    return array[start : start + size_bytes]
+
+
+class Library:
+    """A shared library, loaded from memory so that no file has to outlive this call."""
+
+    def __init__(self, code: bytes) -> None:
+        descriptor = os.memfd_create("crosstune")
+        try:
+            with os.fdopen(descriptor, "wb", closefd=False) as file:
+                file.write(code)
+            self.symbols = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+        except OSError as error:
+            os.close(descriptor)
+            raise ArtifactError(f"its native code cannot be loaded here: {error}") from error
+        # The loader knows a library by its path, so the descriptor is not reused while it lives.
+        weakref.finalize(self, _unload, self.symbols._handle, descriptor).atexit = False
+
+    def function(self, symbol: str) -> int:
+        return ctypes.cast(self.symbols[symbol], c_void_p).value or 0
+
+
+def _unload(handle: int, descriptor: int) -> None:
+    _ctypes.dlclose(handle)
+    os.close(descriptor)
+
+
+class Pool:
+    """The threads of a library that contains `pool.c`."""
+
+    def __init__(self, library: Library, threads: int) -> None:
+        symbols, self.threads = library.symbols, threads
+        symbols.crosstune_create.argtypes, symbols.crosstune_create.restype = [c_int64], c_void_p
+        symbols.crosstune_destroy.argtypes, symbols.crosstune_destroy.restype = [c_void_p], None
+        self.run = symbols.crosstune_run
+        self.run.argtypes, self.run.restype = [c_void_p, c_void_p], c_int64
+        self.handle = symbols.crosstune_create(threads)
+        if not self.handle:
+            raise ArtifactError(f"{threads} threads cannot be started; ask for fewer")
+        weakref.finalize(self, _destroy, library, self.handle).atexit = False
+
+
+def _destroy(library: Library, handle: int) -> None:
+    library.symbols.crosstune_destroy(handle)
+
+
+class Schedule:
+    """Launches made ready to run many times. `regions` may be changed between runs."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        launches: Sequence[Launch],
+        regions: Sequence[int],
+        local: NDArray[np.uint8],
+    ) -> None:
+        """`local` is divided equally among the threads."""
+        self._pool, self._local = pool, local
+        self._addresses = [np.array(launch.addresses, np.int64) for launch in launches]
+        rows = [
+            (launch.function, launch.tasks, len(addresses), addresses.ctypes.data)
+            for launch, addresses in zip(launches, self._addresses, strict=True)
+        ]
+        self._steps = np.array(rows, np.int64)
+        self._status = np.zeros(len(launches), np.int32)
+        self.regions = (c_void_p * len(regions))(*regions)
+        self._run = _Run(
+            self._steps.ctypes.data,
+            len(launches),
+            ctypes.addressof(self.regions),
+            local.ctypes.data,
+            len(local) // pool.threads // 64 * 64,
+            self._status.ctypes.data,
+        )
+        self._arguments = pool.handle, ctypes.addressof(self._run)
+
+    def run(self) -> int:
+        """The number of the first launch that met a bad index, or -1."""
+        return int(self._pool.run(*self._arguments))
+
+    def run_timed(self, busy: bool = False) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Each launch's seconds, and if asked how many its busiest thread spent on tasks."""
+        end_ns = np.zeros(len(self._status) + 1, np.int64)
+        busy_ns = np.zeros((len(self._status), self._pool.threads), np.int64)
+        self._run.end_ns = end_ns.ctypes.data
+        self._run.busy_ns = busy_ns.ctypes.data if busy else None
+        try:
+            self.run()
+        finally:
+            self._run.end_ns = self._run.busy_ns = None
+        return np.diff(end_ns) / 1e9, busy_ns.max(axis=1) / 1e9
+
+
+def local_size(local_bytes: int, threads: int) -> int:
+    """The memory that gives each thread its scratch, on pages of its own."""
+    return threads * (-(-local_bytes // 4096) + 1) * 4096

@@ -1,0 +1,128 @@
+"""The search space of one kernel on one device: drawing, changing and describing candidates."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+
+from crosstune.records.types import Candidate, Device, Features, Kernel
+from crosstune.space.cpu.attention import Attention
+from crosstune.space.cpu.batched import BatchedMatmul
+from crosstune.space.cpu.direct import DirectConv
+from crosstune.space.cpu.expand import ExpandDepthwise
+from crosstune.space.cpu.gather import Gather
+from crosstune.space.cpu.generic import Generic
+from crosstune.space.cpu.matmul import Matmul
+from crosstune.space.cpu.rows import Rows
+from crosstune.space.cpu.window import SlidingWindow
+from crosstune.space.cpu.winograd import WinogradConv
+from crosstune.space.sketch import Decisions, Plan, Sketch
+from crosstune.space.work import derived_features
+
+SKETCHES: tuple[Sketch, ...] = (
+    Matmul,
+    BatchedMatmul,
+    DirectConv,
+    WinogradConv,
+    SlidingWindow,
+    ExpandDepthwise,
+    Attention,
+    Rows,
+    Gather,
+    Generic,
+)
+_BY_NAME = {sketch.name: sketch for sketch in SKETCHES}
+_MOST_DRAWS = 20_000
+
+
+def plan_for(kernel: Kernel, device: Device, candidate: Candidate) -> Plan:
+    return _BY_NAME[candidate.sketch](kernel, device, dict(candidate.decisions))
+
+
+class Space:
+    def __init__(self, kernel: Kernel, device: Device) -> None:
+        self.kernel, self.device = kernel, device
+        applicable = ((sketch.name, sketch.choices(kernel, device)) for sketch in SKETCHES)
+        self._choices = {name: choices for name, choices in applicable if choices}
+        self.sketches = tuple(self._choices)
+
+    def _make(self, sketch: str, decisions: Decisions) -> Candidate | None:
+        if not _BY_NAME[sketch](self.kernel, self.device, decisions).plausible():
+            return None
+        return Candidate(sketch, _BY_NAME[sketch].version, tuple(decisions.items()))
+
+    def __contains__(self, candidate: Candidate) -> bool:
+        """Whether today's sketches can build it, which a stored candidate's may not."""
+        choices, decisions = self._choices.get(candidate.sketch), dict(candidate.decisions)
+        return (
+            choices is not None
+            and decisions.keys() == choices.keys()
+            and all(decisions[name] in values for name, values in choices.items())
+            and self._make(candidate.sketch, decisions) == candidate
+        )
+
+    def sample(self, rng: random.Random, sketch: str | None = None) -> Candidate:
+        """A uniform draw from the plausible candidates of a sketch, or of a random one."""
+        sketch = sketch or rng.choice(self.sketches)
+        choices = self._choices[sketch].items()
+        for _ in range(_MOST_DRAWS):
+            if candidate := self._make(sketch, {name: rng.choice(vs) for name, vs in choices}):
+                return candidate
+        raise RuntimeError(f"sketch {sketch} has no plausible candidate for {self.kernel}")
+
+    def mutate(self, parent: Candidate, rng: random.Random) -> Candidate:
+        """Changes a few decisions, mostly to nearby values. Gives the parent if all tries fail."""
+        choices = self._choices[parent.sketch]
+        names = [name for name, values in choices.items() if len(values) > 1]
+        for _ in range(20 if names else 0):
+            decisions = dict(parent.decisions)
+            for name in rng.choices(names, k=rng.choice((1, 1, 2, 2, 3, 4))):
+                values = choices[name]
+                at = values.index(decisions[name])
+                near = values[max(0, at - 2) : at] + values[at + 1 : at + 3]
+                decisions[name] = rng.choice(near if rng.random() < 0.6 else values)
+            child = self._make(parent.sketch, decisions)
+            if child and child != parent:
+                return child
+        return parent
+
+    def cross(self, a: Candidate, b: Candidate, rng: random.Random) -> Candidate:
+        if a.sketch != b.sketch:
+            return a
+        mixed = dict(rng.choice(pair) for pair in zip(a.decisions, b.decisions, strict=True))
+        return self._make(a.sketch, mixed) or a
+
+    def neighbours(self, centre: Candidate) -> Iterator[Candidate]:
+        """The nearest plausible candidate in each direction along each decision."""
+        decisions = dict(centre.decisions)
+        for name, values in self._choices[centre.sketch].items():
+            at = values.index(decisions[name])
+            for side in (values[:at][::-1], values[at + 1 :]):
+                moved = (self._make(centre.sketch, {**decisions, name: value}) for value in side)
+                if nearest := next(filter(None, moved), None):
+                    yield nearest
+
+    def features(self, candidate: Candidate) -> Features:
+        plan = plan_for(self.kernel, self.device, candidate)
+        primitives = tuple(plan.primitives())
+        return Features(
+            self.kernel, self.device, primitives, derived_features(plan.work(), self.device)
+        )
+
+    def first_choice(self, sketch: str) -> tuple[float, Candidate]:
+        """A sketch's best candidate by the analytical estimate alone, with that estimate in us."""
+        rng = random.Random(0)
+        estimates: dict[Candidate, float] = {}
+
+        def estimate(candidate: Candidate) -> float:
+            if candidate not in estimates:
+                work = plan_for(self.kernel, self.device, candidate).work()
+                estimates[candidate] = derived_features(work, self.device)["estimate_us"]
+            return estimates[candidate]
+
+        population = [self.sample(rng, sketch) for _ in range(60)]
+        for _ in range(6):
+            population = sorted(dict.fromkeys(population), key=estimate)[:8]
+            population += [self.mutate(parent, rng) for parent in population * 8]
+        best = min(population, key=estimate)
+        return estimate(best), best

@@ -1,0 +1,1 @@
+"""Sketches for CPUs with vector instructions, and the pieces that they share."""

@@ -1,0 +1,184 @@
+"""softmax(prologue(q @ k^T)) @ v as one kernel, whose scores never leave the cache.
+
+for (head, panel of queries) in this task's share:
+    transpose the queries into scratch
+    for tile of keys: s[key][query] = prologue(k @ q^T), keeping each query's maximum
+    for key: s = exp(s - maximum), keeping each query's sum
+    for panel of v, tile of queries: epilogue(s^T @ v / sum)
+
+With queries in the lanes, the softmax needs no sums across lanes, and k and v are read in place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from crosstune.records.types import Device, Kernel, Primitive
+from crosstune.space import steps
+from crosstune.space.cpu import transcendental
+from crosstune.space.cpu.elementwise import Epilogue, Operands
+from crosstune.space.cpu.packing import stage_panel
+from crosstune.space.cpu.tile import (
+    Columns,
+    Tile,
+    ceil_div,
+    largest_share,
+    task_counts,
+    tile_choices,
+    tile_is_plausible,
+    tile_primitives,
+    tile_registers,
+)
+from crosstune.space.sketch import Choices, Decisions, Phase, Program
+from crosstune.space.work import Work, operand_bytes, overflow
+
+if TYPE_CHECKING:
+    from crosstune.space.cpu.builder import Builder, Expr
+
+
+class Attention:
+    name = "attention"
+    version = 1
+
+    @staticmethod
+    def choices(kernel: Kernel, device: Device) -> Choices | None:
+        if kernel.op != "attention":
+            return None
+        *heads, queries, width = kernel.output.shape
+        return {
+            **tile_choices(kernel.inputs[1].shape[-2], queries, device),
+            "value_rows": tuple(range(1, min(queries, 14) + 1)),
+            "value_vectors": tile_choices(1, width, device)["vectors"],
+            "stage_values": (0, 1),
+            "tasks": task_counts(math.prod(heads) * ceil_div(queries, device.lanes), device),
+        }
+
+    def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
+        self.kernel, self.device = kernel, device
+        *self.heads, queries, width = kernel.output.shape
+        self.keys, self.depth = kernel.inputs[1].shape[-2:]
+        self.rows, self.unroll, self.tasks = d["rows"], d["unroll"], d["tasks"]
+        self.value_rows, self.stage_values = d["value_rows"], d["stage_values"]
+        self.queries = Columns(1, queries, d["vectors"], device.lanes)
+        self.values = Columns(1, width, d["value_vectors"], device.lanes)
+        self.items = math.prod(self.heads) * self.queries.panels
+        self.panel_queries = min(queries, self.queries.width)
+        # Offsets in scratch, which opens with the transposed queries.
+        self.scores = self.depth * self.queries.width
+        self.scales = self.scores + self.keys * self.queries.width
+        self.staged = self.scales + self.queries.width
+        self.scratch = self.staged + self.stage_values * self.keys * self.values.width
+
+    def plausible(self) -> bool:
+        queries, values, height = self.queries, self.values, self.panel_queries
+        return (
+            tile_is_plausible(self.rows, queries.vectors, self.keys, queries.count, self.device)
+            and tile_is_plausible(
+                self.value_rows, values.vectors, height, values.count, self.device
+            )
+            and self.value_rows == ceil_div(height, ceil_div(height, self.value_rows))
+            and self.tasks <= self.items
+            and (self.stage_values == 1 or self.kernel.inputs[2].strides[-1] <= 1)
+        )
+
+    def primitives(self) -> list[Primitive]:
+        queries, lanes = self.queries, self.device.lanes
+        return [
+            Primitive("split", (queries.count, queries.width), ("column",)),
+            Primitive("fuse", (self.items,), ("batch", "panel")),
+            Primitive("parallel", (self.tasks,), ("items",)),
+            *tile_primitives(self.rows, queries.vectors, self.unroll, self.depth, lanes),
+            Primitive("cache_read", (self.stage_values,), ("panel",)),
+            *tile_primitives(self.value_rows, self.values.vectors, self.unroll, self.keys, lanes),
+        ]
+
+    def work(self) -> Work:
+        queries, values, device = self.queries, self.values, self.device
+        key_tiles = self.items * ceil_div(self.keys, self.rows)
+        query_tiles = self.items * ceil_div(self.panel_queries, self.value_rows)
+        scores = key_tiles * self.rows * queries.total_vectors / queries.panels
+        outputs = query_tiles * self.value_rows * values.total_vectors
+        staged = self.items * self.stage_values * self.keys * values.total_vectors
+        l1 = 4 * (self.scratch + self.keys * values.count)
+        tiles = (self.rows, queries.vectors), (self.value_rows, values.vectors)
+        return Work(
+            vector_ops=scores * (self.depth + 18 + steps.vector_ops(self.kernel.prologue))
+            + outputs * self.keys,
+            loads=key_tiles * self.depth * sum(tiles[0])
+            + query_tiles * values.panels * self.keys * sum(tiles[1]),
+            stores=2 * scores + outputs + staged,
+            tasks=self.tasks,
+            registers=max(tile_registers(*tile, device) for tile in tiles),
+            chains=min(math.prod(tile) for tile in tiles),
+            loops=key_tiles + query_tiles * values.panels,
+            body_ops=min(math.prod(tile) for tile in tiles) * self.unroll,
+            vector_fill=queries.fill * values.fill,
+            largest_task=largest_share(self.items, self.tasks),
+            l1_footprint_bytes=l1,
+            l2_footprint_bytes=l1 + 4 * self.keys * self.depth,
+            l2_traffic_bytes=4 * self.items * self.keys * (self.depth + values.count)
+            + 4 * query_tiles * self.keys * values.count * overflow(l1, device.l1_bytes),
+            l3_traffic_bytes=operand_bytes(self.kernel, False),
+        )
+
+    def program(self) -> Program:
+        return Program((Phase(self.tasks, self._emit),), local_floats=self.scratch)
+
+    def _emit(self, b: Builder) -> None:
+        with b.loop(*b.share(b.task, self.tasks, self.items)) as item:
+            *head, panel = b.unravel(item, (*self.heads, self.queries.panels))
+            for _, start, widths in self.queries.variants(b, panel):
+                self._emit_softmax(b, head, start, widths)
+                self._emit_values(b, head, start, sum(widths))
+
+    def _emit_softmax(
+        self, b: Builder, head: list[Expr], start: Expr, widths: Sequence[int]
+    ) -> None:
+        kernel, width, scores = self.kernel, self.queries.width, b.local + self.scores
+        q_strides, k_strides = kernel.inputs[0].strides, kernel.inputs[1].strides
+        q = b.inputs[0].at((*head, start, 0), q_strides)
+        stage_panel(b, b.local, width, q, (q_strides[-1], q_strides[-2]), self.depth, widths)
+
+        peaks = [b.register(b.constant(-math.inf)) for _ in widths]
+        with b.loop(0, ceil_div(self.keys, self.rows)) as tile:
+            key = b.min(tile * self.rows, self.keys - self.rows)
+            acc = Tile(b, self.rows, widths)
+            k = b.inputs[1].at((*head, key, 0), k_strides)
+            acc.multiply(k, k_strides[-2:], b.local, width, self.depth, self.unroll)
+            operands = Operands(b, kernel, kernel.prologue, (*head, start, key), vector_axis=-2)
+            to = scores + key * width
+            for row, column, count, value in acc.cells():
+                score, peak = operands.apply(value, (column, row), count), peaks[column // b.lanes]
+                peak.set(b.maximum(peak.value, score))
+                b.store(to + (row * width + column), score)
+
+        totals = [b.register(b.constant(0.0)) for _ in widths]
+        with b.loop(0, self.keys) as key:
+            for v, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
+                at = scores + key * width + v * b.lanes
+                weight = transcendental.exp(b, b.let(b.load(at) - peak.value))
+                total.set(total.value + weight)
+                b.store(at, weight)
+        for v, total in enumerate(totals):
+            b.store(b.local + (self.scales + v * b.lanes), b.constant(1.0) / total.value)
+
+    def _emit_values(self, b: Builder, head: list[Expr], start: Expr, queries: int) -> None:
+        strides, rows = self.kernel.inputs[2].strides, min(self.value_rows, queries)
+        with b.loop(0, self.values.panels) as panel:
+            for _, first, widths in self.values.variants(b, panel):
+                v, v_stride = b.inputs[2].at((*head, 0, first), strides), strides[-2]
+                if self.stage_values:
+                    source, v, v_stride = v, b.local + self.staged, self.values.width
+                    stage_panel(b, v, v_stride, source, strides[-2:], self.keys, widths)
+                with b.loop(0, ceil_div(queries, rows)) as tile:
+                    query = b.min(tile * rows, queries - rows)
+                    acc, a = Tile(b, rows, widths), b.local + self.scores + query
+                    a_strides, padded = (1, self.queries.width), bool(self.stage_values)
+                    acc.multiply(a, a_strides, v, v_stride, self.keys, self.unroll, padded=padded)
+                    epilogue = Epilogue(b, self.kernel, (*head, start + query, first))
+                    scales = b.local + self.scales + query
+                    for row, column, count, value in acc.cells():
+                        scaled = b.let(value * b.load(scales + row, stride=0))
+                        epilogue.store(scaled, (row, column), count)

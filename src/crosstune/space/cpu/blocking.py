@@ -1,0 +1,226 @@
+"""The cache blocking that matmul and direct convolution share.
+
+for share of tiles, share of panels (tasks, in either order):
+    for depth block:
+        for panel, tile (in either order):
+            resume the tile's partial sums, or start from zero
+            multiply, prefetching a slice of a later panel
+            save the partial sums, or run the epilogue
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from crosstune.records.types import Device, Kernel, Primitive
+from crosstune.space import steps
+from crosstune.space.cpu.elementwise import Epilogue
+from crosstune.space.cpu.packing import PanelPacking
+from crosstune.space.cpu.tile import (
+    LINE_FLOATS,
+    Columns,
+    Stream,
+    Tile,
+    ceil_div,
+    divisors,
+    largest_share,
+    task_counts,
+    tile_choices,
+    tile_is_plausible,
+    tile_primitives,
+    tile_registers,
+    weight_stream,
+)
+from crosstune.space.sketch import Choices, Decisions
+from crosstune.space.work import Work, operand_bytes, overflow
+
+if TYPE_CHECKING:
+    from crosstune.space.cpu.builder import Builder, Expr, Pointer
+
+_SHORTEST_BLOCK = 48  # Below this many steps, saving and resuming a tile costs too much.
+
+
+class Product(NamedTuple):
+    """One tile's pass over one depth block, for a sketch to fill with multiplications."""
+
+    tile: Tile
+    corner: list[Expr]  # The tile's first row in the output, without its column.
+    channel: Expr  # Where the block starts among the input's channels.
+    weights: Pointer
+    stream: Stream | None
+
+
+def blocking_choices(
+    kernel: Kernel, device: Device, groups: int, taps: int, depth: int, row_units: int
+) -> Choices:
+    *_, height, columns = kernel.output.shape
+    choices = tile_choices(height, columns // groups, device)
+    panels = {
+        Columns(groups, columns // groups, v, device.lanes).panels for v in choices["vectors"]
+    }
+    return {
+        **choices,
+        "block": tuple(d for d in divisors(depth) if d * taps >= _SHORTEST_BLOCK or d == depth),
+        "row_tasks": task_counts(row_units, device),
+        "panel_tasks": tuple(sorted({n for p in panels for n in task_counts(p, device)})),
+        "threads_split_panels": (0, 1),
+        "tiles_outside": (0, 1),
+        "prefetch_panels": (0, 1, 2),
+        "prefetch_output": (0, 1),
+    }
+
+
+class Blocking:
+    def __init__(
+        self, kernel: Kernel, device: Device, d: Decisions, groups: int, taps: int, depth: int
+    ) -> None:
+        self.kernel, self.device, self.taps, self.depth = kernel, device, taps, depth
+        *_, self.height, columns = kernel.output.shape
+        self.rows, self.unroll, self.block = d["rows"], d["unroll"], d["block"]
+        self.columns = Columns(groups, columns // groups, d["vectors"], device.lanes)
+        self.row_tasks, self.panel_tasks = d["row_tasks"], d["panel_tasks"]
+        self.threads_split_panels = d["threads_split_panels"]
+        self.tiles_outside = d["tiles_outside"]
+        self.prefetch_panels, self.prefetch_output = d["prefetch_panels"], d["prefetch_output"]
+        self.blocks = depth // self.block
+        self.tiles_per_line = ceil_div(self.height, self.rows)
+        self.tasks = self.row_tasks * self.panel_tasks
+        self.task_panels = ceil_div(self.columns.panels, self.panel_tasks)
+        self.chunk = taps * self.block * self.columns.width  # One panel of one depth block.
+
+    def plausible(self) -> bool:
+        columns = self.columns
+        return (
+            tile_is_plausible(self.rows, columns.vectors, self.height, columns.count, self.device)
+            and self.panel_tasks <= columns.panels
+            and self.tasks <= 256 * self.device.threads
+            and not (self.tiles_outside and (self.prefetch_panels or self.task_panels == 1))
+            and not (self.threads_split_panels and 1 in (self.row_tasks, self.panel_tasks))
+        )
+
+    def primitives(self, tiles: int) -> list[Primitive]:
+        columns = self.columns
+        tasks = ("panels", "tiles") if self.threads_split_panels else ("tiles", "panels")
+        inner = ("tile", "panel") if self.tiles_outside else ("panel", "tile")
+        task_tiles = ceil_div(tiles, self.row_tasks)
+        return [
+            Primitive("split", (tiles * self.rows, task_tiles, self.rows), ("row",)),
+            Primitive("split", (columns.count, self.task_panels, columns.width), ("column",)),
+            Primitive("split", (self.depth, self.block), ("depth",)),
+            Primitive("reorder", (self.threads_split_panels, self.tiles_outside), tasks + inner),
+            Primitive("parallel", (self.tasks, self.row_tasks, self.panel_tasks), tasks),
+            Primitive("pack", (self.block, columns.width), ("weights",)),
+            Primitive("prefetch", (self.prefetch_panels,), ("weights",)),
+            Primitive("prefetch", (self.prefetch_output,), ("output",)),
+            *tile_primitives(self.rows, columns.vectors, self.unroll, self.block, columns.lanes),
+        ]
+
+    def work(self, tiles: int, row_units: int, row_bytes: float, runs: int) -> Work:
+        """`row_bytes` is the input behind one output row; `runs` the inner loops per block."""
+        columns, device, rows = self.columns, self.device, self.rows
+        cells, k_steps = tiles * rows * columns.total_vectors, self.taps * self.depth
+        task_tiles = ceil_div(row_units, self.row_tasks) * tiles // row_units
+        weights, inputs = 4 * self.packing().floats, tiles * rows * row_bytes
+        tile_input, panel = rows * row_bytes / self.blocks, 4 * self.chunk
+        partial = 4 * self.partial_floats(task_tiles)
+        if self.tiles_outside:
+            l1, l2 = tile_input + panel, panel * self.task_panels + partial
+            panel_misses = overflow(panel * self.task_panels + tile_input, device.l1_bytes)
+            input_misses = overflow(l1, device.l1_bytes)
+            far_rereads = weights * tiles
+        else:
+            l1, l2 = panel + tile_input, tile_input * task_tiles + panel + partial
+            panel_misses = overflow(l1, device.l1_bytes)
+            input_misses = overflow(l2, device.l1_bytes)
+            far_rereads = inputs * columns.panels + weights * tiles * overflow(l1, device.l2_bytes)
+        resumed = cells * (self.blocks - 1)
+        l3 = operand_bytes(self.kernel, False) + far_rereads * overflow(l2, device.l2_bytes)
+        # Each task reads its operands anew, from L3 unless this thread has just used them.
+        kept = weights if not self.threads_split_panels else weights / self.panel_tasks
+        l3 += weights * (self.row_tasks - 1) * overflow(kept + l2, device.l2_bytes)
+        kept = inputs if self.threads_split_panels else inputs / self.row_tasks
+        l3 += inputs * (self.panel_tasks - 1) * overflow(kept + panel, device.l2_bytes)
+        rows_split = self.row_tasks > 1 and not self.threads_split_panels
+        return Work(
+            vector_ops=cells * (k_steps + steps.vector_ops(self.kernel.epilogue)),
+            loads=tiles * k_steps * (rows * columns.panels + columns.total_vectors) + resumed,
+            stores=cells + resumed,
+            tasks=self.tasks,
+            registers=tile_registers(rows, columns.vectors, device),
+            chains=rows * columns.vectors,
+            loops=tiles * columns.panels * self.blocks * runs,
+            body_ops=rows * columns.vectors * self.unroll,
+            vector_fill=columns.fill * self.height / (self.tiles_per_line * rows),
+            largest_task=largest_share(row_units, self.row_tasks)
+            * largest_share(columns.panels, self.panel_tasks),
+            l1_footprint_bytes=l1,
+            l2_footprint_bytes=l2,
+            l2_traffic_bytes=weights * tiles * panel_misses
+            + inputs * columns.panels * input_misses
+            + resumed * 8 * columns.lanes,
+            l3_traffic_bytes=l3,
+            weight_bytes=weights * (min(self.row_tasks, device.threads) if rows_split else 1),
+            prefetched=bool(self.prefetch_panels) and self.blocks * columns.panels > 2,
+        )
+
+    def packing(self) -> PanelPacking:
+        shares = self.panel_tasks if self.blocks > 1 else 1
+        return PanelPacking(self.columns, self.taps, self.depth, self.blocks, shares)
+
+    def partial_floats(self, task_tiles: int) -> int:
+        slots = task_tiles * self.task_panels if self.blocks > 1 else 1
+        return slots * self.rows * self.columns.width
+
+    def split_task(self, b: Builder) -> tuple[Expr, Expr]:
+        """This task's share of the rows, and of the panels."""
+        if self.threads_split_panels:
+            panel_task, row_task = b.unravel(b.task, (self.panel_tasks, self.row_tasks))
+        else:
+            row_task, panel_task = b.unravel(b.task, (self.row_tasks, self.panel_tasks))
+        return row_task, panel_task
+
+    def emit(
+        self,
+        b: Builder,
+        panel_task: Expr,
+        tiles: tuple[Expr, Expr],
+        fewest_tiles: int,
+        multiply: Callable[[Product], None],
+    ) -> None:
+        """Tiles are numbered through all of the output's rows. Partial sums open `b.local`."""
+        columns, width = self.columns, self.columns.width
+        panels = first_panel, stop_panel = b.share(panel_task, self.panel_tasks, columns.panels)
+        loops = (tiles, panels) if self.tiles_outside else (panels, tiles)
+        with b.loop(0, self.blocks) as block, b.loop(*loops[0]) as i, b.loop(*loops[1]) as j:
+            tile, panel = (i, j) if self.tiles_outside else (j, i)
+            nth_tile, nth_panel = tile - tiles[0], panel - first_panel
+            corner = b.unravel(tile, (*self.kernel.output.shape[:-2], self.tiles_per_line))
+            # The last tile of a line overlaps the one before it, so that none is partial.
+            corner[-1] = b.min(corner[-1] * self.rows, self.height - self.rows)
+            chunk = first_panel * self.blocks + block * (stop_panel - first_panel) + nth_panel
+            weights, stream = b.inputs[1] + chunk * self.chunk, None
+            if self.prefetch_panels:
+                later = weights + self.prefetch_panels * self.chunk
+                stream = weight_stream(later, width, self.chunk // width, nth_tile, fewest_tiles)
+            slot = nth_tile * self.task_panels + nth_panel if self.blocks > 1 else 0
+            partial = b.local + slot * (self.rows * width)
+            last = block >= self.blocks - 1
+            for group, start, widths in columns.variants(b, panel):
+                acc = Tile(b, self.rows, widths)
+                epilogue = Epilogue(b, self.kernel, (*corner, start))
+                if self.blocks > 1:
+                    with b.when(block > 0):
+                        acc.restore(partial, width)
+                if self.prefetch_output:
+                    with b.when(last):
+                        for row, column, _, _ in acc.cells():
+                            if column % LINE_FLOATS == 0:
+                                epilogue.prefetch((row, column))
+                channel = group * self.depth + block * self.block
+                multiply(Product(acc, corner, channel, weights, stream))
+                for done in b.branches(last):
+                    if done:
+                        acc.finish(epilogue.store, steps.vector_ops(self.kernel.epilogue), partial)
+                    else:
+                        acc.save(partial, width)

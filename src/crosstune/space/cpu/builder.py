@@ -1,0 +1,277 @@
+"""Writes one phase of a program as a low-level TVM function.
+
+Sketches state their loops, registers and vector accesses directly, so nothing has to be
+scheduled or lowered, and what is timed is the nest that the sketch drew.
+
+A phase is the C function `void phase(int64_t task, void **pointers)`. The pointers are a status
+word, the thread's scratch memory, the shared scratch memory, the output, and then the inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+from tvm.ir import PointerType, PrimType
+
+from crosstune.records.types import Kernel
+
+Expr = Any  # A TVM expression, or a Python int where it is an index.
+
+
+def _storage(dtype: str) -> str:
+    """Booleans are bytes that hold 0 or 1, in memory and in registers alike."""
+    return "uint8" if dtype == "bool" else dtype
+
+
+def _index(value: Expr) -> Expr:
+    return tirx.IntImm("int64", value) if isinstance(value, int) else value
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """An element of a buffer. Adding a Python int to it emits nothing."""
+
+    builder: Builder
+    buffer: Any
+    base: Expr
+    offset: int = 0
+
+    def __add__(self, elements: Expr) -> Pointer:
+        if isinstance(elements, int):
+            return Pointer(self.builder, self.buffer, self.base, self.offset + elements)
+        base = self.builder.let(self.base + elements)
+        return Pointer(self.builder, self.buffer, base, self.offset)
+
+    def at(self, index: Sequence[Expr], strides: Sequence[int]) -> Pointer:
+        return self + sum(i * stride for i, stride in zip(index, strides, strict=True) if stride)
+
+    def indices(self, count: int = 1, stride: int = 1) -> list[Expr]:
+        first = self.base + _index(self.offset)
+        return [first if count == 1 else tirx.Ramp(first, _index(stride), count)]
+
+
+class Register:
+    """A mutable value, which LLVM keeps in a machine register where one is free."""
+
+    def __init__(self, builder: Builder, value: Expr) -> None:
+        self._builder = builder
+        self._buffer = tirx.decl_buffer((1,), str(value.ty.dtype), scope="local", layout=None)
+        builder.emit(tirx.AllocBuffer(self._buffer))
+        self.value = tirx.BufferLoad(self._buffer, [0])
+        self.set(value)
+
+    def set(self, value: Expr) -> None:
+        self._builder.emit(tirx.BufferStore(self._buffer, value, [0]))
+
+
+class Builder:
+    def __init__(self, kernel: Kernel, lanes: int) -> None:
+        self.lanes = lanes
+        self._scopes: list[list[Any]] = [[]]
+        self.task = tirx.Var("task", "int64")
+        self._pointers = tirx.Var("pointers", PointerType(PrimType("int64"), "global"))
+        self._table = self._declare("int64", self._pointers)
+        # TVM takes a vector at an evidently aligned index to be aligned in memory, and the CPU
+        # faults when it is not. It cannot see through this zero, which LLVM folds away.
+        self._zero = self.let(self.intrinsic("expect", _index(0), _index(0)))
+        dtypes = ["int32", "float32", "float32"]
+        dtypes += [_storage(x.dtype) for x in (kernel.output, *kernel.inputs)]
+        self.status, self.local, self.shared, self.output, *self.inputs = (
+            Pointer(self, self._declare(dtype, self._address(slot, dtype)), self._zero)
+            for slot, dtype in enumerate(dtypes)
+        )
+
+    def _address(self, slot: int, dtype: str) -> Expr:
+        word = tirx.BufferLoad(self._table, [_index(slot)])
+        return tirx.reinterpret(PointerType(PrimType(dtype), "global"), word)
+
+    def _declare(self, dtype: str, data: Expr) -> Any:
+        buffer = tirx.decl_buffer((_index(1 << 40),), dtype, layout=None)
+        self.emit(tirx.DeclBuffer(buffer, data=data))
+        return buffer
+
+    def alias(self, buffer: Any, pointer: Pointer) -> None:
+        """Places a buffer that TVM defined at a pointer."""
+        address = tirx.address_of(tirx.BufferLoad(pointer.buffer, pointer.indices()))
+        data = tirx.reinterpret(PointerType(PrimType(str(buffer.dtype)), "global"), address)
+        self.emit(tirx.DeclBuffer(buffer, data=data))
+
+    def function(self) -> Any:
+        return tirx.PrimFunc([self.task, self._pointers], self._close())
+
+    # Statements.
+
+    def emit(self, statement: Any) -> None:
+        self._scopes[-1].append(statement)
+
+    def _close(self) -> Any:
+        body = self._scopes.pop() or [tirx.Evaluate(0)]
+        return body[0] if len(body) == 1 else tirx.SeqStmt(body)
+
+    def let(self, value: Expr) -> Expr:
+        if isinstance(value, int):
+            return value
+        name = tirx.Var("v", value.ty)
+        self.emit(tirx.Bind(name, value))
+        return name
+
+    def register(self, value: Expr) -> Register:
+        return Register(self, _index(value))
+
+    @contextmanager
+    def loop(self, start: Expr, stop: Expr) -> Iterator[Expr]:
+        if isinstance(start, int) and isinstance(stop, int) and stop - start == 1:
+            yield start
+            return
+        counter, extent = tirx.Var("i", "int64"), _index(self.let(stop - start))
+        self._scopes.append([])
+        yield self.let(counter + start)
+        body = self._close()
+        self.emit(tirx.For(counter, _index(0), extent, tirx.ForKind.SERIAL, body))
+
+    def scope(self) -> AbstractContextManager[None]:
+        """Names bound inside it are not seen outside."""
+        return self.when(tirx.const(True, "bool"))
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        self._scopes.append([])
+        yield
+        body = self._close()
+        if condition is not False:
+            self.emit(body if condition is True else tirx.IfThenElse(condition, body, None))
+
+    def branches(self, condition: Expr) -> Iterator[bool]:
+        """Yields True inside `if condition`, then False inside its `else`."""
+        if isinstance(condition, bool):
+            yield condition
+            return
+        bodies = []
+        for taken in (True, False):
+            self._scopes.append([])
+            yield taken
+            bodies.append(self._close())
+        self.emit(tirx.IfThenElse(condition, *bodies))
+
+    # Indices. These fold when given Python ints, and none takes a negative dividend.
+
+    def index(self, value: Expr) -> Expr:
+        return _index(value)
+
+    def divmod(self, value: Expr, divisor: int) -> tuple[Expr, Expr]:
+        if isinstance(value, int):
+            return divmod(value, divisor)
+        if divisor == 1:
+            return value, 0
+        quotient = self.let(tirx.truncdiv(value, _index(divisor)))
+        return quotient, self.let(value - quotient * divisor)
+
+    def unravel(self, value: Expr, shape: Sequence[int]) -> list[Expr]:
+        index = []
+        for extent in reversed(shape[1:]):
+            value, remainder = self.divmod(value, extent)
+            index.append(remainder)
+        return [value if shape[0] > 1 else 0, *reversed(index)] if shape else []
+
+    def share(self, part: Expr, parts: int, total: int) -> tuple[Expr, Expr]:
+        """The range that is number `part` of `parts` nearly equal shares of `total`."""
+        if parts == 1:
+            return 0, total
+        if total % parts == 0:
+            start = self.let(part * (total // parts))
+            return start, start + total // parts
+        return self.divmod(part * total, parts)[0], self.divmod((part + 1) * total, parts)[0]
+
+    def min(self, a: Expr, b: Expr) -> Expr:
+        both_known = isinstance(a, int) and isinstance(b, int)
+        return min(a, b) if both_known else self.let(tirx.Min(_index(a), _index(b)))
+
+    def max(self, a: Expr, b: Expr) -> Expr:
+        both_known = isinstance(a, int) and isinstance(b, int)
+        return max(a, b) if both_known else self.let(tirx.Max(_index(a), _index(b)))
+
+    def all(self, *conditions: Expr) -> Expr:
+        unknown = [c for c in conditions if not isinstance(c, bool)]
+        if any(c is False for c in conditions):
+            return False
+        return tirx.all(*unknown) if unknown else True
+
+    # Vectors. Every value has `lanes` lanes, however few of them are loaded or stored.
+
+    def constant(self, value: float, dtype: str = "float32") -> Expr:
+        return tirx.Broadcast(tirx.const(value, _storage(dtype)), self.lanes)
+
+    def load_index(self, pointer: Pointer) -> Expr:
+        return self.let(tirx.BufferLoad(pointer.buffer, pointer.indices()).astype("int64"))
+
+    def load(self, pointer: Pointer, count: int | None = None, stride: int = 1) -> Expr:
+        """Lanes past `count` repeat earlier ones, and memory past it is not touched."""
+        count = 1 if stride == 0 else count or self.lanes
+        value = tirx.BufferLoad(pointer.buffer, pointer.indices(count, stride))
+        if count == 1:
+            return self.let(tirx.Broadcast(value, self.lanes))
+        value = self.let(value)
+        if count < self.lanes:
+            copies = [value] * -(-self.lanes // count)
+            value = self.shuffle(copies, [lane % count for lane in range(self.lanes)])
+        return value
+
+    def store(self, to: Pointer, value: Expr, count: int | None = None, stride: int = 1) -> None:
+        count = count or self.lanes
+        if count < self.lanes:
+            value = self.shuffle([value], range(count))
+        self.emit(tirx.BufferStore(to.buffer, value, to.indices(count, stride)))
+
+    def prefetch(self, pointer: Pointer, level: int) -> None:
+        """Asks for a cache line at L1 or L2. The address need not be valid."""
+        address = tirx.address_of(tirx.BufferLoad(pointer.buffer, pointer.indices()))
+        flags = (tirx.IntImm("int32", flag) for flag in (0, 4 - level, 1))
+        self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, *flags)))
+
+    def shuffle(self, vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
+        return self.let(tirx.Shuffle(list(vectors), [tirx.IntImm("int32", i) for i in lanes]))
+
+    def spread(self, value: Expr, group: int, member: Expr) -> Expr:
+        """Fills each `group` of adjacent lanes with its lane number `member`."""
+        lanes = tirx.Ramp(tirx.const(0, "int32"), tirx.const(1, "int32"), self.lanes)
+        starts = lanes & self.constant(-group, "int32")
+        chosen = starts + tirx.Broadcast(_index(member).astype("int32"), self.lanes)
+        name = {8: "x86.avx2.permps", 16: "x86.avx512.permvar.sf.512"}[self.lanes]
+        return self.let(self.intrinsic(name, value, chosen))
+
+    def intrinsic(self, name: str, *args: Expr) -> Expr:
+        return tirx.call_llvm_pure_intrin(args[0].ty, f"llvm.{name}", *args)
+
+    def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
+        """a * b + c, fused where the CPU can."""
+        return self.intrinsic("fmuladd", a, b, c)
+
+    def select(self, condition: Expr, a: Expr, b: Expr) -> Expr:
+        if isinstance(condition, bool):
+            return a if condition else b
+        return self.let(tirx.Select(condition, a, b))
+
+    def maximum(self, a: Expr, b: Expr) -> Expr:
+        """One instruction, which keeps a NaN in `a` but not one in `b`."""
+        return self.select(a < b, b, a)
+
+    def minimum(self, a: Expr, b: Expr) -> Expr:
+        return self.select(b < a, b, a)
+
+    def compare(self, op: str, a: Expr, b: Expr) -> Expr:
+        if op == "not_equal":  # TVM's own is false for a NaN.
+            return tirx.Not(tirx.EQ(a, b))
+        return {"equal": tirx.EQ, "less": tirx.LT, "less_equal": tirx.LE}[op](a, b)
+
+    def cast(self, value: Expr, dtype: str) -> Expr:
+        return self.let(tirx.Cast(f"{_storage(dtype)}x{self.lanes}", value))
+
+    def reinterpret(self, value: Expr, dtype: str) -> Expr:
+        return tirx.reinterpret(f"{dtype}x{self.lanes}", value)
+
+    def truncated_quotient(self, a: Expr, b: Expr) -> Expr:
+        return tirx.truncdiv(a, b)

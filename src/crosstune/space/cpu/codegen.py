@@ -1,0 +1,48 @@
+"""Turns a program into an object file, with TVM's LLVM back end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import tvm
+from tvm import tirx
+
+from crosstune.records.types import Device, Kernel
+from crosstune.space.cpu.builder import Builder
+from crosstune.space.sketch import Program
+
+# Unrolling is a sketch's decision. LLVM's own would override it and double the build time.
+_NO_UNROLLING = [
+    "-unroll-threshold:uint=0",
+    "-unroll-partial-threshold:uint=0",
+    "-unroll-runtime:bool=false",
+]
+
+
+def write_object(
+    program: Program, kernel: Kernel, device: Device, symbols: Sequence[str], path: Path
+) -> None:
+    """Compile each phase under its symbol."""
+    generic = kernel.op == "generic"  # Written as scalar loops, for LLVM to vectorise.
+    target = tvm.target.Target(
+        {
+            "kind": "llvm",
+            "mcpu": device.isa,
+            "opt-level": 3 if generic else 1,
+            "cl-opt": _NO_UNROLLING,
+        }
+    )
+    functions = {}
+    for phase, symbol in zip(program.phases, symbols, strict=True):
+        builder = Builder(kernel, device.lanes)
+        phase.emit(builder)
+        attributes = {"global_symbol": symbol, "target": target}
+        functions[symbol] = builder.function().with_attr(attributes)
+    module = tvm.IRModule(functions)
+    if generic:
+        from crosstune.space.cpu.generic_lowering import lower
+
+        module = lower(module)
+    module = tirx.transform.LowerIntrin()(module)
+    tvm.get_global_func("target.build.llvm")(module, target).write_to_file(str(path))

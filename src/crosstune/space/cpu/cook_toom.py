@@ -1,0 +1,88 @@
+"""The matrices of Winograd's F(m, r), by the Cook-Toom construction, and code that applies them.
+
+m outputs of an r-tap filter are `output @ ((weight @ g) * (input @ d))`, which takes m + r - 1
+multiplications. The points 0, 1, -1, 2, -2 and infinity allow up to six; more points would
+cost float32 too much accuracy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots
+
+from crosstune.space.steps import Array
+
+if TYPE_CHECKING:
+    from crosstune.space.cpu.builder import Builder, Expr
+
+_POINTS = (0, 1, -1, 2, -2)
+LARGEST_TILE = len(_POINTS) + 1
+
+
+class Transforms(NamedTuple):
+    input: Array
+    weight: Array
+    output: Array
+
+
+@cache
+def transforms(outputs: int, taps: int) -> Transforms:
+    size = outputs + taps - 1
+    if outputs == 1:
+        return Transforms(np.eye(size), np.eye(size), np.ones((1, size)))
+    if taps == 1:
+        return Transforms(np.eye(size), np.ones((size, 1)), np.eye(size))
+    points = _POINTS[: size - 1]
+    others = [[q for q in points if q != p] for p in points]
+
+    def evaluation(terms: int) -> Array:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    data = [*(np.append(polyfromroots(roots), 0) for roots in others), polyfromroots(points)]
+    scales = [np.prod([p - q for q in roots]) for p, roots in zip(points, others, strict=True)]
+    weight = evaluation(taps) / np.array([*scales, 1])[:, None]
+    return Transforms(np.array(data), weight, evaluation(outputs).T)
+
+
+def apply(b: Builder, matrix: Array, values: Sequence[Expr]) -> list[Expr]:
+    """`matrix @ values`, sharing the work between each point and its negative."""
+    matrix, values = matrix.copy(), list(values)
+    # Two columns that differ only in signs need just their values' sum and difference.
+    for j in range(1, matrix.shape[1] - 1, 2):
+        left, right = matrix[:, j].copy(), matrix[:, j + 1].copy()
+        if len(matrix) < len(values) and left.any() and np.array_equal(abs(left), abs(right)):
+            x, y = values[j : j + 2]
+            values[j : j + 2] = b.let(x + y), b.let(x - y)
+            matrix[:, j], matrix[:, j + 1] = (left + right) / 2, (left - right) / 2
+    # Two such rows are the sum and the difference of an even part and an odd part.
+    results: list[Expr] = []
+    while len(results) < len(matrix):
+        row, *below = matrix[len(results) :]
+        if below and np.array_equal(abs(row), abs(below[0])) and np.count_nonzero(row) > 2:
+            even, odd = (_dot(b, (row + sign * below[0]) / 2, values) for sign in (1, -1))
+            results += [b.let(even + odd), b.let(even - odd)]
+        else:
+            results.append(_dot(b, row, values))
+    return results
+
+
+def _dot(b: Builder, row: Array, values: Sequence[Expr]) -> Expr:
+    terms = [(float(c), value) for c, value in zip(row, values, strict=True) if c]
+    if not terms:
+        return b.constant(0.0)
+    (first, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
+    if first != 1:
+        total = total * b.constant(first)
+    for c, value in rest:
+        total = (
+            total + value
+            if c == 1
+            else total - value
+            if c == -1
+            else (b.fma(value, b.constant(c), total))
+        )
+    return b.let(total)

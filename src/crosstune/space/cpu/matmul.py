@@ -1,0 +1,64 @@
+"""A product with constant weights: dense layers and 1x1 convolutions. `blocking` has the nest."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from crosstune.records.types import Device, Kernel, Primitive
+from crosstune.space.cpu.blocking import Blocking, Product, blocking_choices
+from crosstune.space.cpu.tile import ceil_div
+from crosstune.space.sketch import Choices, Decisions, Phase, Program
+from crosstune.space.work import Work
+
+if TYPE_CHECKING:
+    from crosstune.space.cpu.builder import Builder
+
+
+def has_packed_weights(kernel: Kernel) -> bool:
+    return kernel.inputs[1].constant and len(kernel.inputs[1].shape) == 2
+
+
+class Matmul:
+    name = "matmul"
+    version = 1
+
+    @staticmethod
+    def choices(kernel: Kernel, device: Device) -> Choices | None:
+        if kernel.op != "matmul" or not has_packed_weights(kernel):
+            return None
+        rows = math.prod(kernel.output.shape[:-1])
+        depth = kernel.inputs[1].shape[0]
+        return blocking_choices(kernel, device, 1, 1, depth, row_units=ceil_div(rows, 4))
+
+    def __init__(self, kernel: Kernel, device: Device, decisions: Decisions) -> None:
+        self.kernel = kernel
+        self.nest = Blocking(kernel, device, decisions, 1, 1, kernel.inputs[1].shape[0])
+        self.tiles = math.prod(kernel.output.shape[:-2]) * self.nest.tiles_per_line
+
+    def plausible(self) -> bool:
+        nest = self.nest
+        return nest.plausible() and nest.row_tasks <= self.tiles and nest.unroll <= nest.block
+
+    def primitives(self) -> list[Primitive]:
+        return self.nest.primitives(self.tiles)
+
+    def work(self) -> Work:
+        return self.nest.work(self.tiles, self.tiles, row_bytes=4 * self.nest.depth, runs=1)
+
+    def program(self) -> Program:
+        nest = self.nest
+        scratch = nest.partial_floats(ceil_div(self.tiles, nest.row_tasks))
+        return Program((Phase(nest.tasks, self._emit),), {1: nest.packing()}, scratch)
+
+    def _emit(self, b: Builder) -> None:
+        nest, strides = self.nest, self.kernel.inputs[0].strides
+
+        def multiply(p: Product) -> None:
+            a = b.inputs[0].at((*p.corner, p.channel), strides)
+            width = nest.columns.width
+            p.tile.multiply(a, strides[-2:], p.weights, width, nest.block, nest.unroll, p.stream)
+
+        row_task, panel_task = nest.split_task(b)
+        tiles = b.share(row_task, nest.row_tasks, self.tiles)
+        nest.emit(b, panel_task, tiles, self.tiles // nest.row_tasks, multiply)

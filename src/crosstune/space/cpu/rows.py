@@ -1,0 +1,245 @@
+"""Elementwise programs with any reductions inside them: softmax, layer norm, means, copies.
+
+for row (the axes that are not reduced) in this task's share:
+    for each reduction: for position along the reduced axes: total op= its argument
+    for position: output = result
+
+Vectors lie along the last axis, reduced or not. What does not vary along a row is computed once
+for it, and a costly value that two passes need waits in scratch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from crosstune.records.types import Device, Kernel, Primitive, Step
+from crosstune.space import steps
+from crosstune.space.cpu.elementwise import emit_step
+from crosstune.space.cpu.tile import Columns, ceil_div, largest_share, task_counts
+from crosstune.space.sketch import Choices, Decisions, Phase, Program
+from crosstune.space.work import Work, operand_bytes
+
+if TYPE_CHECKING:
+    from crosstune.space.cpu.builder import Builder, Expr, Register
+
+_COSTLY_OPS = 10
+_LONGEST_SAVED_ROW = 1 << 18
+
+
+def _space_shape(kernel: Kernel) -> tuple[int, ...]:
+    return tuple(kernel.attr("shape"))
+
+
+class Rows:
+    name = "rows"
+    version = 1
+
+    @staticmethod
+    def choices(kernel: Kernel, device: Device) -> Choices | None:
+        if kernel.op != "rows":
+            return None
+        shape = _space_shape(kernel)
+        counts = (device.threads * m for m in (1, 2, 4, 8, 16))
+        return {
+            "vectors": tuple(v for v in (1, 2, 4, 8) if v == 1 or v * device.lanes <= shape[-1]),
+            "tasks": tuple(sorted({1, *counts} & {*task_counts(math.prod(shape), device)})),
+        }
+
+    def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
+        self.kernel, self.tasks = kernel, d["tasks"]
+        self.shape, self.axes = _space_shape(kernel), kernel.attr("axes")
+        self.last = len(self.shape) - 1
+        self.across_lanes = self.last in self.axes
+        self.columns = Columns(1, self.shape[-1], d["vectors"], device.lanes)
+        # Each axis in the units that its loop counts, split between the rows and what is in one.
+        units = (*self.shape[:-1], self.columns.panels)
+        self.outer = [1 if axis in self.axes else n for axis, n in enumerate(units)]
+        self.inner = [n if axis in self.axes else 1 for axis, n in enumerate(units)]
+        self.items = math.prod(self.outer)
+        self.row_floats = math.prod(self.inner) * self.columns.width
+        self.reductions = [i for i, s in enumerate(kernel.epilogue) if s.op in steps.REDUCTIONS]
+        self.costly = []
+        if self.reductions and self.row_floats <= _LONGEST_SAVED_ROW:
+            self.costly = [
+                i
+                for i, step in enumerate(kernel.epilogue)
+                if step.dtype == "float32" and steps.vector_ops([step]) >= _COSTLY_OPS
+            ]
+
+    def plausible(self) -> bool:
+        return self.tasks <= self.items
+
+    def primitives(self) -> list[Primitive]:
+        columns = self.columns
+        return [
+            Primitive("split", (columns.count, columns.vectors, columns.lanes), ("column",)),
+            Primitive("fuse", (self.items,), ("row",)),
+            Primitive("parallel", (self.tasks,), ("items",)),
+            Primitive("rfactor", (len(self.reductions), columns.vectors), ("k",)),
+            Primitive("unroll", (columns.vectors,), ("vector",)),
+            Primitive("vectorize", (columns.lanes,), ("column",)),
+        ]
+
+    def work(self) -> Work:
+        columns, passes = self.columns, len(self.reductions) + 1
+        cells = math.prod(self.shape[:-1]) * columns.total_vectors
+        ops = steps.vector_ops(self.kernel.epilogue) + 1
+        return Work(
+            vector_ops=cells * ops,
+            loads=cells * (len(self.kernel.inputs) + passes),
+            stores=cells,
+            tasks=self.tasks,
+            registers=2 * columns.vectors,
+            chains=2 * min(4, columns.vectors),
+            loops=self.items * len(self.reductions) * (2 + columns.vectors / 2),
+            body_ops=columns.vectors * ops,
+            vector_fill=columns.fill,
+            largest_task=largest_share(self.items, self.tasks),
+            l1_footprint_bytes=4 * self.row_floats,
+            l3_traffic_bytes=operand_bytes(self.kernel, False),
+        )
+
+    def program(self) -> Program:
+        scratch = len(self.costly) * self.row_floats
+        return Program((Phase(self.tasks, self._emit),), local_floats=scratch)
+
+    def _emit(self, b: Builder) -> None:
+        if self.reductions:
+            with b.loop(*b.share(b.task, self.tasks, self.items)) as item:
+                self._emit_row(b, b.unravel(item, self.outer))
+            return
+        # Rows are single panels here, too short to divide out an index for each.
+        first, stop = b.share(b.task, self.tasks, self.items)
+        panels = self.outer[-1]
+        with b.loop(b.divmod(first, panels)[0], b.divmod(stop + panels - 1, panels)[0]) as line:
+            index, done = b.unravel(line, self.outer[:-1]), line * panels
+            with b.loop(b.max(first - done, 0), b.min(stop - done, panels)) as panel:
+                self._emit_row(b, [*index, panel])
+
+    def _emit_row(self, b: Builder, index: list[Expr]) -> None:
+        if self.across_lanes:
+            _Row(self, b, [*index[:-1], 0], (1,)).emit()
+            return
+        for _, start, widths in self.columns.variants(b, index[-1]):
+            _Row(self, b, [*index[:-1], start], widths).emit()
+
+
+class _Row:
+    """Emits one row: a single value per reduction, or a panel of them side by side."""
+
+    def __init__(self, plan: Rows, b: Builder, corner: list[Expr], widths: Sequence[int]) -> None:
+        self.plan, self.b, self.widths = plan, b, widths
+        kernel = plan.kernel
+        self.steps, self.operands = kernel.epilogue, (*kernel.inputs, kernel.output)
+        pointers = zip((*b.inputs, b.output), self.operands, strict=True)
+        self.pointers = [pointer.at(corner, x.strides) for pointer, x in pointers]
+        self.fixed: list[dict[int, Expr]] = [{} for _ in widths]  # Steps constant along the row.
+        self.saved: set[int] = set()
+
+    def emit(self) -> None:
+        b, result = self.b, len(self.steps) - 1
+        for number, step in enumerate(self.steps):
+            if step.op in steps.REDUCTIONS:
+                self._reduce(number, step)
+            elif not self._varies(step):
+                for v, (fixed, width) in enumerate(zip(self.fixed, self.widths, strict=True)):
+                    self._value(number, fixed, self._offset(v), width)
+        strides = self.operands[-1].strides
+        if self.operands[-1].shape != self.plan.shape or not self.plan.axes:
+            for v, (fixed, width) in enumerate(zip(self.fixed, self.widths, strict=True)):
+                to = self.pointers[-1].at(self._offset(v), strides)
+                b.store(to, fixed[result], width, strides[-1])
+            return
+        for _, value, offset, count in self._sweep(result):
+            b.store(self.pointers[-1].at(offset, strides), value, count, strides[-1])
+
+    def _offset(self, vector: int) -> list[Expr]:
+        return [*[0] * self.plan.last, vector * self.b.lanes]
+
+    def _varies(self, step: Step) -> bool:
+        if step.op == "input":
+            return any(self.operands[int(step.value)].strides[axis] for axis in self.plan.axes)
+        return any(arg not in self.fixed[0] for arg in step.args)
+
+    def _value(self, number: int, known: dict[int, Expr], offset: list[Expr], count: int) -> Expr:
+        if number not in known:
+            b, step = self.b, self.steps[number]
+            if step.op == "input":
+                pointer, strides = (
+                    self.pointers[int(step.value)],
+                    self.operands[int(step.value)].strides,
+                )
+                known[number] = b.load(pointer.at(offset, strides), count, strides[-1])
+            else:
+                args = [self._value(arg, known, offset, count) for arg in step.args]
+                known[number] = emit_step(b, self.steps, number, args)
+        return known[number]
+
+    def _sweep(self, number: int) -> Iterator[tuple[int, Expr, list[Expr], int]]:
+        """Loops along the row, and yields a step's vectors with their slots, offsets and widths."""
+        plan, b = self.plan, self.b
+        earlier = set(self.saved)
+        with ExitStack() as loops:
+            *position, panel = (loops.enter_context(b.loop(0, n)) for n in plan.inner)
+            flat = 0
+            for i, extent in zip((*position, panel), plan.inner, strict=True):
+                flat = flat * extent + i
+            scratch = b.local + flat * plan.columns.width
+            panels = plan.columns.variants(b, panel) if plan.across_lanes else [(0, 0, self.widths)]
+            for _, start, widths in panels:
+                for v, count in enumerate(widths):
+                    known = dict(self.fixed[0 if plan.across_lanes else v])
+                    slots = {
+                        i: scratch + (n * plan.row_floats + v * b.lanes)
+                        for n, i in enumerate(plan.costly)
+                        if i not in known
+                    }
+                    known |= {i: b.load(slots[i]) for i in earlier}
+                    offset = [*position, start + v * b.lanes]
+                    value = self._value(number, known, offset, count)
+                    if number < len(self.steps) - 1:
+                        for i in (known.keys() & slots.keys()) - earlier:
+                            b.store(slots[i], known[i])
+                            self.saved.add(i)
+                    yield v, value, offset, count
+
+    def _reduce(self, number: int, step: Step) -> None:
+        b, plan = self.b, self.plan
+        neutral = b.constant(_neutral(step), step.dtype)
+        slots = min(plan.columns.vectors, ceil_div(plan.columns.count, b.lanes))
+        totals: list[Register] = [b.register(neutral) for _ in range(slots)]
+        for v, value, _, count in self._sweep(step.args[0]):
+            if plan.across_lanes and count < b.lanes:
+                kept = [lane if lane < count else b.lanes for lane in range(b.lanes)]
+                value = b.shuffle([value, neutral], kept)
+            totals[v].set(self._combine(step, totals[v].value, value))
+        values = [b.let(total.value) for total in totals]
+        if plan.across_lanes:
+            total, distance = values[0], b.lanes // 2
+            for value in values[1:]:
+                total = self._combine(step, total, value)
+            while distance:
+                swapped = b.shuffle([total], [lane ^ distance for lane in range(b.lanes)])
+                total, distance = self._combine(step, total, swapped), distance // 2
+            values = [total]
+        for fixed, value in zip(self.fixed, values, strict=False):
+            fixed[number] = value
+
+    def _combine(self, step: Step, total: Expr, value: Expr) -> Expr:
+        if step.op == "sum":
+            return self.b.let(total + value)
+        return self.b.maximum(total, value) if step.op == "max" else self.b.minimum(total, value)
+
+
+def _neutral(step: Step) -> float:
+    if step.op == "sum":
+        return 0
+    if step.dtype == "float32":
+        return -math.inf if step.op == "max" else math.inf
+    limits = np.iinfo(step.dtype)
+    return limits.min if step.op == "max" else limits.max

@@ -1,0 +1,221 @@
+"""The register tile that every matrix product is made of, and how loops are cut up around it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from crosstune.records.types import Device, Primitive
+from crosstune.space.sketch import Choices
+
+if TYPE_CHECKING:
+    from crosstune.space.cpu.builder import Builder, Expr, Pointer
+
+LINE_FLOATS = 16
+_MOST_ROWS = 16
+_MOST_VECTORS = 8
+_MOST_TASKS = 1024
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@cache
+def divisors(n: int) -> tuple[int, ...]:
+    small = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
+    return tuple(sorted({*small, *(n // d for d in small)}))
+
+
+def task_counts(units: int, device: Device) -> tuple[int, ...]:
+    """Ways to share out `units`: evenly, or in multiples of the thread count."""
+    multiples = (device.threads * m for m in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256))
+    counts = {*divisors(units), *multiples}
+    return tuple(sorted(n for n in counts if n <= min(units, _MOST_TASKS)))
+
+
+def largest_share(total: int, parts: int) -> float:
+    """The largest of `parts` shares of `total`, as a multiple of the mean."""
+    return ceil_div(total, parts) * parts / total
+
+
+def row_choices(extent: int, most: int = _MOST_ROWS) -> tuple[int, ...]:
+    """Tile heights up to `most`: for each count of tiles, the height that wastes least."""
+    heights = range(1, min(extent, most) + 1)
+    return tuple(sorted({ceil_div(extent, ceil_div(extent, height)) for height in heights}))
+
+
+def tile_choices(rows: int, columns: int, device: Device) -> Choices:
+    return {
+        "rows": row_choices(rows),
+        "vectors": row_choices(ceil_div(columns, device.lanes), _MOST_VECTORS),
+        "unroll": (1, 2, 3, 4),
+    }
+
+
+def tile_registers(rows: int, vectors: int, device: Device) -> int:
+    """Accumulators, the shorter side of the outer product, and one or two to work in."""
+    return rows * vectors + min(rows, vectors) + (1 if device.vector_bits > 128 else 2)
+
+
+def tile_is_plausible(rows: int, vectors: int, height: int, width: int, device: Device) -> bool:
+    """It fits the registers, and is not tiny unless the `height` x `width` result is."""
+    fullest = min(device.registers // 4, height * ceil_div(width, device.lanes) // 2, 6)
+    fits = tile_registers(rows, vectors, device) <= device.registers
+    return fits and rows * vectors >= fullest
+
+
+def tile_primitives(
+    rows: int, vectors: int, unroll: int, depth: int, lanes: int
+) -> list[Primitive]:
+    return [
+        Primitive("split", (depth, unroll), ("k",)),
+        Primitive("cache_write", (rows, vectors), ("registers",)),
+        Primitive("unroll", (unroll, rows, vectors), ("k", "row", "vector")),
+        Primitive("vectorize", (lanes,), ("column",)),
+    ]
+
+
+class Panel(NamedTuple):
+    group: Expr
+    start: Expr  # Its first column, counted through all groups.
+    widths: tuple[int, ...]  # The lanes in use in each of its vectors.
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Output columns cut into panels of whole vectors. A group's last panel may be narrower."""
+
+    groups: int
+    count: int  # In each group.
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def panels(self) -> int:
+        return self.groups * ceil_div(self.count, self.width)
+
+    @property
+    def total_vectors(self) -> int:
+        return self.groups * ceil_div(self.count, self.lanes)
+
+    @property
+    def fill(self) -> float:
+        return self.groups * self.count / (self.total_vectors * self.lanes)
+
+    def variants(self, b: Builder, panel: Expr) -> Iterator[Panel]:
+        """Yields once for whole panels and once for the narrow one, each under its condition."""
+        whole, rest = divmod(self.count, self.width)
+        group, within = b.unravel(panel, (self.groups, self.panels // self.groups))
+        start = b.let(group * self.count + within * self.width)
+        for is_whole in b.branches(within < whole if whole and rest else not rest):
+            columns = self.width if is_whole else rest
+            widths = (min(self.lanes, columns - at) for at in range(0, columns, self.lanes))
+            yield Panel(group, start, tuple(widths))
+
+
+class Stream(NamedTuple):
+    """Memory to prefetch while multiplying, at `rate` floats for each step of the depth."""
+
+    pointer: Pointer
+    rate: float
+
+    def after(self, count: Expr, steps: int) -> Stream:
+        """The stream once `count` products of `steps` steps have passed."""
+        return Stream(self.pointer + count * math.ceil(self.rate * steps), self.rate)
+
+
+def weight_stream(weights: Pointer, width: int, depth: int, tile: Expr, tiles: int) -> Stream:
+    """Spreads the fetching of a `depth` x `width` panel over the `tiles` that precede its use.
+
+    Otherwise a panel's first tile waits for memory, and memory idles during all the others.
+    """
+    return Stream(weights, width / tiles).after(tile, depth)
+
+
+class Tile:
+    """`rows` x `len(widths)` accumulators.
+
+    for k (unrolled): for row, vector (unrolled): acc[row][vector] += a[row, k] * w[k, vector]
+    """
+
+    def __init__(self, b: Builder, rows: int, widths: Sequence[int]) -> None:
+        self._b, self.rows, self.widths = b, rows, widths
+        zero = b.constant(0.0)
+        self._acc = [[b.register(zero) for _ in widths] for _ in range(rows)]
+
+    def multiply(
+        self,
+        a: Pointer,
+        a_strides: Sequence[int],
+        w: Pointer,
+        w_stride: int,
+        depth: int,
+        unroll: int,
+        stream: Stream | None = None,
+        padded: bool = True,
+    ) -> None:
+        """`a_strides` step a row and a k. Whole vectors of `w` may be read if it is `padded`."""
+        b, (row_stride, k_stride) = self._b, a_strides
+        counts = [b.lanes if padded else width for width in self.widths]
+
+        def step(a: Pointer, w: Pointer) -> None:
+            vectors = [b.load(w + v * b.lanes, count) for v, count in enumerate(counts)]
+            for row, accumulators in enumerate(self._acc):
+                scalar = b.load(a + row * row_stride, stride=0)
+                for acc, vector in zip(accumulators, vectors, strict=True):
+                    acc.set(b.fma(scalar, vector, acc.value))
+
+        passes = depth // unroll
+        if passes:
+            with b.loop(0, passes) as i:
+                a_pass, w_pass = a + i * (unroll * k_stride), w + i * (unroll * w_stride)
+                if stream:
+                    ahead = stream.after(i, unroll).pointer
+                    for line in range(0, math.ceil(stream.rate * unroll), LINE_FLOATS):
+                        b.prefetch(ahead + line, level=2)
+                for k in range(unroll):
+                    step(a_pass + k * k_stride, w_pass + k * w_stride)
+        for k in range(passes * unroll, depth):
+            step(a + k * k_stride, w + k * w_stride)
+
+    def cells(self) -> Iterator[tuple[int, int, int, Expr]]:
+        """Each accumulator's row, first column, lanes in use and value."""
+        for row, accumulators in enumerate(self._acc):
+            for v, (acc, width) in enumerate(zip(accumulators, self.widths, strict=True)):
+                yield row, v * self._b.lanes, width, acc.value
+
+    def save(self, to: Pointer, row_stride: int) -> None:
+        for row, column, _, value in self.cells():
+            self._b.store(to + (row * row_stride + column), value)
+
+    def restore(self, source: Pointer, row_stride: int) -> None:
+        for row, accumulators in enumerate(self._acc):
+            for v, acc in enumerate(accumulators):
+                acc.set(self._b.load(source + (row * row_stride + v * self._b.lanes)))
+
+    def finish(
+        self, store: Callable[[Expr, tuple[Expr, int], int], None], ops: int, spare: Pointer
+    ) -> None:
+        """Hands over each vector with its row, column and width.
+
+        A `store` of many `ops` would spill the tile anyway and swell the code, so then the tile
+        goes to `spare` first and the rows are a loop.
+        """
+        b = self._b
+        if ops < 12:
+            for row, column, width, value in self.cells():
+                store(value, (row, column), width)
+            return
+        stride = len(self.widths) * b.lanes
+        self.save(spare, stride)
+        with b.loop(0, self.rows) as i:
+            for v, width in enumerate(self.widths):
+                store(b.load(spare + i * stride + v * b.lanes), (i, v * b.lanes), width)

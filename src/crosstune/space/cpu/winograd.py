@@ -1,0 +1,305 @@
+"""Winograd convolution, with the output patch's height and width chosen apart.
+
+for block of patches, share of panels (tasks):
+    for patch, vector of channels: v[position][patch] = transform(input, zero outside)
+    for panel:
+        for position, tile of patches: m[patch][position] = v[position] @ u[panel][position]
+        for patch, vector: epilogue(transform(m[patch]))
+
+A block is small enough for v and m to stay in cache. With `shared_input` the first line is a
+phase of its own, so that tasks which split the panels do not each repeat it. A smaller patch
+saves less arithmetic but swells the weights less, which suits small maps with many channels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from crosstune.records.types import Device, Kernel, Primitive
+from crosstune.space import steps
+from crosstune.space.cpu import cook_toom
+from crosstune.space.cpu.elementwise import Epilogue
+from crosstune.space.cpu.geometry import Axis, window_axes
+from crosstune.space.cpu.packing import PanelPacking
+from crosstune.space.cpu.tile import (
+    LINE_FLOATS,
+    Columns,
+    Panel,
+    Tile,
+    ceil_div,
+    largest_share,
+    task_counts,
+    tile_choices,
+    tile_is_plausible,
+    tile_primitives,
+    tile_registers,
+    weight_stream,
+)
+from crosstune.space.sketch import Choices, Decisions, Phase, Program
+from crosstune.space.work import Work, operand_bytes, overflow
+
+if TYPE_CHECKING:
+    from crosstune.space.cpu.builder import Builder, Expr, Pointer
+
+
+@dataclass(frozen=True)
+class WinogradPacking:
+    patch: tuple[int, int]
+    panels: PanelPacking
+
+    @property
+    def floats(self) -> int:
+        return self.panels.floats
+
+    def __call__(self, weight: steps.Array) -> steps.Array:
+        rows, columns = weight.shape[:2]
+        vertical = cook_toom.transforms(self.patch[0], rows).weight
+        horizontal = cook_toom.transforms(self.patch[1], columns).weight
+        both = np.kron(vertical, horizontal).astype(np.float32)
+        return self.panels(both @ weight.reshape(rows * columns, -1))
+
+
+class WinogradConv:
+    name = "winograd"
+    version = 1
+
+    @staticmethod
+    def choices(kernel: Kernel, device: Device) -> Choices | None:
+        if kernel.op != "conv" or {*kernel.attr("strides"), *kernel.attr("dilations")} != {1}:
+            return None
+        rows, columns, depth, filters = kernel.inputs[1].shape
+        count, most = filters // kernel.attr("groups"), cook_toom.LARGEST_TILE
+        if not 1 < max(rows, columns) < most or min(depth, count) < 8:
+            return None
+        pixels = kernel.output.shape[0] * kernel.output.shape[1] * kernel.output.shape[2]
+        return {
+            "patch_height": tuple(range(1, most - rows + 2)) if rows > 1 else (1,),
+            "patch_width": tuple(range(2, most - columns + 2)) if columns > 1 else (1,),
+            **tile_choices(1, count, device),
+            "rows": tuple(range(1, min(pixels, 14) + 1)),
+            "blocks": task_counts(ceil_div(pixels, 16), device),
+            "panel_tasks": task_counts(ceil_div(filters, device.lanes), device),
+            "shared_input": (0, 1),
+            "prefetch_panels": (0, 1, 2),
+        }
+
+    def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
+        self.kernel, self.device = kernel, device
+        self.y, self.x = y, x = window_axes(kernel)
+        images, _, _, self.channels = kernel.inputs[0].shape
+        _, _, self.depth, filters = kernel.inputs[1].shape
+        groups = kernel.attr("groups")
+        self.patch = height, width = d["patch_height"], d["patch_width"]
+        self.size = y.reach(height), x.reach(width)
+        self.positions = self.size[0] * self.size[1]
+        self.grid = images, ceil_div(y.outputs, height), ceil_div(x.outputs, width)
+        self.patches = images * self.grid[1] * self.grid[2]
+        self.rows, self.unroll = d["rows"], d["unroll"]
+        self.columns = Columns(groups, filters // groups, d["vectors"], device.lanes)
+        self.blocks, self.panel_tasks = d["blocks"], d["panel_tasks"]
+        self.shared_input, self.prefetch_panels = d["shared_input"], d["prefetch_panels"]
+        self.tiles = ceil_div(self.patches, self.rows)
+        self.block_patches = ceil_div(self.tiles, self.blocks) * self.rows
+
+        # Odd counts of cache lines, or all positions of a patch would fall in one cache set.
+        self.v_patch = ceil_div(self.channels, device.lanes) * device.lanes
+        held = self.tiles * self.rows if self.shared_input else self.block_patches
+        self.v_position = (ceil_div(held * self.v_patch, LINE_FLOATS) | 1) * LINE_FLOATS
+        m_lines = ceil_div(self.positions * self.columns.width, LINE_FLOATS)
+        self.m_patch = (m_lines | 1) * LINE_FLOATS
+        self.v_floats = self.positions * self.v_position
+        self.m_floats = self.block_patches * self.m_patch
+
+    def plausible(self) -> bool:
+        columns = self.columns
+        return (
+            tile_is_plausible(self.rows, columns.vectors, self.patches, columns.count, self.device)
+            and self.rows == ceil_div(self.patches, self.tiles)
+            and self.blocks <= self.tiles
+            and self.panel_tasks <= columns.panels
+            and self.blocks * self.panel_tasks <= 256 * self.device.threads
+            and self.panel_tasks > self.shared_input
+            and (self.shared_input == 1 or self.panel_tasks <= self.device.threads)
+        )
+
+    def primitives(self) -> list[Primitive]:
+        columns, tasks = self.columns, self.blocks * self.panel_tasks
+        task_panels = ceil_div(columns.panels, self.panel_tasks)
+        return [
+            Primitive("transform", (*self.patch, self.positions), ("winograd",)),
+            Primitive(
+                "split", (self.patches, self.block_patches // self.rows, self.rows), ("row",)
+            ),
+            Primitive("split", (columns.count, task_panels, columns.width), ("column",)),
+            Primitive("parallel", (tasks, self.blocks, self.panel_tasks), ("tiles", "panels")),
+            Primitive("compute_root" if self.shared_input else "compute_at", (), ("input",)),
+            Primitive("pack", (self.depth, columns.width), ("weights",)),
+            Primitive("prefetch", (self.prefetch_panels,), ("weights",)),
+            *tile_primitives(self.rows, columns.vectors, self.unroll, self.depth, columns.lanes),
+        ]
+
+    def work(self) -> Work:
+        columns, device, rows = self.columns, self.device, self.rows
+        products = self.tiles * self.positions
+        cells = products * rows * columns.total_vectors
+        repeats = 1 if self.shared_input else self.panel_tasks
+        transformed = repeats * self.patches * self.positions * self.v_patch // device.lanes
+        weights = 4 * self._packing().floats
+        v_bytes = 4 * self.positions * self.block_patches * self.v_patch
+        l1 = 4 * self.depth * (columns.width + rows)
+        l2 = v_bytes + 4 * self.m_floats + weights / columns.panels
+        all_v = 4 * products * rows * self.v_patch
+        all_m = 4 * cells * device.lanes
+        scratch_traffic = all_v * (repeats + columns.panels / columns.groups) + 2 * all_m
+        rereads = weights * (self.blocks - 1) * overflow(weights + l2, device.l2_bytes)
+        return Work(
+            vector_ops=cells * (self.depth + 4) + 7 * transformed,
+            loads=products * self.depth * (rows * columns.panels + columns.total_vectors),
+            stores=cells + transformed,
+            tasks=self.blocks * self.panel_tasks,
+            registers=tile_registers(rows, columns.vectors, device),
+            chains=rows * columns.vectors,
+            loops=products * columns.panels,
+            body_ops=rows * columns.vectors * self.unroll,
+            vector_fill=columns.fill * self.patches / (self.tiles * rows),
+            largest_task=largest_share(self.tiles, self.blocks)
+            * largest_share(columns.panels, self.panel_tasks),
+            l1_footprint_bytes=l1,
+            l2_footprint_bytes=l2,
+            l2_traffic_bytes=scratch_traffic
+            + weights * max(self.blocks, self.tiles * overflow(l1, device.l1_bytes)),
+            l3_traffic_bytes=operand_bytes(self.kernel, False)
+            + rereads
+            + scratch_traffic * overflow(l2, device.l2_bytes),
+            weight_bytes=weights * min(self.blocks, device.threads),
+            prefetched=bool(self.prefetch_panels),
+            phases=1 + self.shared_input,
+        )
+
+    def _packing(self) -> WinogradPacking:
+        return WinogradPacking(self.patch, PanelPacking(self.columns, self.positions, self.depth))
+
+    def program(self) -> Program:
+        main, packings = Phase(self.blocks * self.panel_tasks, self._emit), {1: self._packing()}
+        if not self.shared_input:
+            return Program((main,), packings, self.m_floats + self.v_floats)
+        tasks = min(self.patches, 2 * self.device.threads)
+
+        def transform(b: Builder) -> None:
+            self._transform_inputs(b, b.shared, *b.share(b.task, tasks, self.patches))
+
+        return Program((Phase(tasks, transform), main), packings, self.m_floats, self.v_floats)
+
+    def _emit(self, b: Builder) -> None:
+        columns, width, rows = self.columns, self.columns.width, self.rows
+        block, panel_task = b.unravel(b.task, (self.blocks, self.panel_tasks))
+        first_tile, stop_tile = b.share(block, self.blocks, self.tiles)
+        # Rows of the last tile that lie past the last patch hold rubbish that nothing reads.
+        first, stop = b.let(first_tile * rows), b.min(stop_tile * rows, self.patches)
+        m, v = b.local + (0 - first) * self.m_patch, b.shared
+        if not self.shared_input:
+            v = b.local + self.m_floats + (0 - first) * self.v_patch
+            self._transform_inputs(b, v, first, stop)
+        chunk = self.depth * width
+        with b.loop(*b.share(panel_task, self.panel_tasks, columns.panels)) as panel:
+            for group, _, widths in columns.variants(b, panel):
+                with b.loop(0, self.positions) as position, b.loop(first_tile, stop_tile) as tile:
+                    u, stream = b.inputs[1] + (panel * self.positions + position) * chunk, None
+                    if self.prefetch_panels:
+                        later, fewest = u + self.prefetch_panels * chunk, self.tiles // self.blocks
+                        stream = weight_stream(later, width, self.depth, tile - first_tile, fewest)
+                    strides = (self.v_position, rows * self.v_patch, self.depth)
+                    a = v.at((position, tile, group), strides)
+                    acc = Tile(b, rows, widths)
+                    acc.multiply(a, (self.v_patch, 1), u, width, self.depth, self.unroll, stream)
+                    acc.save(m.at((tile, position), (rows * self.m_patch, width)), self.m_patch)
+            with b.loop(first, stop) as patch:
+                self._transform_outputs(b, m + patch * self.m_patch, patch, panel)
+
+    def _corner(self, b: Builder, patch: Expr) -> tuple[Expr, Expr, Expr]:
+        image, row, column = b.unravel(patch, self.grid)
+        return image, b.let(row * self.patch[0]), b.let(column * self.patch[1])
+
+    def _transform(
+        self, b: Builder, which: str, grid: Sequence[Sequence[Expr]]
+    ) -> list[list[Expr]]:
+        """Transforms a patch that is given column by column, and returns it row by row."""
+        vertical = getattr(cook_toom.transforms(self.patch[0], self.y.taps), which)
+        horizontal = getattr(cook_toom.transforms(self.patch[1], self.x.taps), which)
+        columns = [cook_toom.apply(b, vertical, column) for column in grid]
+        return [cook_toom.apply(b, horizontal, row) for row in zip(*columns, strict=True)]
+
+    def _transform_inputs(self, b: Builder, v: Pointer, first: Expr, stop: Expr) -> None:
+        strides, zero = self.kernel.inputs[0].strides, b.constant(0.0)
+        channels = Columns(1, self.channels, 1, b.lanes)
+        with b.loop(first, stop) as patch:
+            image, top, left = self._corner(b, patch)
+            rows = _clamped_positions(b, self.y, top, self.patch[0])
+            columns = _clamped_positions(b, self.x, left, self.patch[1])
+            with b.loop(0, channels.panels) as vector:
+                for _, channel, (count,) in channels.variants(b, vector):
+                    grid = []
+                    for x, x_inside in columns:
+                        source = b.inputs[0].at((image, 0, x, channel), strides)
+                        grid.append(
+                            [
+                                b.select(
+                                    b.all(y_inside, x_inside),
+                                    b.load(source + y * strides[1], count, strides[3]),
+                                    zero,
+                                )
+                                for y, y_inside in rows
+                            ]
+                        )
+                    to = v + patch * self.v_patch + channel
+                    for i, row in enumerate(self._transform(b, "input", grid)):
+                        for j, value in enumerate(row):
+                            b.store(to + (i * self.size[1] + j) * self.v_position, value)
+
+    def _transform_outputs(self, b: Builder, m: Pointer, patch: Expr, panel: Expr) -> None:
+        columns, (height, width) = self.columns, self.size
+        image, top, left = self._corner(b, patch)
+        group, within = b.unravel(panel, (columns.groups, columns.panels // columns.groups))
+        vectors = Columns(1, columns.count, 1, b.lanes)
+        first = b.let(within * columns.vectors)
+
+        def finish(source: Pointer, vector: Panel) -> None:
+            grid = [
+                [b.load(source + (i * width + j) * columns.width) for i in range(height)]
+                for j in range(width)
+            ]
+            channel = group * columns.count + vector.start
+            epilogue = Epilogue(b, self.kernel, (image, top, left, channel))
+            for i, row in enumerate(self._transform(b, "output", grid)):
+                for j, value in enumerate(row):
+                    inside = _output_exists(self.y, top, i, self.patch[0])
+                    with b.when(b.all(inside, _output_exists(self.x, left, j, self.patch[1]))):
+                        epilogue.store(value, (i, j, 0), vector.widths[0])
+
+        with b.loop(first, b.min(first + columns.vectors, vectors.panels)) as number:
+            for vector in vectors.variants(b, number):
+                finish(m + (number - first) * b.lanes, vector)
+
+
+def _clamped_positions(b: Builder, axis: Axis, corner: Expr, patch: int) -> list[tuple[Expr, Expr]]:
+    """A patch's input positions, moved inside the input, and whether each was inside."""
+    last_corner = (axis.outputs - 1) // patch * patch
+    positions = []
+    for i in range(axis.reach(patch)):
+        position, inside = corner + (i - axis.pad), []
+        if i < axis.pad:
+            inside.append(position >= 0)
+            position = b.max(position, 0)
+        if last_corner + i - axis.pad >= axis.inputs:
+            inside.append(position < axis.inputs)
+            position = b.min(position, axis.inputs - 1)
+        positions.append((position, b.all(*inside)))
+    return positions
+
+
+def _output_exists(axis: Axis, corner: Expr, offset: int, patch: int) -> Expr:
+    return offset <= (axis.outputs - 1) % patch or corner + offset < axis.outputs

@@ -1,0 +1,78 @@
+"""What a sketch is, and what it hands to the builder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from crosstune.records.types import Device, Kernel, Primitive
+from crosstune.space.work import Work
+
+if TYPE_CHECKING:
+    from crosstune.space.cpu.builder import Builder
+
+Choices = dict[str, tuple[int, ...]]
+Decisions = Mapping[str, int]
+
+
+class Packing(Protocol):
+    """Rearranges a weight for one program. Equal packings give equal arrays."""
+
+    def __call__(self, weight: NDArray[Any]) -> NDArray[Any]: ...
+
+    @property
+    def floats(self) -> int: ...
+
+
+class Phase(NamedTuple):
+    """Tasks that may run in any order on any thread. All end before the next phase starts."""
+
+    tasks: int
+    emit: Callable[[Builder], None]
+
+
+@dataclass(frozen=True)
+class Program:
+    phases: tuple[Phase, ...]
+    packings: Mapping[int, Packing] = field(default_factory=dict)  # By input number.
+    local_floats: int = 0  # Scratch memory of each thread.
+    shared_floats: int = 0  # Scratch memory that lasts from one phase to the next.
+
+
+class Plan(Protocol):
+    """A sketch with its decisions made: the one description behind features and code.
+
+    Making a plan and asking for its features is plain arithmetic. Only a phase's `emit`
+    touches TVM.
+    """
+
+    def plausible(self) -> bool:
+        """False for decisions that cannot be built, or that no machine would favour."""
+        ...
+
+    def primitives(self) -> list[Primitive]: ...
+
+    def work(self) -> Work: ...
+
+    def program(self) -> Program: ...
+
+
+class Sketch(Protocol):
+    """One algorithm for a family of kernels. A class whose instances are plans is one."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def version(self) -> int:
+        """Raised whenever the same decisions come to mean another program."""
+        ...
+
+    def choices(self, kernel: Kernel, device: Device) -> Choices | None:
+        """Each decision's values, neighbours adjacent. None if the sketch does not apply."""
+        ...
+
+    def __call__(self, kernel: Kernel, device: Device, decisions: Decisions) -> Plan: ...
