@@ -1,3 +1,51 @@
-"""Tunes a trained network into a checked native model."""
+"""Tunes a trained network into a checked native model.
+
+The names in `__all__` are the public interface. Everything else may change between releases.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from crosstune.errors import (
+    ArtifactError,
+    CrosstuneError,
+    MismatchError,
+    ModelError,
+    StoreError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from crosstune.api.tuning import TuneResult, tune
+    from crosstune.runtime.model import Model, load
 
 __version__ = "0.1.0"
+__all__ = [
+    "ArtifactError",
+    "CrosstuneError",
+    "MismatchError",
+    "Model",
+    "ModelError",
+    "StoreError",
+    "TuneResult",
+    "UsageError",
+    "__version__",
+    "load",
+    "tune",
+]
+
+# Imported on first use, so that running a model never pays for the tuner.
+_HOMES = {
+    "Model": "runtime.model",
+    "TuneResult": "api.tuning",
+    "load": "runtime.model",
+    "tune": "api.tuning",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'crosstune' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"crosstune.{_HOMES[name]}"), name)

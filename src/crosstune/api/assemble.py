@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from crosstune import __version__
 from crosstune.frontend.source import Source
@@ -18,21 +19,21 @@ from crosstune.runtime.artifact import ARENA, FIRST_INPUT, WEIGHTS, ArtifactWrit
 from crosstune.space.candidates import plan_for
 from crosstune.space.sketch import Packing
 from crosstune.space.steps import Array
+from crosstune.space.work import operand_bytes
 
 
 def write_artifact(
-    path: Path,
+    file: IO[bytes],
     source: Source,
     network: Network,
     device: Device,
-    winners: Mapping[Kernel, tuple[Candidate, Path]],
+    winners: Mapping[Kernel, Candidate],
+    objects: Sequence[bytes],
     samples: Mapping[str, Array],
 ) -> None:
-    """`winners` gives each kernel's candidate and its object file."""
-    programs = {
-        k: plan_for(k, device, candidate).program() for k, (candidate, _) in winners.items()
-    }
-    library = toolchain.link([toolchain.pool_source(), *(obj for _, obj in winners.values())])
+    """`objects` holds the winners' code."""
+    programs = {k: plan_for(k, device, candidate).program() for k, candidate in winners.items()}
+    library = toolchain.link(objects, [toolchain.pool_source()])
     arena_offsets, arena_bytes = network.plan_memory()
 
     def operands(call: KernelCall) -> list[tuple[View, Packing | None]]:
@@ -46,7 +47,7 @@ def write_artifact(
         for view, packing in operands(call)
         if view.buffer.kind == "constant"
     )
-    with path.open("wb") as file, ArtifactWriter(file) as writer:
+    with ArtifactWriter(file) as writer:
         offsets = writer.write_weights(_packed(*constant) for constant in constants)
         weight_offsets = dict(zip(constants, offsets, strict=False))
 
@@ -69,7 +70,7 @@ def write_artifact(
             for call in network.calls
         ]
         kernels = []
-        for kernel, (candidate, _) in winners.items():
+        for kernel, candidate in winners.items():
             tasks = [phase.tasks for phase in programs[kernel].phases]
             phases = zip(phase_symbols(kernel, candidate, len(tasks)), tasks, strict=True)
             kernels.append(
@@ -77,6 +78,7 @@ def write_artifact(
                     "kernel": codec.encode_kernel(kernel),
                     "candidate": codec.encode_candidate(candidate),
                     "phases": list(phases),
+                    **_demands(kernel, device, candidate),
                 }
             )
         manifest = {
@@ -97,6 +99,22 @@ def write_artifact(
         }
         kept = {n: samples[x.name] for n, x in enumerate(source.inputs) if x.dtype != "float32"}
         writer.finish(manifest, library, kept)
+
+
+def _demands(kernel: Kernel, device: Device, candidate: Candidate) -> dict[str, int]:
+    """What a profile sets against the machine's peaks, for one call."""
+    plan = plan_for(kernel, device, candidate)
+    work, packings = plan.work(), plan.program().packings
+    weights = operand_bytes(kernel, constant=True)
+    weights += sum(4 * (p.floats - kernel.inputs[i].span) for i, p in packings.items())
+    activations = operand_bytes(kernel, constant=False)
+    if kernel.op == "gather":  # It reads only the rows that it copies.
+        weights, activations = 0, 8 * math.prod(kernel.output.shape)
+    return {
+        "vector_ops": int(work.vector_ops * work.vector_fill),
+        "weight_bytes": weights,
+        "activation_bytes": activations,
+    }
 
 
 def _packed(buffer: Buffer, packing: Packing | None) -> Array:

@@ -32,8 +32,11 @@ def fuse(graph: Graph) -> dict[Node, Group]:
     """The groups by their roots. Views, gathers, concats and generic operators are in none."""
     taken: set[Node] = set()
     groups: dict[Node, Group] = {}
-    # Latest first, so that a residual sum joins the layer that finishes last.
-    for node in reversed(graph.nodes):
+    # Deepest first, so that a residual sum joins the main branch and not the shortcut.
+    depths: dict[Node, int] = {}
+    for node in graph.nodes:
+        depths[node] = 1 + max((depths[arg] for arg in node.args), default=0)
+    for node in sorted(graph.nodes, key=lambda node: -depths[node]):
         if node.op in ("conv", "matmul", "pool"):
             group = _grow_epilogue(graph, node, taken)
             groups[group.root] = group

@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import hashlib
-from pathlib import Path
 
 from crosstune.records.types import Candidate, Device, Kernel
 from crosstune.space.candidates import plan_for
 
 
-def program_name(kernel: Kernel, candidate: Candidate) -> str:
-    digest = hashlib.sha256(repr((kernel.key, candidate)).encode()).hexdigest()
-    return f"{candidate.sketch}_{digest[:16]}"
-
-
 def phase_symbols(kernel: Kernel, candidate: Candidate, phases: int) -> list[str]:
-    name = program_name(kernel, candidate)
-    return [f"{name}_{phase}" for phase in range(phases)]
+    digest = hashlib.sha256(repr((kernel.key, candidate)).encode()).hexdigest()
+    return [f"{candidate.sketch}_{digest[:16]}_{phase}" for phase in range(phases)]
 
 
 class Compiler:
     def __init__(self, device: Device) -> None:
         from crosstune.space.cpu import codegen
 
-        self._device, self._write_object = device, codegen.write_object
+        self._device, self._compile = device, codegen.compile_program
 
-    def build(self, kernel: Kernel, candidate: Candidate, path: Path) -> None:
+    def build(self, kernel: Kernel, candidate: Candidate) -> bytes:
         program = plan_for(kernel, self._device, candidate).program()
         symbols = phase_symbols(kernel, candidate, len(program.phases))
-        self._write_object(program, kernel, self._device, symbols, path)
+        return self._compile(program, kernel, self._device, symbols)

@@ -10,8 +10,9 @@ from crosstune.records.types import Device
 from crosstune.runtime.native import Address, Launch, Library, Pool, Schedule, allocate, local_size
 from crosstune.space.steps import Array
 
-_FLOPS_PER_LANE = 24  # In one pass of the arithmetic kernel.
+_CHAINS = 12  # Multiply-adds in one pass of the arithmetic kernel.
 _REFERENCE_PASSES = 20_000
+REFERENCE_VECTOR_OPS = _CHAINS * _REFERENCE_PASSES  # On each thread.
 
 
 def at(array: Array, offset: int = 0) -> Address:
@@ -51,7 +52,7 @@ class Probes:
         local = allocate(local_size(1024, device.threads))
 
         def best_s(launch: Launch, runs: int) -> float:
-            return float(Schedule(self.pool, [launch] * runs, [0], local).run_timed()[0].min())
+            return float(Schedule(self.pool, [launch] * runs, [0], local).run_timed().min())
 
         def bandwidth(size_bytes: int, runs: int) -> float:
             data = allocate(size_bytes)
@@ -59,7 +60,7 @@ class Probes:
             return size_bytes / best_s(self.read(data), runs)
 
         passes = 10 * _REFERENCE_PASSES
-        flops = passes * _FLOPS_PER_LANE * device.lanes * device.threads
+        flops = passes * 2 * _CHAINS * device.lanes * device.threads
         return Peaks(
             flops / best_s(self.reference(passes), 200),
             bandwidth(min(8 * device.l3_bytes, 1 << 30), 5),

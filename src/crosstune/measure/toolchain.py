@@ -30,10 +30,16 @@ def compiler() -> list[str]:
     raise LinkError("No C compiler was found to link with. Install gcc or clang, or set CC.")
 
 
-def link(inputs: Sequence[Path], flags: Sequence[str] = ()) -> bytes:
-    """A shared library of these object and C files, with no symbol left undefined."""
+def link(
+    objects: Sequence[bytes], sources: Sequence[Path] = (), flags: Sequence[str] = ()
+) -> bytes:
+    """A shared library of this object code and these C files, with no symbol left undefined."""
     with tempfile.TemporaryDirectory(prefix="crosstune-") as folder:
         library = Path(folder, "library.so")
+        inputs = [Path(folder, f"{number}.o") for number in range(len(objects))]
+        for path, code in zip(inputs, objects, strict=True):
+            path.write_bytes(code)
+        inputs += sources
         command = [*compiler(), "-shared", "-fPIC", "-O2", "-s", "-Wl,-z,defs", *flags]
         command += ["-Wl,-z,noexecstack", "-o", str(library), *map(str, inputs), "-pthread", "-lm"]
         # In a session of its own, so that Ctrl-C lets it finish.
@@ -52,4 +58,4 @@ def probe_library(device: Device) -> bytes:
     """The thread pool, with the fixed kernels that measuring needs."""
     probes = Path(str(resources.files("crosstune.measure") / "probes.c"))
     flags = [*_VECTOR_FLAGS[device.vector_bits], "-ffp-contract=fast"]
-    return link([pool_source(), probes], [*flags, f"-DVECTOR_BYTES={device.vector_bits // 8}"])
+    return link([], [pool_source(), probes], [*flags, f"-DVECTOR_BYTES={device.vector_bits // 8}"])

@@ -28,6 +28,10 @@ _SCHEMA = (
         UNIQUE (kernel, device, digest)
     )""",
     "CREATE INDEX records_by_device ON records (device)",
+    """CREATE TABLE winners (
+        kernel TEXT NOT NULL, device TEXT NOT NULL, candidate TEXT NOT NULL, best_cost REAL NOT NULL,
+        PRIMARY KEY (kernel, device)
+    )""",
 )
 
 _ELSEWHERE = "or set CROSSTUNE_HOME to another folder"

@@ -10,7 +10,7 @@ from typing import Self
 
 from crosstune.records import codec, database
 from crosstune.records.home import home
-from crosstune.records.types import Device, Kernel, Record
+from crosstune.records.types import Device, Kernel, Record, Winner
 
 
 class Store:
@@ -83,6 +83,23 @@ class Store:
     def count(self) -> int:
         with database.explained(self.path):
             return int(self._connection.execute("SELECT count(*) FROM records").fetchone()[0])
+
+    def set_winner(self, kernel: Kernel, device: Device, winner: Winner) -> None:
+        candidate = _dump(codec.encode_candidate(winner.candidate))
+        with database.explained(self.path), database.transaction(self._connection):
+            self._connection.execute(
+                "INSERT OR REPLACE INTO winners VALUES (?, ?, ?, ?)",
+                (kernel.key, device.key, candidate, winner.best_cost),
+            )
+
+    def winner(self, kernel: Kernel, device: Device) -> Winner | None:
+        query = "SELECT candidate, best_cost FROM winners WHERE kernel = ? AND device = ?"
+        with database.explained(self.path):
+            row = self._connection.execute(query, (kernel.key, device.key)).fetchone()
+        try:
+            return row and Winner(codec.decode_candidate(json.loads(row[0])), float(row[1]))
+        except (KeyError, TypeError, ValueError) as error:
+            raise database.damaged(self.path, error) from error
 
     def _add_kernel(self, kernel: Kernel, trial: bytes) -> tuple[int, bytes]:
         self._connection.execute(

@@ -176,3 +176,10 @@ class Record:
     def cost(self) -> float:
         """Latency with the machine's drift divided out. Compare within one kernel and device."""
         return self.latency_s / (self.reference_s or 1.0)
+
+
+class Winner(NamedTuple):
+    """The candidate that proved fastest inside a whole network."""
+
+    candidate: Candidate
+    best_cost: float  # The lowest `Record.cost` of its kernel at that time.

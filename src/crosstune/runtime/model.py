@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -80,9 +81,9 @@ class Model:
         """The named outputs, or all of them for None, as ONNX Runtime's `run` gives them."""
         wanted = self._wanted(output_names) if output_names else None
         inputs = self._checked(input_feed)
-        outputs, pointers = self._new_outputs()
+        outputs = [np.empty(spec.shape, spec.dtype) for spec in self._outputs]
         with self._lock:
-            self._schedule.regions[FIRST_INPUT:] = [x.ctypes.data for x in inputs] + pointers
+            self._schedule.regions[FIRST_INPUT:] = [x.ctypes.data for x in inputs + outputs]
             failed = self._schedule.run()
         if failed >= 0:
             raise UsageError(self._launch_calls[failed]["index_error"])
@@ -90,17 +91,13 @@ class Model:
 
     def _run_timed(
         self, input_feed: Mapping[str, NDArray[Any]]
-    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Each launch's seconds within one run, and how many of them went to its tasks."""
-        inputs = self._checked(input_feed)
-        _outputs, pointers = self._new_outputs()
-        with self._lock:
-            self._schedule.regions[FIRST_INPUT:] = [x.ctypes.data for x in inputs] + pointers
-            return self._schedule.run_timed(busy=True)
-
-    def _new_outputs(self) -> tuple[list[NDArray[Any]], list[int]]:
-        outputs = [np.empty(spec.shape, spec.dtype) for spec in self._outputs]
-        return outputs, [output.ctypes.data for output in outputs]
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64], float]:
+        """One run's seconds: each launch's, those of its busiest thread, and the whole call's."""
+        with self._schedule.timing(busy=True) as clock:
+            start = time.perf_counter()
+            self.run(None, input_feed)
+            call_s = time.perf_counter() - start
+        return clock.wall_s, clock.busy_s, call_s
 
     def _wanted(self, names: Sequence[str]) -> list[int]:
         if isinstance(names, str) or any(name not in self._output_numbers for name in names):

@@ -8,7 +8,7 @@ import ctypes
 import mmap
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import c_int64, c_void_p
 from typing import NamedTuple
 
@@ -31,6 +31,20 @@ class Launch(NamedTuple):
     function: int
     tasks: int
     addresses: Sequence[Address]
+
+
+class Clock(NamedTuple):
+    end_ns: NDArray[np.int64]
+    busy_ns: NDArray[np.int64]
+
+    @property
+    def wall_s(self) -> NDArray[np.float64]:
+        return np.diff(self.end_ns) / 1e9
+
+    @property
+    def busy_s(self) -> NDArray[np.float64]:
+        """The time that each launch's busiest thread spent on its tasks."""
+        return np.asarray(self.busy_ns.max(axis=1) / 1e9)
 
 
 class _Run(ctypes.Structure):
@@ -137,17 +151,25 @@ class Schedule:
         """The number of the first launch that met a bad index, or -1."""
         return int(self._pool.run(*self._arguments))
 
-    def run_timed(self, busy: bool = False) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Each launch's seconds, and if asked how many its busiest thread spent on tasks."""
-        end_ns = np.zeros(len(self._status) + 1, np.int64)
-        busy_ns = np.zeros((len(self._status), self._pool.threads), np.int64)
-        self._run.end_ns = end_ns.ctypes.data
-        self._run.busy_ns = busy_ns.ctypes.data if busy else None
+    @contextlib.contextmanager
+    def timing(self, busy: bool = False) -> Iterator[Clock]:
+        """Times the one run inside this block. Counting `busy` time slows it a little."""
+        launches = len(self._status)
+        clock = Clock(
+            np.zeros(launches + 1, np.int64), np.zeros((launches, self._pool.threads), np.int64)
+        )
+        self._run.end_ns = clock.end_ns.ctypes.data
+        self._run.busy_ns = clock.busy_ns.ctypes.data if busy else None
         try:
-            self.run()
+            yield clock
         finally:
             self._run.end_ns = self._run.busy_ns = None
-        return np.diff(end_ns) / 1e9, busy_ns.max(axis=1) / 1e9
+
+    def run_timed(self) -> NDArray[np.float64]:
+        """Each launch's seconds."""
+        with self.timing() as clock:
+            self.run()
+        return clock.wall_s
 
 
 def local_size(local_bytes: int, threads: int) -> int:

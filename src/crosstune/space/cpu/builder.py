@@ -12,14 +12,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import tvm
 from tvm import tirx
 from tvm.ir import PointerType, PrimType
 
 from crosstune.records.types import Kernel
 
 Expr = Any  # A TVM expression, or a Python int where it is an index.
+
+_PURE_INTRINSIC = tvm.ir.Op.get("tirx.call_llvm_pure_intrin")
 
 
 def _storage(dtype: str) -> str:
@@ -29,6 +33,11 @@ def _storage(dtype: str) -> str:
 
 def _index(value: Expr) -> Expr:
     return tirx.IntImm("int64", value) if isinstance(value, int) else value
+
+
+@cache
+def _intrinsic_id(name: str) -> Expr:
+    return tirx.const(tvm.target.codegen.llvm_lookup_intrinsic_id(f"llvm.{name}"), "uint32")
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,7 @@ class Register:
 
     def __init__(self, builder: Builder, value: Expr) -> None:
         self._builder = builder
-        self._buffer = tirx.decl_buffer((1,), str(value.ty.dtype), scope="local", layout=None)
+        self._buffer = tirx.decl_buffer((1,), value.ty, scope="local", layout=None)
         builder.emit(tirx.AllocBuffer(self._buffer))
         self.value = tirx.BufferLoad(self._buffer, [0])
         self.set(value)
@@ -75,9 +84,7 @@ class Builder:
         self.task = tirx.Var("task", "int64")
         self._pointers = tirx.Var("pointers", PointerType(PrimType("int64"), "global"))
         self._table = self._declare("int64", self._pointers)
-        # TVM takes a vector at an evidently aligned index to be aligned in memory, and the CPU
-        # faults when it is not. It cannot see through this zero, which LLVM folds away.
-        self._zero = self.let(self.intrinsic("expect", _index(0), _index(0)))
+        self._zero = self.let(_index(0))
         dtypes = ["int32", "float32", "float32"]
         dtypes += [_storage(x.dtype) for x in (kernel.output, *kernel.inputs)]
         self.status, self.local, self.shared, self.output, *self.inputs = (
@@ -113,11 +120,12 @@ class Builder:
         return body[0] if len(body) == 1 else tirx.SeqStmt(body)
 
     def let(self, value: Expr) -> Expr:
-        if isinstance(value, int):
-            return value
-        name = tirx.Var("v", value.ty)
-        self.emit(tirx.Bind(name, value))
-        return name
+        """Names a value. It is a register, not a binding, because TVM analyses bindings.
+
+        That would take most of a build's time. TVM would also take an evidently aligned index for
+        an aligned address, and the CPU faults when it is not. LLVM sees through registers.
+        """
+        return value if isinstance(value, int) else Register(self, value).value
 
     def register(self, value: Expr) -> Register:
         return Register(self, _index(value))
@@ -244,7 +252,7 @@ class Builder:
         return self.let(self.intrinsic(name, value, chosen))
 
     def intrinsic(self, name: str, *args: Expr) -> Expr:
-        return tirx.call_llvm_pure_intrin(args[0].ty, f"llvm.{name}", *args)
+        return tvm.ir.Call(_PURE_INTRINSIC, [_intrinsic_id(name), *args], ret_ty=args[0].ty)
 
     def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
         """a * b + c, fused where the CPU can."""

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 import tvm
-from tvm import tirx
 
 from crosstune.records.types import Device, Kernel
 from crosstune.space.cpu.builder import Builder
@@ -20,10 +19,10 @@ _NO_UNROLLING = [
 ]
 
 
-def write_object(
-    program: Program, kernel: Kernel, device: Device, symbols: Sequence[str], path: Path
-) -> None:
-    """Compile each phase under its symbol."""
+def compile_program(
+    program: Program, kernel: Kernel, device: Device, symbols: Sequence[str]
+) -> bytes:
+    """Object code with each phase under its symbol."""
     generic = kernel.op == "generic"  # Written as scalar loops, for LLVM to vectorise.
     target = tvm.target.Target(
         {
@@ -44,5 +43,7 @@ def write_object(
         from crosstune.space.cpu.generic_lowering import lower
 
         module = lower(module)
-    module = tirx.transform.LowerIntrin()(module)
-    tvm.get_global_func("target.build.llvm")(module, target).write_to_file(str(path))
+    compiled = tvm.get_global_func("target.build.llvm")(module, target)
+    with tempfile.TemporaryFile() as file:  # Nameless, so that a killed worker leaves nothing.
+        compiled.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
+        return file.read()

@@ -102,5 +102,6 @@ def lower(module: Any) -> Any:
         s_tir.transform.LowerOpaqueBlock(),
         tirx.transform.FlattenBuffer(),
         tirx.transform.VectorizeLoop(False),
+        tirx.transform.LowerIntrin(),
     ]
     return tvm.ir.transform.Sequential(passes)(module)

@@ -1,0 +1,124 @@
+"""Tunes each model from an empty store and times it beside ONNX Runtime and OpenVINO.
+
+Cases that the results already hold for this CPU are skipped unless they are named, so a run that
+was cut short continues where it stopped.
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+import crosstune
+from benchmarks import results
+from benchmarks.cases import CASES, Case
+from crosstune.api import peer, profiling
+from crosstune.frontend.samples import sample_inputs
+from crosstune.frontend.source import Source, open_model
+from crosstune.measure.compare import compare
+
+ROUNDS = 25
+PEERS = ("onnxruntime", "openvino")
+
+
+def openvino_call(source: Source, inputs: dict, threads: int):
+    sys.modules["openvino_telemetry"] = None  # Or it reports usage.
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(source.path)
+    model.reshape({spec.name: list(spec.shape) for spec in source.inputs})
+    config = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",  # It would use bfloat16 where the CPU has that.
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    request = core.compile_model(model, "CPU", config).create_infer_request()
+    # Sharing spares it a copy at each end, which is its fastest way to be called.
+    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)
+
+
+def resident_bytes(process: psutil.Process) -> int:
+    """Of a process and its descendants. Shared libraries count once for each, so this is high."""
+    try:
+        return sum(p.memory_info().rss for p in (process, *process.children(recursive=True)))
+    except psutil.Error:
+        return 0
+
+
+def tune(case: Case, spec: str, artifact: Path, budget: str) -> dict:
+    home = results.WORK / "home"
+    shutil.rmtree(home, ignore_errors=True)
+    command = [sys.executable, "-m", "crosstune", "tune", spec, "-o", artifact, "--json"]
+    command += ["--budget", budget, "--threads", str(case.threads)]
+    for name, shape in case.shapes.items():
+        command += ["--shape", f"{name}={'x'.join(map(str, shape))}"]
+    start, peak_bytes = time.monotonic(), 0
+    environment = {**os.environ, "CROSSTUNE_HOME": str(home)}
+    with psutil.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+        while process.poll() is None:
+            peak_bytes = max(peak_bytes, resident_bytes(process))
+            time.sleep(0.2)
+        if process.returncode:
+            sys.exit(f"Tuning {spec} failed.")
+        trials = json.load(process.stdout)["trials"]
+    wall_s = time.monotonic() - start
+    return {"budget": budget, "wall_s": wall_s, "trials": trials, "peak_bytes": peak_bytes}
+
+
+def measure(case: Case, spec: str, artifact: Path) -> dict:
+    source, model = open_model(spec, case.shapes), crosstune.load(artifact)
+    inputs = sample_inputs(source, seed=1)  # Not those that `tune` checked with.
+    calls = {
+        "crosstune": lambda: model.run(None, inputs),
+        "onnxruntime": peer.onnxruntime_call(source, inputs, case.threads),
+        "openvino": openvino_call(source, inputs, case.threads),
+    }
+    outputs = calls["crosstune"](), calls["onnxruntime"]()
+    if mismatch := peer.first_mismatch(source.output_names, *outputs):
+        sys.exit(f"{spec}: {mismatch}")
+    comparison = compare(calls, ROUNDS)
+    faster = min(PEERS, key=lambda name: comparison.speedup("crosstune", name))
+    low, _, high = statistics.quantiles(comparison.ratios("crosstune", faster), n=4)
+    return {
+        "latency_s": {name: comparison.latency_s(name) for name in calls},
+        "speedup": {name: comparison.speedup("crosstune", name) for name in PEERS},
+        "quartiles": [low, high],
+        "versions": {name: version(name) for name in PEERS},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--budget", default="5m")
+    parser.add_argument("--output", type=Path, default=results.FOLDER / "latency.json")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    results.WORK.mkdir(parents=True, exist_ok=True)
+    done = results.read(arguments.output)["cases"]
+    for name in arguments.cases or [name for name in CASES if name not in done]:
+        case, artifact = CASES[name], results.WORK / f"{name}.ct"
+        spec = case.spec(results.WORK)
+        result = tune(case, spec, artifact, arguments.budget) | measure(case, spec, artifact)
+        profile = dataclasses.asdict(profiling.profile(artifact))
+        artifact.with_suffix(".profile.json").write_text(json.dumps(profile, indent=1))
+        kernels = profile["kernels"]
+        result["of_peak"] = sum(kernel["share"] * kernel["of_peak"] for kernel in kernels)
+        results.update(arguments.output, name, result)
+        times = ", ".join(f"{k} {v * 1e3:.2f} ms" for k, v in result["latency_s"].items())
+        print(f"{name}: {min(result['speedup'].values()):.2f}x ({times})", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""The benchmarks' JSON files, each of which holds results from one CPU."""
+
+import json
+from pathlib import Path
+
+from crosstune.runtime.cpu import processor_name
+
+FOLDER = Path(__file__).parent / "results"
+WORK = Path(__file__).parent.parent / "build" / "bench"
+VERSION = 1
+
+
+def read(path: Path) -> dict:
+    """What an earlier run left on this CPU. Times from another CPU are never mixed in."""
+    results = json.loads(path.read_text()) if path.exists() else {}
+    if results.get("cpu") != processor_name() or results.get("version") != VERSION:
+        return {"version": VERSION, "cpu": processor_name(), "cases": {}}
+    return results
+
+
+def update(path: Path, name: str, case: dict) -> None:
+    results = read(path)
+    results["cases"][name] = case
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(results, indent=1) + "\n")
+    partial.replace(path)

@@ -1,0 +1,3 @@
+from crosstune.cli.main import main
+
+main()

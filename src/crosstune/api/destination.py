@@ -1,0 +1,59 @@
+"""OUT: checked before any work is done, and replaced in one step at the end."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from crosstune.errors import UsageError
+
+
+class Destination:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._real = Path(os.path.realpath(path))  # A link is written through, not replaced.
+        with self._explained():
+            if os.fspath(path).endswith("/") or (self._real.exists() and not self._real.is_file()):
+                raise UsageError(f"{path}: it is not a regular file. Give -o a file name.")
+            if self._real.exists() and not os.access(self._real, os.W_OK):
+                raise PermissionError(0, "it is read-only")
+        with self.draft():
+            pass
+
+    def refuse_if_same(self, model: Path) -> None:
+        if self._real.exists() and self._real.samefile(model):
+            raise UsageError(f"{self.path}: it is the model itself. Give -o another file name.")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UsageError(
+                f"{self.path}: it cannot be written ({error.strerror}). Give -o a path in a "
+                "folder that exists, is writable and has free space."
+            ) from None
+
+    @contextmanager
+    def draft(self) -> Iterator[IO[bytes]]:
+        """A file beside OUT with no name, of which a killed run leaves nothing."""
+        with self._explained(), tempfile.TemporaryFile(dir=self._real.parent) as file:
+            yield file
+
+    def publish(self, draft: IO[bytes]) -> None:
+        partial = self._real.with_name(f".crosstune-{uuid.uuid4().hex}.partial")
+        draft.seek(0)
+        try:
+            with partial.open("xb") as file:
+                shutil.copyfileobj(draft, file, 1 << 22)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self._real)
+        finally:
+            partial.unlink(missing_ok=True)

@@ -1,0 +1,211 @@
+"""One tuning run from import to artifact, within its budget."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from crosstune.api import peer
+from crosstune.api.assemble import write_artifact
+from crosstune.api.destination import Destination
+from crosstune.api.progress import KernelProgress, Observer, Progress
+from crosstune.api.tuning import Settings, TuneResult
+from crosstune.errors import MismatchError, ModelError, UsageError
+from crosstune.frontend.samples import sample_inputs
+from crosstune.frontend.source import Source
+from crosstune.graph.network import Network
+from crosstune.measure.compare import compare, least_seconds
+from crosstune.measure.runner import LocalRunner
+from crosstune.records.store import Store
+from crosstune.records.types import Device
+from crosstune.runtime.model import Model, load
+from crosstune.search.finals import tournament
+from crosstune.search.tuner import Tuner
+from crosstune.space.steps import Array
+
+_FINALS_SHARE = 0.1  # Of the budget.
+_LONGEST_FINALS_S = 40.0
+_SHORTEST_SEARCH_S = 4.0  # Loading the cost model takes much of this.
+_EXIT_S = 0.7
+# The sketches that round differently enough to carry a sensitive model out of tolerance.
+_LESS_EXACT = ("winograd",)
+
+
+def import_network(source: Source) -> Network:
+    from crosstune.frontend.importer import import_model
+    from crosstune.graph.from_relax import read_module
+    from crosstune.graph.lowering import lower
+
+    module = import_model(source)
+    try:
+        return lower(read_module(module))
+    except ModelError as error:
+        raise ModelError(f"{source.name}: {error}") from None
+
+
+class Job:
+    def __init__(
+        self,
+        source: Source,
+        destination: Destination,
+        device: Device,
+        settings: Settings,
+        observer: Observer,
+        started: float,
+    ) -> None:
+        self._source, self._destination, self._device = source, destination, device
+        self._settings, self._observer, self._started = settings, observer, started
+        self._deadline = started + settings.budget_s
+        self._stage, self._interrupted, self._abort_from = "", False, 0.0
+        self._tuner: Tuner | None = None
+        self._samples = sample_inputs(source, settings.seed)
+        self._expected: list[Array] = []
+
+    def run(self, store: Store) -> TuneResult:
+        settings, device = self._settings, self._device
+        with self._deferred_interrupt(), LocalRunner(device) as runner:
+            self._report("importing")
+            if settings.trials != 0:
+                runner.start_timer()
+            network = import_network(self._source)
+            start = time.monotonic()
+            self._expected = peer.onnxruntime_call(self._source, self._samples, device.threads)()
+            peer_s = time.monotonic() - start
+            self._tuner = tuner = Tuner(
+                network.kernels, device, runner, store, settings.trials, settings.seed, self._report
+            )
+            if tuner.trials_left():
+                self._search(network, runner, tuner, peer_s)
+            self._report("building")
+            model = self._checked_model(network, runner, tuner, publish=True)
+            kernels = len(network.kernels)
+            del network  # ONNX Runtime is about to load its own copy of the weights.
+
+        self._report("comparing")
+        calls = {
+            "ours": lambda: model.run(None, self._samples),
+            "theirs": peer.onnxruntime_call(self._source, self._samples, device.threads),
+        }
+        spare_s = 0.0 if self._interrupted or settings.trials == 0 else self._remaining_s()
+        comparison = compare(calls, rounds=11, seconds=min(spare_s - _EXIT_S, 5.0))
+        return TuneResult(
+            path=self._destination.path,
+            latency_s=comparison.latency_s("ours"),
+            onnxruntime_latency_s=comparison.latency_s("theirs"),
+            speedup=comparison.speedup("ours", "theirs"),
+            elapsed_s=time.monotonic() - self._started,
+            trials=tuner.trials,
+            trials_reused=tuner.trials_reused,
+            kernels=kernels,
+            cpu=device.name,
+            target=device.isa,
+            threads=device.threads,
+            interrupted=self._interrupted,
+        )
+
+    def _search(self, network: Network, runner: LocalRunner, tuner: Tuner, peer_s: float) -> None:
+        """Spends what the budget leaves after the last steps, whose length a trial build shows."""
+        self._report("measuring")
+        guess_s = 3 * peer_s + least_seconds(0, 2) + 1 + _EXIT_S
+        tuner.start(lambda: self._interrupted or self._remaining_s() < guess_s)
+        if self._interrupted or self._remaining_s() < 2 * guess_s:
+            return
+        # A model that cannot match is refused now, and not when the budget is spent.
+        self._report("checking")
+        start = time.monotonic()
+        self._checked_model(network, runner, tuner, publish=False)
+        build_s = time.monotonic() - start
+        latency_s = sum(task.calls * task.latency_s() for task in tuner.tasks.values())
+        end = self._deadline - (1.3 * build_s + peer_s + least_seconds(latency_s, 2) + _EXIT_S)
+        finals_s = min(_FINALS_SHARE * self._settings.budget_s, _LONGEST_FINALS_S)
+
+        if tuner.trials_left() and end - time.monotonic() > _SHORTEST_SEARCH_S + finals_s:
+            self._report("searching")
+            from crosstune.learn.mamba import MambaCostModel
+
+            model = MambaCostModel(self._settings.seed)
+            tuner.search(model, end - finals_s, lambda: self._interrupted)
+        finals_s = min(finals_s, end - time.monotonic())
+        if not self._interrupted and finals_s > 0.5:
+            self._report("re-timing the finalists")
+            tuner.crown(
+                tournament(network, tuner.tasks, runner, finals_s, lambda: self._interrupted)
+            )
+
+    def _checked_model(
+        self, network: Network, runner: LocalRunner, tuner: Tuner, publish: bool
+    ) -> Model:
+        """Builds the leaders into an artifact, loads that as a user would, and checks it."""
+        source = self._source
+
+        def attempt(barred: Collection[str]) -> Model | str:
+            winners = {kernel: task.leader(barred) for kernel, task in tuner.tasks.items()}
+            objects = runner.objects(winners)
+            with self._destination.draft() as draft:
+                write_artifact(
+                    draft, source, network, self._device, winners, objects, self._samples
+                )
+                draft.flush()
+                model = load(Path(f"/proc/self/fd/{draft.fileno()}"))
+                try:
+                    actual = model.run(None, self._samples)
+                except UsageError as error:
+                    return f"it fails on inputs that ONNX Runtime accepts ({error})"
+                mismatch = peer.first_mismatch(source.output_names, actual, self._expected)
+                if publish and not mismatch:
+                    self._destination.publish(draft)
+                return mismatch or model
+
+        outcome = attempt(())
+        inexact = any(task.leader().sketch in _LESS_EXACT for task in tuner.tasks.values())
+        if isinstance(outcome, str) and inexact:
+            outcome = attempt(_LESS_EXACT)
+        if isinstance(outcome, str):
+            raise MismatchError(
+                f"{source.name}: {outcome}. {self._destination.path} was not written. Run this "
+                "model in ONNX Runtime, or export it without the operator that is at fault."
+            )
+        return outcome
+
+    def _remaining_s(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def _report(self, stage: str = "") -> None:
+        self._stage = stage or self._stage
+        tasks = self._tuner.tasks.values() if self._tuner else ()
+        rows = tuple(
+            KernelProgress(
+                task.kernel,
+                task.calls,
+                task.trials,
+                task.best.latency_s if task.best else None,
+                task.best.candidate.sketch if task.best else "",
+            )
+            for task in tasks
+        )
+        trials = self._tuner.trials if self._tuner else 0
+        self._observer(Progress(self._stage, max(self._remaining_s(), 0), trials, rows))
+
+    @contextmanager
+    def _deferred_interrupt(self) -> Iterator[None]:
+        """The first Ctrl-C ends the search, and a second one the run."""
+        before = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is not threading.main_thread() or before is None:
+            yield
+            return
+
+        def note(*_: object) -> None:
+            if self._interrupted and time.monotonic() > self._abort_from:
+                raise KeyboardInterrupt
+            # A wrapper such as `timeout` may pass on a signal that this process also got itself.
+            self._interrupted, self._abort_from = True, time.monotonic() + 0.2
+
+        signal.signal(signal.SIGINT, note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, before)

@@ -1,0 +1,97 @@
+"""`tune`: its arguments, their checks and its result."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from pathlib import Path
+
+from crosstune.api.destination import Destination
+from crosstune.api.progress import Observer
+from crosstune.errors import UsageError
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    path: Path
+    latency_s: float
+    onnxruntime_latency_s: float
+    speedup: float  # Over ONNX Runtime: the median of paired ratios.
+    elapsed_s: float
+    trials: int  # Candidates timed in this run.
+    trials_reused: int  # Found in the store for these kernels and this device.
+    kernels: int
+    cpu: str
+    target: str
+    threads: int
+    interrupted: bool  # Ctrl-C ended the search early.
+
+
+@dataclass(frozen=True)
+class Settings:
+    budget_s: float = 300.0
+    trials: int | None = None
+    shapes: Mapping[str, Sequence[int]] | None = None
+    threads: int | None = None
+    target: str | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.budget_s, Real) or not 0 < self.budget_s < math.inf:
+            raise UsageError(f"The budget must be a positive number of seconds: {self.budget_s!r}.")
+        for name, count in (("Trials", self.trials or 0), ("The seed", self.seed)):
+            if not isinstance(count, Integral) or count < 0:
+                raise UsageError(f"{name} must be a whole number, 0 or more: {count!r}.")
+
+
+def tune(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    budget_s: float = 300.0,
+    trials: int | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    threads: int | None = None,
+    target: str | None = None,
+    seed: int = 0,
+) -> TuneResult:
+    """Tunes `model` for this machine and writes it to `out`, if it matches ONNX Runtime.
+
+    `model` is an ONNX file, `hf:OWNER/NAME` or `zoo:NAME`. `budget_s` is wall-clock time for the
+    whole call, and `trials` caps the candidates that it times. `shapes` fixes dynamic inputs by
+    name. Ctrl-C ends the search and writes the best model so far. Every refusal is a
+    `CrosstuneError`, and leaves `out` as it was.
+    """
+    settings = Settings(budget_s, trials, shapes, threads, target, seed)
+    return run_tuning(model, out, settings, lambda progress: None, time.monotonic())
+
+
+def run_tuning(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    settings: Settings,
+    observer: Observer,
+    started: float,
+) -> TuneResult:
+    """`tune`, watched, with the budget counted from the `time.monotonic()` of `started`."""
+    # The quick checks come before the slow imports.
+    from crosstune.frontend.source import open_model
+    from crosstune.measure import toolchain
+    from crosstune.measure.host import host_device
+    from crosstune.records.store import Store
+
+    if not isinstance(model, str | os.PathLike):
+        raise UsageError(f"The model is a {type(model).__name__}. Pass the path of an ONNX file.")
+    device = host_device(settings.target, settings.threads)
+    destination = Destination(out)
+    toolchain.compiler()
+    source = open_model(model, {name: tuple(x) for name, x in (settings.shapes or {}).items()})
+    destination.refuse_if_same(source.path)
+    with Store() as store:
+        from crosstune.api.job import Job
+
+        return Job(source, destination, device, settings, observer, started).run(store)

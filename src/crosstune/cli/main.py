@@ -1,0 +1,133 @@
+"""The `crosstune` command."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from crosstune import __version__
+from crosstune.cli.values import parse_budget, parse_shapes
+from crosstune.errors import CrosstuneError
+from crosstune.report import results
+
+_STARTED = time.monotonic()
+
+app = typer.Typer(
+    help="Tune a trained network into a checked native model.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Artifact = Annotated[Path, typer.Argument(metavar="OUT", help="A file that `tune` wrote.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
+
+
+def _print_json(result: Any) -> None:
+    print(json.dumps(dataclasses.asdict(result), default=str))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"crosstune {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def tune(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="An ONNX file, hf:OWNER/NAME or zoo:NAME.")
+    ],
+    out: Annotated[str, typer.Option("-o", "--out", metavar="OUT", help="The file to write.")],
+    budget: Annotated[
+        str, typer.Option(metavar="TIME", help="Time for the whole command: 90, 90s, 5m or 1h.")
+    ] = "5m",
+    trials: Annotated[
+        int | None, typer.Option(help="The most candidates to time. 0 uses only what is known.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=1x128", help="Fix a dynamic input's shape.")
+    ] = None,
+    threads: Annotated[int | None, typer.Option(help="Default: the usable cores.")] = None,
+    target: Annotated[
+        str | None, typer.Option(help="x86-64-v2, x86-64-v3 or x86-64-v4. Default: this CPU's.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Seeds the search and the check's inputs.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Search for the fastest programs, check the result and write it to OUT."""
+    from crosstune.api.tuning import Settings, run_tuning
+    from crosstune.report.live import watch
+
+    shapes = parse_shapes(shape or [])
+    settings = Settings(parse_budget(budget), trials, shapes, threads, target, seed)
+    with watch() as observer:
+        result = run_tuning(model, out, settings, observer, _STARTED)
+    print(results.tuning_summary(result), file=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        _print_json(result)
+
+
+@app.command()
+def bench(
+    out: Artifact,
+    against: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Also check and time it in ONNX Runtime.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a tuned model's latency."""
+    from crosstune.api import benchmark
+
+    result = benchmark.bench(out, against)
+    if as_json:
+        _print_json(result)
+    else:
+        print(results.latency_line(result))
+
+
+@app.command()
+def profile(out: Artifact, as_json: AsJson = False) -> None:
+    """Show each kernel's time inside a real run, and how near it is to this machine's peak."""
+    from crosstune.api import profiling
+
+    (_print_json if as_json else results.print_profile)(profiling.profile(out))
+
+
+@app.command()
+def zoo() -> None:
+    """List the built-in networks, which have seeded weights."""
+    from crosstune.frontend.shapes import format_shape
+    from crosstune.frontend.zoo import ZOO
+
+    table = results.plain_table("Model", "Inputs", "Network", left=3)
+    table.columns[0].no_wrap, table.columns[2].no_wrap = True, False
+    for name, entry in ZOO.items():
+        table.add_row(
+            f"zoo:{name}", format_shape(next(iter(entry.shapes.values()))), entry.description
+        )
+    results.print_table(table)
+
+
+def main() -> None:
+    try:
+        app(prog_name="crosstune")
+    except CrosstuneError as error:
+        print(f"crosstune: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,75 @@
+"""Finished results as text."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from crosstune.api.benchmark import BenchResult
+    from crosstune.api.profiling import Profile
+    from crosstune.api.tuning import TuneResult
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-4 else f"{seconds * 1e3:.3f} ms"
+
+
+def plain_table(*headers: str, left: int = 1) -> Table:
+    """The first `left` columns hold text, and the rest numbers."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for number, header in enumerate(headers):
+        table.add_column(header, justify="left" if number < left else "right", no_wrap=number > 0)
+    return table
+
+
+def print_table(table: Table) -> None:
+    console = Console(markup=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    console.print(table)
+
+
+def _threads(count: int) -> str:
+    return "1 thread" if count == 1 else f"{count} threads"
+
+
+def latency_line(result: TuneResult | BenchResult) -> str:
+    line = f"{duration(result.latency_s)} a run"
+    if result.onnxruntime_latency_s and result.speedup:
+        theirs = duration(result.onnxruntime_latency_s)
+        line += f", against ONNX Runtime's {theirs}: {result.speedup:.2f}x its speed"
+    return f"{line} ({_threads(result.threads)} of {result.cpu})"
+
+
+def tuning_summary(result: TuneResult) -> str:
+    start = "Interrupted; wrote" if result.interrupted else "Wrote"
+    return (
+        f"{start} {result.path} after {result.elapsed_s:.0f} s, with {result.trials} new trials "
+        f"and {result.trials_reused} reused. Its outputs match ONNX Runtime's.\n"
+        f"{latency_line(result)}"
+    )
+
+
+def print_profile(profile: Profile) -> None:
+    headers = "Calls", "Time", "Share", "GFLOP/s", "GB/s", "Of peak"
+    table = plain_table("Kernel", "Sketch", *headers, left=2)
+    for k in sorted(profile.kernels, key=lambda kernel: -kernel.time_s):
+        rates = f"{k.gflops:.0f}" if k.gflops else "-", f"{k.gbytes_per_s:.0f}"
+        times = duration(k.time_s), f"{k.share:.1%}"
+        table.add_row(k.name, k.sketch, str(k.calls), *times, *rates, f"{k.bound} {k.of_peak:4.0%}")
+    for name, time_s in (
+        ("between kernels", profile.between_kernels_s),
+        ("Python and the call", profile.outside_s),
+        ("whole run", profile.latency_s),
+    ):
+        table.add_row(name, "", "", duration(time_s), f"{time_s / profile.latency_s:.1%}")
+    print_table(table)
+    print(
+        f"Peaks on {_threads(profile.threads)} of {profile.cpu}: {profile.peak_gflops:.0f} "
+        f"GFLOP/s, memory {profile.peak_memory_gbytes_per_s:.0f} GB/s, last-level cache "
+        f"{profile.peak_cache_gbytes_per_s:.0f} GB/s"
+    )

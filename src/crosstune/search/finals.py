@@ -1,0 +1,84 @@
+"""Chooses each kernel's winner, by a tournament inside the whole network.
+
+The lowest of many noisy timings is partly luck, and a kernel that is timed alone finds other
+things in the caches than it will in use.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from crosstune.graph.network import Network
+from crosstune.measure.rehearsal import Performer
+from crosstune.measure.runner import LocalRunner
+from crosstune.records.types import Candidate, Kernel
+from crosstune.search.task import Task
+
+_FIELD_SIZES = (16, 6, 3)
+_FEWEST_ROUNDS = 3
+
+
+def _finalists(task: Task) -> list[Candidate]:
+    """The leaders with and without the drift correction, and each sketch's and tile's own."""
+    by_cost = task.ranked()
+    by_time = sorted(by_cost, key=lambda candidate: task.valid[candidate].latency_s)
+    kinds = {(c.sketch, c.decisions[:2]): c for c in reversed(by_cost)}
+    by_kind = sorted(kinds.values(), key=lambda candidate: task.valid[candidate].cost)
+    mixed = [c for row in zip(by_cost, by_time, by_kind + by_cost, strict=False) for c in row]
+    plausible = (c for c in mixed if task.valid[c].cost < 1.5 * task.best_cost)
+    return list(dict.fromkeys([task.leader(), *plausible]))
+
+
+def tournament(
+    network: Network,
+    tasks: Mapping[Kernel, Task],
+    runner: LocalRunner,
+    seconds: float,
+    stop: Callable[[], bool],
+) -> dict[Kernel, Candidate]:
+    """Winners for the kernels that have been measured."""
+    deadline = time.monotonic() + seconds
+    fields = {k: _finalists(task) for k, task in tasks.items() if task.best}
+    offsets, arena_bytes = network.plan_memory(("arena", "input", "output"))
+    calls = [
+        (
+            call.kernel,
+            tuple(
+                offsets[view.buffer] + view.offset_bytes if view.buffer in offsets else None
+                for view in (call.output, *call.inputs)
+            ),
+        )
+        for call in network.calls
+        if call.kernel in fields
+    ]
+    run_s = sum(tasks[kernel].latency_s() for kernel, _ in calls)
+    for number, size in enumerate(_FIELD_SIZES if calls else ()):
+        share_s = (deadline - time.monotonic()) / (len(_FIELD_SIZES) - number)
+        size = min(size, int(share_s / (_FEWEST_ROUNDS * run_s)), max(map(len, fields.values())))
+        if size < 2 or stop():
+            continue
+        casts = [
+            [Performer(k, fields[k][n % len(fields[k])], places) for k, places in calls]
+            for n in range(size)
+        ]
+        if times_s := runner.rehearse(casts, arena_bytes, share_s):
+            fields = _standings(casts, times_s)
+    return {kernel: field[0] for kernel, field in fields.items()}
+
+
+def _standings(
+    casts: Sequence[Sequence[Performer]], times_s: Sequence[Sequence[float]]
+) -> dict[Kernel, list[Candidate]]:
+    totals: dict[Kernel, dict[Candidate, float]] = {}
+    appearances: Counter[tuple[Kernel, Candidate]] = Counter()
+    for cast, times in zip(casts, times_s, strict=True):
+        for (kernel, candidate, _), time_s in zip(cast, times, strict=True):
+            total = totals.setdefault(kernel, {})
+            total[candidate] = total.get(candidate, 0.0) + time_s
+            appearances[kernel, candidate] += 1
+    return {
+        kernel: sorted(total, key=lambda c: total[c] / appearances[kernel, c])
+        for kernel, total in totals.items()
+    }

@@ -1,0 +1,79 @@
+"""Chooses a kernel's next candidates. Nothing here builds or runs one."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable
+
+from crosstune.learn.model import CostModel
+from crosstune.records.types import Candidate
+from crosstune.search.task import Task
+
+_GENERATIONS = 3
+_POPULATION = 96
+_PARENTS = 12
+_EXPLORATION = 0.12
+
+
+def _scores(
+    task: Task, model: CostModel, candidates: Iterable[Candidate], rng: random.Random
+) -> dict[Candidate, float]:
+    distinct = list(dict.fromkeys(candidates))
+    rng.shuffle(distinct)  # Sorting is stable, so this is how ties are broken.
+    if not distinct:
+        return {}
+    scores = model.score([task.space.features(candidate) for candidate in distinct])
+    return dict(zip(distinct, scores.tolist(), strict=True))
+
+
+def _best_first(scores: dict[Candidate, float]) -> list[Candidate]:
+    return sorted(scores, key=lambda candidate: -scores[candidate])
+
+
+def sample(task: Task, count: int, rng: random.Random) -> list[Candidate]:
+    """Up to `count` unmeasured candidates, drawn at random."""
+    found: dict[Candidate, None] = {}
+    for _ in range(30 * count):
+        if len(found) < count and task.is_new(candidate := task.space.sample(rng)):
+            found[candidate] = None
+    return list(found)
+
+
+def evolve(task: Task, model: CostModel, count: int, rng: random.Random) -> list[Candidate]:
+    """Breeds the measured leaders and random newcomers under the model, and picks the fittest."""
+    space, leaders = task.space, task.ranked()[: _PARENTS // 2]
+    newcomers = [space.sample(rng) for _ in range(_POPULATION // 2)]
+    scores = _scores(task, model, [*leaders, *newcomers], rng)
+    for _ in range(_GENERATIONS):
+        parents = leaders + _best_first(scores)[:_PARENTS]
+        children = []
+        for parent in rng.choices(parents, k=_POPULATION):
+            if rng.random() < 0.25:
+                parent = space.cross(parent, rng.choice(parents), rng)
+            children.append(space.mutate(parent, rng))
+        scores |= _scores(task, model, (child for child in children if child not in scores), rng)
+
+    fittest = [candidate for candidate in _best_first(scores) if task.is_new(candidate)]
+    # The model's favourites are near copies of each other, and one of those tells enough.
+    picks: list[Candidate] = []
+    for candidate in fittest[: _POPULATION // 2]:
+        if len(picks) < count and all(_distance(candidate, pick) > 1 for pick in picks):
+            picks.append(candidate)
+    # Exploring draws on the better newcomers, since most of a space is hopeless.
+    strangers = [candidate for candidate in fittest if candidate in newcomers][:_PARENTS]
+    for number in range(len(picks)):
+        if strangers and rng.random() < _EXPLORATION:
+            picks[number] = rng.choice(strangers)
+    return list(dict.fromkeys([*picks, *fittest]))[:count] or sample(task, count, rng)
+
+
+def _distance(a: Candidate, b: Candidate) -> int:
+    return len(set(a.decisions) - set(b.decisions))
+
+
+def descend(task: Task, model: CostModel, count: int, rng: random.Random) -> list[Candidate]:
+    """Coordinate descent: the best candidate's unmeasured neighbours, likeliest first."""
+    if not task.best:
+        return []
+    neighbours = filter(task.is_new, task.space.neighbours(task.best.candidate))
+    return _best_first(_scores(task, model, neighbours, rng))[:count]

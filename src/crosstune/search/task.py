@@ -1,0 +1,113 @@
+"""One kernel's search: what has been measured, and what more measuring might save."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections.abc import Collection, Iterable, Iterator
+
+from crosstune.errors import CrosstuneError
+from crosstune.measure.probes import REFERENCE_VECTOR_OPS
+from crosstune.records.types import Candidate, Device, Kernel, Record, Status, Winner
+from crosstune.space.candidates import Space, plan_for
+
+_RECENT_TRIALS = 24
+_LEAST_HEADROOM = 0.08
+_CLEARLY_FASTER = 0.9
+# Its output is checked only as part of the whole model, so its decisions are not searched.
+_UNSEARCHED = "generic"
+
+
+class Task:
+    def __init__(
+        self, kernel: Kernel, calls: int, device: Device, stored: Iterable[Record]
+    ) -> None:
+        self.kernel, self.calls, self.space = kernel, calls, Space(kernel, device)
+        self.valid: dict[Candidate, Record] = {}
+        self.failed: set[Candidate] = set()
+        self.best: Record | None = None
+        self.winner: Winner | None = None
+        self.trials = 0
+        self.exhausted = kernel.op == _UNSEARCHED
+        self._best_costs: list[float] = []  # After each trial.
+        self._first_choices: list[Candidate] | None = None
+        for record in stored:
+            if record.candidate in self.space:
+                self.add(record)
+
+    def add(self, record: Record) -> None:
+        self.trials += 1
+        if record.status is Status.OK and record.candidate not in self.failed:
+            self.valid[record.candidate] = record
+        else:
+            self.failed.add(record.candidate)
+            self.valid.pop(record.candidate, None)
+        self.best = min(self.valid.values(), key=lambda r: r.cost, default=None)
+        self._best_costs.append(self.best_cost)
+
+    def is_new(self, candidate: Candidate) -> bool:
+        return candidate not in self.valid and candidate not in self.failed
+
+    @property
+    def best_cost(self) -> float:
+        return self.best.cost if self.best else math.inf
+
+    def ranked(self) -> list[Candidate]:
+        """The candidates that gave the right answer, fastest first."""
+        return sorted(self.valid, key=lambda candidate: self.valid[candidate].cost)
+
+    def leader(self, barred: Collection[str] = ()) -> Candidate:
+        """The best choice without measuring more, from any sketch but the barred ones.
+
+        An earlier tournament's winner stands until something clearly faster has been found.
+        """
+        ranked = self.ranked()
+        if self.winner and self.best_cost > _CLEARLY_FASTER * self.winner.best_cost:
+            ranked.sort(key=lambda c: self.winner is None or c != self.winner.candidate)
+
+        def spares() -> Iterator[Candidate]:
+            yield from self.first_choices()
+            rng = random.Random(0)
+            yield from (self.space.sample(rng) for _ in range(20))
+
+        for candidate in itertools.chain(ranked, spares()):
+            if candidate not in self.failed and candidate.sketch not in barred:
+                return candidate
+        raise CrosstuneError(
+            f"Every program for a {self.kernel.op} kernel failed when it was tried. Check that "
+            "there is free memory, and try again with CROSSTUNE_HOME set to a new folder."
+        )
+
+    def first_choices(self) -> list[Candidate]:
+        """Each sketch's best by the analytical estimate, best first."""
+        if self._first_choices is None:
+            choices = (self.space.first_choice(sketch) for sketch in self.space.sketches)
+            self._first_choices = [c for _, c in sorted(choices, key=lambda pair: pair[0])]
+        return self._first_choices
+
+    def latency_s(self) -> float:
+        """One call's time: measured if possible, else estimated."""
+        if self.best:
+            return self.best.latency_s
+        return self.space.features(self.first_choices()[0]).derived["estimate_us"] / 1e6
+
+    def recent_gain(self) -> float:
+        """The share of its time that the last few trials saved."""
+        before = self._best_costs[-_RECENT_TRIALS:][0] if self.best else math.inf
+        return 1 - self.best_cost / before if math.isfinite(before) else 1.0
+
+    def promise_s(self, planned: int = 0) -> float:
+        """About what the next trial saves the model, if `planned` more are already under way.
+
+        Gains shrink with every trial made, and cannot take a kernel past the arithmetic peak.
+        """
+        headroom = 1.0
+        if self.best:
+            device = self.space.device
+            work = plan_for(self.kernel, device, self.best.candidate).work()
+            peak_cost = work.vector_ops * work.vector_fill / (REFERENCE_VECTOR_OPS * device.threads)
+            headroom = max(_LEAST_HEADROOM, 1 - peak_cost / self.best.cost)
+        trials = self.trials + planned
+        rate = headroom / (trials + 8) ** 1.5 + 0.1 * self.recent_gain() / (trials + _RECENT_TRIALS)
+        return float(self.calls * self.latency_s() * rate)

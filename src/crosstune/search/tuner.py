@@ -1,0 +1,124 @@
+"""The search loop: share out a batch of trials, propose, measure, store, learn."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from crosstune.learn.model import CostModel
+from crosstune.measure.runner import Runner, Trial
+from crosstune.records.store import Store
+from crosstune.records.types import Candidate, Device, Kernel, Record, Winner
+from crosstune.search import proposals
+from crosstune.search.task import Task
+
+_PER_KERNEL = 6  # Trials that a kernel gets at a time.
+_KERNELS_PER_BATCH = 4
+_FIRST_BATCH = 12  # Small, so that the first records are stored soon.
+_TRAINING_STEPS = 14
+_CATCHING_UP_STEPS = 150  # On a store's records, before the first proposal.
+_DESCENT_FROM = 0.75  # The share of the budget after which coordinate descent takes over.
+
+
+class Tuner:
+    def __init__(
+        self,
+        kernels: Mapping[Kernel, int],
+        device: Device,
+        runner: Runner,
+        store: Store,
+        most_trials: int | None = None,
+        seed: int = 0,
+        on_record: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`kernels` gives how often the model calls each. `on_record` runs between timings."""
+        self._runner, self._store, self._on_record = runner, store, on_record
+        self._most_trials, self._rng = most_trials, random.Random(seed)
+        self._records: list[Record] = []
+        self.tasks: dict[Kernel, Task] = {}
+        for kernel, calls in kernels.items():
+            stored = store.records(kernel, device)
+            self._records += stored
+            self.tasks[kernel] = Task(kernel, calls, device, stored)
+            self.tasks[kernel].winner = store.winner(kernel, device)
+        self.trials = 0
+        self.trials_reused = sum(task.trials for task in self.tasks.values())
+
+    def trials_left(self) -> int:
+        if all(task.exhausted for task in self.tasks.values()):
+            return 0
+        return 1 << 62 if self._most_trials is None else self._most_trials - self.trials
+
+    def start(self, stop: Callable[[], bool]) -> None:
+        """Measures each kernel's first choices, costliest kernel first. It needs no cost model."""
+        tasks = [task for task in self.tasks.values() if not task.exhausted and not task.best]
+        tasks.sort(key=lambda task: -task.calls * task.latency_s())
+        ranked = [(n, task, c) for task in tasks for n, c in enumerate(task.first_choices())]
+        ranked.sort(key=lambda entry: entry[0])
+        picks = [(task, candidate) for _, task, candidate in ranked if task.is_new(candidate)]
+        for first in range(0, len(picks), _FIRST_BATCH):
+            self._measure(picks[first : first + _FIRST_BATCH], stop)
+
+    def search(self, model: CostModel | None, deadline: float, stop: Callable[[], bool]) -> None:
+        """Runs until the `time.monotonic()` deadline. With no model, candidates are random."""
+        start = time.monotonic()
+
+        def over() -> bool:
+            return stop() or time.monotonic() > deadline
+
+        if model:
+            for _ in range(0, min(_CATCHING_UP_STEPS, len(self._records) // 2), _TRAINING_STEPS):
+                if time.monotonic() < start + (deadline - start) / 5:
+                    model.fit(self._records, _TRAINING_STEPS)
+        while self.trials_left() and not over():
+            spent = (time.monotonic() - start) / (deadline - start)
+            spent = max(spent, self.trials / (self.trials + self.trials_left()))
+            picks = [
+                (task, candidate)
+                for task, count in self._share().items()
+                for candidate in self._propose(task, model, count, spent >= _DESCENT_FROM)
+            ]
+            self._measure(picks, over)
+            if model and self._records and not over():
+                model.fit(self._records, _TRAINING_STEPS)
+
+    def crown(self, winners: Mapping[Kernel, Candidate]) -> None:
+        """Keeps a tournament's result, for this run and for later ones."""
+        for kernel, candidate in winners.items():
+            task = self.tasks[kernel]
+            task.winner = Winner(candidate, task.best_cost)
+            self._store.set_winner(kernel, task.space.device, task.winner)
+
+    def _share(self) -> Counter[Task]:
+        """The next batch's trials, given to the kernels that promise to save the most time."""
+        shares: Counter[Task] = Counter()
+        tasks = [task for task in self.tasks.values() if not task.exhausted]
+        for _ in range(_KERNELS_PER_BATCH):
+            if count := min(_PER_KERNEL, self.trials_left() - shares.total()):
+                shares[max(tasks, key=lambda task: task.promise_s(shares[task]))] += count
+        return shares
+
+    def _propose(
+        self, task: Task, model: CostModel | None, count: int, late: bool
+    ) -> list[Candidate]:
+        if model is None:
+            picks = proposals.sample(task, count, self._rng)
+        else:
+            picks = proposals.descend(task, model, count, self._rng) if late else []
+            picks = picks or proposals.evolve(task, model, count, self._rng)
+        task.exhausted = not picks
+        return picks
+
+    def _measure(self, picks: Sequence[tuple[Task, Candidate]], stop: Callable[[], bool]) -> None:
+        trials = [
+            Trial(candidate, task.space.features(candidate), task.best_cost)
+            for task, candidate in picks[: self.trials_left()]
+        ]
+        for record in self._runner.measure(trials, stop):
+            self._store.add([record])
+            self._records.append(record)
+            self.tasks[record.kernel].add(record)
+            self.trials += 1
+            self._on_record()
