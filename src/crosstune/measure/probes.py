@@ -12,6 +12,7 @@ from crosstune.space.steps import Array
 
 _CHAINS = 12  # Multiply-adds in one pass of the arithmetic kernel.
 _REFERENCE_PASSES = 20_000
+_PIECES = 20
 REFERENCE_VECTOR_OPS = _CHAINS * _REFERENCE_PASSES  # On each thread.
 
 
@@ -39,7 +40,9 @@ class Probes:
 
     def reference(self, passes: int = _REFERENCE_PASSES) -> Launch:
         """Fixed arithmetic on every thread, whose time follows the machine's drift."""
-        return self._launch("arithmetic", passes, Address(0, 0))
+        # In pieces, so that a faster core takes over some of a slower one's, as in a kernel.
+        launch = self._launch("arithmetic", passes // _PIECES, Address(0, 0))
+        return launch._replace(tasks=launch.tasks * _PIECES)
 
     def touch(self, array: Array) -> Launch:
         return self._launch("touch", array.nbytes // self._device.threads, at(array))

@@ -93,7 +93,7 @@ class Model:
         self, input_feed: Mapping[str, NDArray[Any]]
     ) -> tuple[NDArray[np.float64], NDArray[np.float64], float]:
         """One run's seconds: each launch's, those of its busiest thread, and the whole call's."""
-        with self._schedule.timing(busy=True) as clock:
+        with self._schedule.timing() as clock:
             start = time.perf_counter()
             self.run(None, input_feed)
             call_s = time.perf_counter() - start

@@ -34,17 +34,16 @@ class Launch(NamedTuple):
 
 
 class Clock(NamedTuple):
-    end_ns: NDArray[np.int64]
-    busy_ns: NDArray[np.int64]
+    times_ns: NDArray[np.int64]  # `Run.times`: by thread, by step, the end and the busy time.
 
     @property
     def wall_s(self) -> NDArray[np.float64]:
-        return np.diff(self.end_ns) / 1e9
+        return np.diff(self.times_ns[:, :, 0].max(axis=0)) / 1e9
 
     @property
     def busy_s(self) -> NDArray[np.float64]:
         """The time that each launch's busiest thread spent on its tasks."""
-        return np.asarray(self.busy_ns.max(axis=1) / 1e9)
+        return np.asarray(self.times_ns[:, 1:, 1].max(axis=0) / 1e9)
 
 
 class _Run(ctypes.Structure):
@@ -55,8 +54,7 @@ class _Run(ctypes.Structure):
         ("local", c_void_p),
         ("local_bytes", c_int64),
         ("status", c_void_p),
-        ("end_ns", c_void_p),
-        ("busy_ns", c_void_p),
+        ("times", c_void_p),
     )
 
 
@@ -152,18 +150,14 @@ class Schedule:
         return int(self._pool.run(*self._arguments))
 
     @contextlib.contextmanager
-    def timing(self, busy: bool = False) -> Iterator[Clock]:
-        """Times the one run inside this block. Counting `busy` time slows it a little."""
-        launches = len(self._status)
-        clock = Clock(
-            np.zeros(launches + 1, np.int64), np.zeros((launches, self._pool.threads), np.int64)
-        )
-        self._run.end_ns = clock.end_ns.ctypes.data
-        self._run.busy_ns = clock.busy_ns.ctypes.data if busy else None
+    def timing(self) -> Iterator[Clock]:
+        """Times the one run inside this block."""
+        clock = Clock(np.full((self._pool.threads, len(self._status) + 1, 2), 0, np.int64))
+        self._run.times = clock.times_ns.ctypes.data
         try:
             yield clock
         finally:
-            self._run.end_ns = self._run.busy_ns = None
+            self._run.times = None
 
     def run_timed(self) -> NDArray[np.float64]:
         """Each launch's seconds."""

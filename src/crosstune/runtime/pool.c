@@ -33,15 +33,19 @@ typedef struct {
   const Address *addresses; /* The shared scratch, the output and the inputs. */
 } Step;
 
+/* Each thread notes its own, since any of them may be descheduled while the others go on. */
+typedef struct {
+  int64_t end_ns, busy_ns;
+} Times;
+
 typedef struct {
   const Step *steps;
   int64_t count;
   char *const *regions;
   char *local; /* Thread t's scratch memory starts at t * local_bytes. */
   int64_t local_bytes;
-  int32_t *status;  /* One word per step, which a kernel sets on a bad index. */
-  int64_t *end_ns;  /* Optional: the run's start, then each step's end. */
-  int64_t *busy_ns; /* Optional: per step and thread, the time inside tasks. */
+  int32_t *status; /* One word per step, which a kernel sets on a bad index. */
+  Times *times;    /* Optional: per thread, an entry for the run's start and one per step. */
 } Run;
 
 typedef struct Pool Pool;
@@ -102,6 +106,7 @@ static int64_t claim(Pool *pool, int64_t owner, uint32_t ticket, int64_t tasks, 
 static void take_part(Pool *pool, int64_t me) {
   const Run *run = &pool->run;
   void *pointers[MOST_POINTERS];
+  Times *times = run->times ? run->times + me * (run->count + 1) + 1 : NULL;
   int64_t target = 0;
   pointers[1] = run->local + me * run->local_bytes;
   for (int64_t i = 0; i < run->count; i++) {
@@ -112,16 +117,18 @@ static void take_part(Pool *pool, int64_t me) {
     /* A lone task stays with the calling thread, and costs no traffic between cores. */
     int64_t ranges = step->tasks > 1 ? pool->size : me == 0;
     for (int64_t n = 0; n < ranges; n++) {
-      int64_t task, finished = 0, start = run->busy_ns ? now_ns() : 0;
+      int64_t task, finished = 0, start = times ? now_ns() : 0;
       while ((task = claim(pool, (me + n) % pool->size, pool->ticket + i + 1, step->tasks, n)) >= 0)
         step->function(task, pointers), finished++;
       if (!finished) continue;
-      if (run->busy_ns) run->busy_ns[i * pool->size + me] += now_ns() - start;
+      if (times) {
+        times[i].end_ns = now_ns();
+        times[i].busy_ns += times[i].end_ns - start;
+      }
       if (atomic_fetch_add(&pool->done, finished) + finished == target + step->tasks) break;
     }
     target += step->tasks;
     for (unsigned spins = 0; atomic_load(&pool->done) < target;) relax(&spins);
-    if (me == 0 && run->end_ns) run->end_ns[i + 1] = now_ns();
   }
 }
 
@@ -187,7 +194,7 @@ int64_t crosstune_run(Pool *pool, const Run *run) {
   memset(run->status, 0, run->count * sizeof *run->status);
   pool->run = *run;
   atomic_store(&pool->done, 0);
-  if (run->end_ns) run->end_ns[0] = now_ns();
+  if (run->times) run->times[0].end_ns = now_ns();
   atomic_fetch_add(&pool->gate, 1);
   for (int64_t t = 1; t < pool->size; t++)
     if (atomic_load(&pool->threads[t].asleep) && atomic_exchange(&pool->threads[t].asleep, 0))

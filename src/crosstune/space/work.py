@@ -17,6 +17,8 @@ _MEMORY_BYTES_PER_CYCLE = 7
 _PHASE_CYCLES = 1500
 _TASK_CYCLES = 80
 _LOOP_CYCLES = 12
+_SPILL_RISK = 1.04  # LLVM sometimes spills a tile that only just fits.
+_UNEVEN_CORES = 0.12  # The part of a last task that other threads wait for: cores differ in speed.
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,12 @@ def operand_bytes(kernel: Kernel, constant: bool) -> int:
 def derived_features(work: Work, device: Device) -> dict[str, float]:
     active = min(work.tasks, device.threads)
     waves = math.ceil(work.tasks / device.threads) + work.largest_task - 1
+    waves += _UNEVEN_CORES * (active > 1)
     balance = work.tasks / (waves * device.threads)
 
     arithmetic = work.vector_ops / min(_PIPES, work.chains / _FMA_LATENCY)
+    if work.registers >= device.registers - 1:
+        arithmetic *= _SPILL_RISK
     access = work.loads / _PIPES + work.stores
     issue = _partly_overlapped(arithmetic * (1 + 0.5 / work.body_ops), access, 0.85)
     refill = work.l2_traffic_bytes / _L2_BYTES_PER_CYCLE

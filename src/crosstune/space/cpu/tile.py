@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from crosstune.records.types import Device, Primitive
@@ -167,11 +169,13 @@ class Tile:
         counts = [b.lanes if padded else width for width in self.widths]
 
         def step(a: Pointer, w: Pointer) -> None:
-            vectors = [b.load(w + v * b.lanes, count) for v, count in enumerate(counts)]
-            for row, accumulators in enumerate(self._acc):
-                scalar = b.load(a + row * row_stride, stride=0)
-                for acc, vector in zip(accumulators, vectors, strict=True):
-                    acc.set(b.fma(scalar, vector, acc.value))
+            """Holds the shorter side in registers, and loads the other one value at a time."""
+            scalar = cache(lambda row: b.load(a + row * row_stride, stride=0))
+            vector = cache(lambda v: b.load(w + v * b.lanes, counts[v]))
+            cells = list(itertools.product(range(self.rows), range(len(counts))))
+            for row, v in cells if self.rows >= len(counts) else sorted(cells, key=itemgetter(1)):
+                acc = self._acc[row][v]
+                acc.set(b.fma(scalar(row), vector(v), acc.value))
 
         passes = depth // unroll
         if passes:

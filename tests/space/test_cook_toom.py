@@ -1,0 +1,15 @@
+import numpy as np
+import pytest
+
+from crosstune.space.cpu.cook_toom import LARGEST_TILE, transforms
+
+SIZES = [(m, r) for m in range(1, 7) for r in range(1, 6) if m + r - 1 <= LARGEST_TILE]
+
+
+@pytest.mark.parametrize(("outputs", "taps"), SIZES)
+def test_the_transforms_give_a_correlation(outputs, taps):
+    rng = np.random.default_rng(0)
+    data, weights = rng.standard_normal(outputs + taps - 1), rng.standard_normal(taps)
+    t = transforms(outputs, taps)
+    actual = t.output @ ((t.weight @ weights) * (t.input @ data))
+    np.testing.assert_allclose(actual, np.correlate(data, weights), atol=1e-12)
