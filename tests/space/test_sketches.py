@@ -81,7 +81,9 @@ def test_a_candidate_of_another_sketch_version_is_not_replayed():
     rng = random.Random(0)
     space = space_for("matmul", host_device(), rng)
     candidate = space.sample(rng)
-    assert type(candidate)(candidate.sketch, candidate.version + 1, candidate.decisions) not in space
+    assert (
+        type(candidate)(candidate.sketch, candidate.version + 1, candidate.decisions) not in space
+    )
 
 
 def test_proposing_and_featurising_never_load_tvm():

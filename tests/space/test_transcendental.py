@@ -24,7 +24,9 @@ def compiled(op, x, target):
 @pytest.mark.parametrize("op", ["exp", "sigmoid", "tanh", "erf", "gelu"])
 def test_the_error_is_within_the_stated_bound(op, target):
     small = np.geomspace(1e-30, 1, 5000)
-    x = np.concatenate([np.linspace(-86.9, 88.7, 100_000), np.linspace(-10, 10, 100_000), small, -small])
+    x = np.concatenate(
+        [np.linspace(-86.9, 88.7, 100_000), np.linspace(-10, 10, 100_000), small, -small]
+    )
     x = x.astype(np.float32)
     exact = steps.apply(op, [x.astype(np.float64)], "float64")
     scale = np.maximum(np.abs(x), 1) if op == "gelu" else np.abs(exact)

@@ -33,7 +33,7 @@ def write_artifact(
 ) -> None:
     """`objects` holds the winners' code."""
     programs = {k: plan_for(k, device, candidate).program() for k, candidate in winners.items()}
-    library = toolchain.link(objects, [toolchain.pool_source()])
+    library = toolchain.link([toolchain.pool_object(), *objects])
     arena_offsets, arena_bytes = network.plan_memory()
 
     def operands(call: KernelCall) -> list[tuple[View, Packing | None]]:

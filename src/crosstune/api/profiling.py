@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from crosstune.measure.host import host_device
-from crosstune.measure.probes import Probes
+from crosstune.measure.probes import Peaks, Probes
 from crosstune.measure.toolchain import probe_library
 from crosstune.records import codec
 from crosstune.records.labels import kernel_label
 from crosstune.runtime.artifact import read_artifact
 from crosstune.runtime.model import Model
+from crosstune.space.steps import Array
 
 _SECONDS = 2.0
 _FEWEST_RUNS = 10
@@ -51,18 +52,21 @@ def profile(path: Path) -> Profile:
     with read_artifact(path) as artifact:
         manifest, model, inputs = artifact.manifest, Model(artifact, None), artifact.sample_inputs()
     device = host_device(manifest["target"], model.threads)
-    peaks = Probes(device, probe_library(device)).peaks()
+    probes = Probes(device, probe_library(device))
+    before = probes.peaks()
     entries = manifest["kernels"]
     called = [call["kernel"] for call in manifest["calls"]]
     launched = [number for number in called for _ in entries[number]["phases"]]
 
-    busy_runs, between_runs, outside_runs = [], [], []
+    busy_runs: list[Array] = []
+    between_runs, outside_runs = [], []
     deadline = time.monotonic() + _SECONDS
     while len(busy_runs) < _FEWEST_RUNS or time.monotonic() < deadline:
         wall_s, busy_s, call_s = model._run_timed(inputs)
         busy_runs.append(np.bincount(launched, busy_s))
         between_runs.append((wall_s - busy_s).sum())
         outside_runs.append(call_s - wall_s.sum())
+    peaks = Peaks(*map(max, before, probes.peaks()))  # Either may fall in a slow spell.
     times_s = np.median(busy_runs, axis=0).tolist()
     between_s, outside_s = float(np.median(between_runs)), float(np.median(outside_runs))
     latency_s = sum(times_s) + between_s + outside_s
@@ -94,5 +98,14 @@ def profile(path: Path) -> Profile:
                 of_peak=floors_s[bound] / call_s,
             )
         )
-    rates = (rate / 1e9 for rate in peaks)
-    return Profile(latency_s, between_s, outside_s, *rates, device.name, device.threads, kernels)
+    return Profile(
+        latency_s=latency_s,
+        between_kernels_s=between_s,
+        outside_s=outside_s,
+        peak_gflops=peaks.flops_per_s / 1e9,
+        peak_memory_gbytes_per_s=peaks.memory_bytes_per_s / 1e9,
+        peak_cache_gbytes_per_s=peaks.cache_bytes_per_s / 1e9,
+        cpu=device.name,
+        threads=device.threads,
+        kernels=kernels,
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
@@ -43,6 +43,12 @@ class Settings:
     def __post_init__(self) -> None:
         if not isinstance(self.budget_s, Real) or not 0 < self.budget_s < math.inf:
             raise UsageError(f"The budget must be a positive number of seconds: {self.budget_s!r}.")
+        shapes = {} if self.shapes is None else self.shapes
+        if not isinstance(shapes, Mapping) or not all(
+            isinstance(shape, Iterable) and all(isinstance(n, Integral) for n in shape)
+            for shape in shapes.values()
+        ):
+            raise UsageError(f'Give shapes like {{"input_ids": (1, 128)}}, not {self.shapes!r}.')
         for name, count in (("Trials", self.trials or 0), ("The seed", self.seed)):
             if not isinstance(count, Integral) or count < 0:
                 raise UsageError(f"{name} must be a whole number, 0 or more: {count!r}.")
@@ -89,7 +95,9 @@ def run_tuning(
     device = host_device(settings.target, settings.threads)
     destination = Destination(out)
     toolchain.compiler()
-    source = open_model(model, {name: tuple(x) for name, x in (settings.shapes or {}).items()})
+    source = open_model(
+        model, {name: tuple(map(int, x)) for name, x in (settings.shapes or {}).items()}
+    )
     destination.refuse_if_same(source.path)
     with Store() as store:
         from crosstune.api.job import Job

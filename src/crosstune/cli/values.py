@@ -26,7 +26,7 @@ def parse_shapes(texts: Sequence[str]) -> dict[str, tuple[int, ...]]:
         match = re.fullmatch(r"(.+)=([0-9]+(?:[xX][0-9]+)*)", text.strip())
         if not match:
             raise UsageError(
-                f"--shape {text!r} is not a name and a shape. Write it like --shape input_ids=1x128."
+                f"--shape {text!r} is not a name and a shape. Write it like input_ids=1x128."
             )
         shape = tuple(int(extent) for extent in match[2].lower().split("x"))
         if shapes.setdefault(match[1], shape) != shape:

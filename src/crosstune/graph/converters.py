@@ -102,13 +102,26 @@ def _scaled_to_unit(x: Node, axes: Shape, epsilon: float) -> Node:
     return elementwise("divide", x, elementwise("sqrt", elementwise("add", power, epsilon)))
 
 
-def _layer_norm(c: Call) -> Node | None:
-    (x, gamma, beta), rank = c.args, len(c.shape)
+def _trailing_axes(c: Call) -> Shape | None:
+    """A norm's axes, if they are the last ones, against which its weights broadcast."""
+    rank = len(c.shape)
     axes = tuple(axis % rank for axis in c.ints("axes"))
-    if axes != tuple(range(rank - len(axes), rank)) or not (c.attrs.center and c.attrs.scale):
+    return axes if axes == tuple(range(rank - len(axes), rank)) else None
+
+
+def _layer_norm(c: Call) -> Node | None:
+    (x, gamma, beta), axes = c.args, _trailing_axes(c)
+    if not axes or not (c.attrs.center and c.attrs.scale):
         return None
     normal = _scaled_to_unit(elementwise("subtract", x, ops.mean(x, axes)), axes, c.attrs.epsilon)
     return elementwise("add", elementwise("multiply", normal, gamma), beta)
+
+
+def _rms_norm(c: Call) -> Node | None:
+    axes = _trailing_axes(c)
+    if not axes:
+        return None
+    return elementwise("multiply", _scaled_to_unit(c.args[0], axes, c.attrs.epsilon), c.args[1])
 
 
 def _log_softmax(c: Call) -> Node:
@@ -261,9 +274,10 @@ CONVERTERS: dict[str, Converter] = {
     "nn.gelu_tanh": _float_only(_gelu_tanh),
     "nn.batch_norm": _float_only(_batch_norm),
     "nn.layer_norm": _float_only(_layer_norm),
+    "nn.rms_norm": _float_only(_rms_norm),
     "nn.softmax": _float_only(lambda c: ops.reduce("softmax", c.args[0], [c.attrs.axis])),
     "nn.log_softmax": _float_only(_log_softmax),
-    "nn.dropout": lambda c: [c.args[0], ops.broadcast(ops.const(1, c.dtype), c.shape)],
+    "nn.dropout": lambda c: [c.args[0], ops.broadcast(ops.const(True), c.shape)],
     "matmul": _float_only(_matmul),
     "permute_dims": _permute,
     "broadcast_to": lambda c: ops.broadcast(c.args[0], c.shape),

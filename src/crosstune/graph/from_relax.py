@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax, tirx
+from tvm.relax.backend import DispatchSortScan
 
 from crosstune.errors import ModelError
 from crosstune.graph import ops
@@ -54,6 +57,19 @@ def _stand_in(ty: Any) -> Any:
     return Node("refused", (), *_type(ty))
 
 
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """When a definition fails, TVM's C++ warns on stderr, beside the message that says why."""
+    saved, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(nowhere, 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+        os.close(nowhere)
+
+
 class _Reader:
     def __init__(self, module: Any, refused: dict[str, None], legalised: str = "") -> None:
         """`legalised` names the operator that this module is TVM's definition of."""
@@ -90,6 +106,7 @@ class _Reader:
         call = Call([self._value(arg) for arg in expr.args], expr.attrs, *_type(expr.ty))
         if op == "shape_to_tensor":
             return ops.const(call.args[0], "int64")
+        result: Node | list[Node] | None
         if op == "call_tir":
             op, result = expr.args[0].name_hint.rstrip("0123456789"), self._generic(expr, call)
         else:
@@ -121,8 +138,8 @@ class _Reader:
         with builder.function("main", list(parameters)):
             builder.emit_func_output(builder.emit(relax.Call(expr.op, args, expr.attrs)))
         try:
-            with tvm.target.Target("llvm"):
-                module = relax.transform.LegalizeOps()(builder.get())
+            with tvm.target.Target("llvm"), _silenced():
+                module = relax.transform.LegalizeOps()(DispatchSortScan()(builder.get()))
         except Exception:  # TVM's definitions fail with anything from an assertion to a C++ check.
             return None
         return _Reader(module, self._refused, op).read(list(parameters.values()))

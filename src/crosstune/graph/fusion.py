@@ -51,7 +51,8 @@ def fuse(graph: Graph) -> dict[Node, Group]:
 
 def _grow_epilogue(graph: Graph, anchor: Node, taken: set[Node]) -> Group:
     """The longest run of elementwise nodes after an anchor that has a single way out."""
-    best, members = Group(anchor, anchor), set()
+    best = Group(anchor, anchor)
+    members: set[Node] = set()
     waiting: list[int] = []
     node = anchor
     while node not in graph.outputs and len(members) < _MOST_EPILOGUE_NODES:

@@ -12,6 +12,11 @@ from crosstune.records.types import Shape
 
 def guarded_arguments(op: str, c: Call) -> list[Node]:
     args = list(c.args)
+    if op in ("gather_elements", "gather_nd", "scatter_nd"):
+        # The importer has already counted negative indices from the end, so one that is still
+        # negative must not wrap again.
+        negative = ops.elementwise("less", args[1], 0)
+        args[1] = ops.elementwise("where", negative, np.iinfo(args[1].dtype).max, args[1])
     if op in ("gather_elements", "scatter_elements"):
         args[1] = _checked(args[1], args[0].shape[int(c.attrs.axis)])
     elif op in ("gather_nd", "scatter_nd"):

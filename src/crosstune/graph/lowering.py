@@ -10,7 +10,7 @@ import numpy as np
 
 from crosstune.errors import ModelError
 from crosstune.graph import ops
-from crosstune.graph.fusion import Group, fuse
+from crosstune.graph.fusion import Domain, Group, fuse
 from crosstune.graph.network import KernelCall, Network
 from crosstune.graph.nodes import VIEWS, Graph, Node
 from crosstune.graph.programs import write_program
@@ -26,7 +26,7 @@ def lower(graph: Graph) -> Network:
     for node in graph.nodes:
         if node.size == 0:
             raise ModelError("it computes with an empty tensor. Use shapes without a 0 in them.")
-        if np.dtype(node.dtype).kind == "f" and node.dtype != "float32":
+        if node.op != "const" and np.dtype(node.dtype).kind == "f" and node.dtype != "float32":
             raise ModelError(f"it computes in {node.dtype}. Export it in float32.")
     outputs = tuple((output.shape, output.dtype) for output in graph.outputs)
     return Network(_Lowering(graph).run(), outputs)
@@ -118,7 +118,7 @@ class _Lowering:
 
     def _copy(self, source: View, to: View) -> None:
         if source != to:
-            self._add_rows([source], to, (), (Step("input", dtype=source.dtype),))
+            self._add_rows([source], to, (to.shape, ()), (Step("input", dtype=source.dtype),))
 
     def _compact(self, view: View) -> View:
         """A dense copy at the start of an aligned buffer."""
@@ -131,35 +131,30 @@ class _Lowering:
         return [self._views[node].broadcast(shape) for node in nodes]
 
     def _rows(self, group: Group) -> None:
-        shape, axes = group.domain
         steps, operands = write_program(group, 0)
-        self._add_rows(self._operands(operands, shape), self._views[group.root], axes, steps)
+        inputs = [self._views[node] for node in operands]
+        self._add_rows(inputs, self._views[group.root], group.domain, steps)
 
     def _add_rows(
-        self, inputs: list[View], output: View, axes: Shape, steps: tuple[Step, ...]
+        self, inputs: list[View], output: View, domain: Domain, steps: tuple[Step, ...]
     ) -> None:
-        shape = inputs[0].shape if inputs else output.shape
-        long = [axis for axis, extent in enumerate(shape) if extent > 1]
-        order = long + [axis for axis in range(len(shape)) if axis not in long]
-        views = [view.broadcast(shape).transposed(order) for view in (*inputs, output)]
-        runs = [
-            (kind, list(run))
-            for kind, run in itertools.groupby(range(len(long)), lambda i: long[i] in axes)
-        ]
-        runs = runs or [(False, [])]
-        runs[-1][1].extend(range(len(long), len(shape)))
-        (*inputs, merged), origins = collapse(views, [run for _, run in runs])
-        axes = tuple(axis for axis, origin in enumerate(origins) if runs[origin][0])
+        """Merges neighbouring axes where it can, but never a reduced one with a kept one."""
+        shape, axes = domain
+        views = [view.broadcast(shape).squeezed() for view in (*inputs, output)]
+        reduced = [axis in axes for axis, extent in enumerate(shape) if extent > 1] or [False]
+        runs = [list(run) for _, run in itertools.groupby(range(len(reduced)), reduced.__getitem__)]
+        (*inputs, merged), origins = collapse(views, runs)
+        axes = tuple(axis for axis, run in enumerate(origins) if reduced[runs[run][0]])
         attrs = {"shape": merged.shape, "axes": axes}
-        if output.shape != shape:
-            for axis in axes:
-                merged = merged.sliced(axis, range(1))
+        for axis in axes if output.shape != shape else ():
+            merged = merged.sliced(axis, range(1))
         self._add("rows", inputs, merged, attrs, steps)
 
     def _anchored(self, group: Group) -> None:
         anchor, output = group.anchor, self._views[group.root]
         assert anchor
-        op, prologue, flops = anchor.op, (), _flops(anchor)
+        op, flops = anchor.op, _flops(anchor)
+        prologue: tuple[Step, ...] = ()
         if group.first:
             first = group.first.anchor
             assert first
@@ -203,12 +198,8 @@ class _Lowering:
 
     def _generic(self, node: Node) -> None:
         """TVM's definitions take dense buffers, and assume that they are aligned."""
-        inputs = [
-            view
-            if view.dense and not view.offset and view.buffer.kind in ("arena", "constant")
-            else self._compact(view)
-            for view in (self._views[arg] for arg in node.args)
-        ]
+        views = (self._views[arg] for arg in node.args)
+        inputs = [view if view.aligned else self._compact(view) for view in views]
         self._views[node] = View.whole("arena", node.shape, node.dtype)
         attrs = dict(node.attrs)
         flops = attrs.pop("flops")

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from crosstune.graph.nodes import Node
+from crosstune.graph.views import View
 from crosstune.records.types import Shape
 from crosstune.space import steps
 
@@ -38,6 +39,13 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
         return x
     if x.op == "const":
         return const(x.attrs["value"].reshape(shape))
+    if x.op == "transpose" and x.size:
+        source = View.whole("arena", x.args[0].shape, x.dtype)
+        if view := source.transposed(x.attrs["order"]).reshaped(shape):
+            # The axes in memory order, where those of extent 1 keep their places.
+            long = iter(sorted((a for a, n in enumerate(shape) if n > 1), key=lambda a: -view.strides[a]))
+            order = [next(long) if extent > 1 else axis for axis, extent in enumerate(shape)]
+            return transpose(reshape(x.args[0], [shape[axis] for axis in order]), inverse(order))
     return Node("reshape", (x,), shape, x.dtype)
 
 
@@ -92,16 +100,22 @@ def elementwise(op: str, *operands: Node | float, dtype: str | None = None) -> N
         return const(steps.apply(op, [x.attrs["value"] for x in args], dtype))
 
     args = [with_rank(x, len(shape)) for x in args]
-    for x in args:
-        if x.op == "transpose" and x.shape == shape:
-            order = x.attrs["order"]
-            inner = (transpose(y, inverse(order)) for y in args)
-            if all(y.op != "transpose" or y.attrs["order"] == order for y in args):
-                return transpose(elementwise(op, *inner, dtype=dtype), order)
+    orders = {x.attrs["order"] for x in args if x.op == "transpose"}
+    # A kernel's result keeps the layout that it has, so that this can fuse with it.
+    whole = {x.op for x in args if x.shape == shape} - {"const", "input", "generic"}
+    if len(orders) == 1 and whole == {"transpose"}:
+        order = orders.pop()
+        inner = [transpose(x, inverse(order)) for x in args]
+        return transpose(_under_reshapes(op, inner, dtype), order)
+    return _under_reshapes(op, args, dtype)
+
+
+def _under_reshapes(op: str, args: Sequence[Node], dtype: str) -> Node:
+    """The operator applied before a reshape that all its tensors share, where it can fuse."""
+    shape = np.broadcast_shapes(*(x.shape for x in args))
     tensors = [x for x in args if x.scalar is None]
-    if all(x.op == "reshape" and x.shape == shape for x in tensors) and (
-        len({x.args[0].shape for x in tensors}) == 1
-    ):
+    reshaped = all(x.op == "reshape" and x.shape == shape for x in tensors)
+    if reshaped and len({x.args[0].shape for x in tensors}) == 1:
         inner = (x.args[0] if x.scalar is None else reshape(x, ()) for x in args)
         return reshape(elementwise(op, *inner, dtype=dtype), shape)
     return Node(op, tuple(args), shape, dtype)

@@ -45,8 +45,10 @@ class View:
         return self.offset * np.dtype(self.dtype).itemsize
 
     @property
-    def dense(self) -> bool:
-        return self.strides == Operand.dense(self.shape).strides
+    def aligned(self) -> bool:
+        """Whether it lies densely from the start of a buffer that we place ourselves."""
+        ours = self.buffer.kind in ("arena", "constant")
+        return ours and not self.offset and self.strides == Operand.dense(self.shape).strides
 
     def _with(self, shape: Sequence[int], strides: Sequence[int]) -> View:
         kept = tuple(s if n > 1 else 0 for n, s in zip(shape, strides, strict=True))
@@ -59,6 +61,11 @@ class View:
         """With its last two axes exchanged."""
         *leading, a, b = range(len(self.shape))
         return self.transposed([*leading, b, a])
+
+    def squeezed(self) -> View:
+        """Without its axes of extent 1, or with just one if it has no others."""
+        long = [axis for axis, extent in enumerate(self.shape) if extent > 1]
+        return self.transposed(long) if long else self._with([1], [0])
 
     def broadcast(self, shape: Shape) -> View:
         return self._with(shape, self.strides)

@@ -51,7 +51,6 @@ class LocalRunner:
         builders = min(device.cores, _MOST_BUILDERS)
         self._builders = [Worker(Compiler, device) for _ in range(builders)]
         self._timer: Worker | None = None
-        self.spent_s = {"build": 0.0, "time": 0.0}
 
     def __enter__(self) -> LocalRunner:
         return self
@@ -72,10 +71,10 @@ class LocalRunner:
     def _build(
         self, programs: Sequence[Program], stop: Callable[[], bool] = lambda: False
     ) -> dict[Program, Failure]:
-        """Leaves object code in `_objects`. A program in neither that nor the result was stopped."""
+        """Leaves object code in `_objects`, and returns the failures."""
         waiting = [program for program in reversed(programs) if program not in self._objects]
         busy: dict[Worker, Program] = {}
-        failures = {}
+        failures: dict[Program, Failure] = {}
         while True:
             for worker in self._builders:
                 if waiting and worker not in busy and not stop():
@@ -112,18 +111,14 @@ class LocalRunner:
         return timer
 
     def measure(self, trials: Sequence[Trial], stop: Callable[[], bool]) -> Iterator[Record]:
-        start = time.monotonic()
         programs = [(trial.features.kernel, trial.candidate) for trial in trials]
         failures = self._build(programs, stop)
         built = [self._objects[program] for program in programs if program in self._objects]
         library = toolchain.link(built) if built else b""
-        self.spent_s["build"] += time.monotonic() - start
         for trial, program in zip(trials, programs, strict=True):
             if stop():
                 return
-            start = time.monotonic()
             outcome = failures.get(program) or self._time(trial, library)
-            self.spent_s["time"] += time.monotonic() - start
             status, detail = outcome if isinstance(outcome, Failure) else (Status.OK, "")
             timing = outcome if isinstance(outcome, Timing) else Timing()
             record = Record(

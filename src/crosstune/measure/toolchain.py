@@ -30,32 +30,39 @@ def compiler() -> list[str]:
     raise LinkError("No C compiler was found to link with. Install gcc or clang, or set CC.")
 
 
-def link(
-    objects: Sequence[bytes], sources: Sequence[Path] = (), flags: Sequence[str] = ()
-) -> bytes:
-    """A shared library of this object code and these C files, with no symbol left undefined."""
+def _run_compiler(flags: Sequence[str], objects: Sequence[bytes] = ()) -> bytes:
     with tempfile.TemporaryDirectory(prefix="crosstune-") as folder:
-        library = Path(folder, "library.so")
         inputs = [Path(folder, f"{number}.o") for number in range(len(objects))]
         for path, code in zip(inputs, objects, strict=True):
             path.write_bytes(code)
-        inputs += sources
-        command = [*compiler(), "-shared", "-fPIC", "-O2", "-s", "-Wl,-z,defs", *flags]
-        command += ["-Wl,-z,noexecstack", "-o", str(library), *map(str, inputs), "-pthread", "-lm"]
+        output = Path(folder, "output")
+        command = [*compiler(), "-o", str(output), *map(str, inputs), *flags]
         # In a session of its own, so that Ctrl-C lets it finish.
         result = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
         if result.returncode:
-            raise LinkError(f"Linking with {command[0]} failed: {result.stderr.strip()[-600:]}")
-        return library.read_bytes()
+            raise LinkError(f"The C compiler {command[0]} failed: {result.stderr.strip()[-600:]}")
+        return output.read_bytes()
 
 
-def pool_source() -> Path:
-    return Path(str(resources.files("crosstune.runtime") / "pool.c"))
+def _compile(package: str, name: str, flags: Sequence[str] = ()) -> bytes:
+    source = str(resources.files(f"crosstune.{package}") / name)
+    return _run_compiler(["-c", "-O2", "-fPIC", "-pthread", *flags, source])
+
+
+def link(objects: Sequence[bytes]) -> bytes:
+    """A shared library of this object code, with no symbol left undefined."""
+    flags = ["-shared", "-s", "-Wl,-z,defs", "-Wl,-z,noexecstack", "-pthread", "-lm"]
+    return _run_compiler(flags, objects)
+
+
+@cache
+def pool_object() -> bytes:
+    return _compile("runtime", "pool.c")
 
 
 @cache
 def probe_library(device: Device) -> bytes:
     """The thread pool, with the fixed kernels that measuring needs."""
-    probes = Path(str(resources.files("crosstune.measure") / "probes.c"))
-    flags = [*_VECTOR_FLAGS[device.vector_bits], "-ffp-contract=fast"]
-    return link([], [pool_source(), probes], [*flags, f"-DVECTOR_BYTES={device.vector_bits // 8}"])
+    flags = ["-ffp-contract=fast", f"-DVECTOR_BYTES={device.vector_bits // 8}"]
+    probes = _compile("measure", "probes.c", [*flags, *_VECTOR_FLAGS[device.vector_bits]])
+    return link([pool_object(), probes])

@@ -29,8 +29,8 @@ _SCHEMA = (
     )""",
     "CREATE INDEX records_by_device ON records (device)",
     """CREATE TABLE winners (
-        kernel TEXT NOT NULL, device TEXT NOT NULL, candidate TEXT NOT NULL, best_cost REAL NOT NULL,
-        PRIMARY KEY (kernel, device)
+        kernel TEXT NOT NULL, device TEXT NOT NULL, candidate TEXT NOT NULL,
+        best_cost REAL NOT NULL, PRIMARY KEY (kernel, device)
     )""",
 )
 

@@ -12,7 +12,8 @@ from crosstune.search.task import Task
 _GENERATIONS = 3
 _POPULATION = 96
 _PARENTS = 12
-_EXPLORATION = 0.12
+_EXPLORATION = 0.2  # The share of trials that the model's favourites give up.
+_EARLY_EXPLORATION = 0.6  # Added to it at first, and halved after 24 trials.
 
 
 def _scores(
@@ -59,11 +60,17 @@ def evolve(task: Task, model: CostModel, count: int, rng: random.Random) -> list
     for candidate in fittest[: _POPULATION // 2]:
         if len(picks) < count and all(_distance(candidate, pick) > 1 for pick in picks):
             picks.append(candidate)
-    # Exploring draws on the better newcomers, since most of a space is hopeless.
+    # The model is sure of too much while it has seen little. Some trials therefore go to the
+    # better newcomers, and some to a change of a leader that the model had no say in.
     strangers = [candidate for candidate in fittest if candidate in newcomers][:_PARENTS]
+    exploration = _EXPLORATION + _EARLY_EXPLORATION / (1 + task.trials / 24)
     for number in range(len(picks)):
-        if strangers and rng.random() < _EXPLORATION:
-            picks[number] = rng.choice(strangers)
+        if rng.random() < exploration:
+            blind = leaders and rng.random() < 0.5
+            pick = (
+                space.mutate(rng.choice(leaders), rng) if blind else rng.choice(strangers or picks)
+            )
+            picks[number] = pick if task.is_new(pick) else picks[number]
     return list(dict.fromkeys([*picks, *fittest]))[:count] or sample(task, count, rng)
 
 

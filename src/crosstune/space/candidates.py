@@ -16,10 +16,10 @@ from crosstune.space.cpu.matmul import Matmul
 from crosstune.space.cpu.rows import Rows
 from crosstune.space.cpu.window import SlidingWindow
 from crosstune.space.cpu.winograd import WinogradConv
-from crosstune.space.sketch import Decisions, Plan, Sketch
+from crosstune.space.sketch import Decisions, Sketch
 from crosstune.space.work import derived_features
 
-SKETCHES: tuple[Sketch, ...] = (
+SKETCHES: tuple[type[Sketch], ...] = (
     Matmul,
     BatchedMatmul,
     DirectConv,
@@ -35,7 +35,7 @@ _BY_NAME = {sketch.name: sketch for sketch in SKETCHES}
 _MOST_DRAWS = 20_000
 
 
-def plan_for(kernel: Kernel, device: Device, candidate: Candidate) -> Plan:
+def plan_for(kernel: Kernel, device: Device, candidate: Candidate) -> Sketch:
     return _BY_NAME[candidate.sketch](kernel, device, dict(candidate.decisions))
 
 

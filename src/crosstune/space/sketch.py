@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -42,12 +42,22 @@ class Program:
     shared_floats: int = 0  # Scratch memory that lasts from one phase to the next.
 
 
-class Plan(Protocol):
-    """A sketch with its decisions made: the one description behind features and code.
+class Sketch(Protocol):
+    """One algorithm for a family of kernels.
 
-    Making a plan and asking for its features is plain arithmetic. Only a phase's `emit`
-    touches TVM.
+    An instance has its decisions made, and is the one description behind both features and code.
+    Making one and asking for its features is plain arithmetic: only a phase's `emit` touches TVM.
     """
+
+    name: ClassVar[str]
+    version: ClassVar[int]  # Raised whenever the same decisions come to mean another program.
+
+    @staticmethod
+    def choices(kernel: Kernel, device: Device) -> Choices | None:
+        """Each decision's values, neighbours adjacent. None if the sketch does not apply."""
+        ...
+
+    def __init__(self, kernel: Kernel, device: Device, decisions: Decisions, /) -> None: ...
 
     def plausible(self) -> bool:
         """False for decisions that cannot be built, or that no machine would favour."""
@@ -58,21 +68,3 @@ class Plan(Protocol):
     def work(self) -> Work: ...
 
     def program(self) -> Program: ...
-
-
-class Sketch(Protocol):
-    """One algorithm for a family of kernels. A class whose instances are plans is one."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def version(self) -> int:
-        """Raised whenever the same decisions come to mean another program."""
-        ...
-
-    def choices(self, kernel: Kernel, device: Device) -> Choices | None:
-        """Each decision's values, neighbours adjacent. None if the sketch does not apply."""
-        ...
-
-    def __call__(self, kernel: Kernel, device: Device, decisions: Decisions) -> Plan: ...

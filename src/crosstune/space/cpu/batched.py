@@ -26,14 +26,14 @@ from crosstune.space.cpu.tile import (
     tile_primitives,
     tile_registers,
 )
-from crosstune.space.sketch import Choices, Decisions, Phase, Program
+from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work, operand_bytes, overflow
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder
 
 
-class BatchedMatmul:
+class BatchedMatmul(Sketch):
     name = "batched"
     version = 1
 

@@ -121,9 +121,10 @@ class Blocking:
         columns, device, rows = self.columns, self.device, self.rows
         cells, k_steps = tiles * rows * columns.total_vectors, self.taps * self.depth
         task_tiles = ceil_div(row_units, self.row_tasks) * tiles // row_units
-        weights, inputs = 4 * self.packing().floats, tiles * rows * row_bytes
+        weights, inputs = 4.0 * self.packing().floats, tiles * rows * row_bytes
         tile_input, panel = rows * row_bytes / self.blocks, 4 * self.chunk
         partial = 4 * self.partial_floats(task_tiles)
+        l2: float
         if self.tiles_outside:
             l1, l2 = tile_input + panel, panel * self.task_panels + partial
             panel_misses = overflow(panel * self.task_panels + tile_input, device.l1_bytes)
@@ -137,7 +138,7 @@ class Blocking:
         resumed = cells * (self.blocks - 1)
         l3 = operand_bytes(self.kernel, False) + far_rereads * overflow(l2, device.l2_bytes)
         # Each task reads its operands anew, from L3 unless this thread has just used them.
-        kept = weights if not self.threads_split_panels else weights / self.panel_tasks
+        kept: float = weights if not self.threads_split_panels else weights / self.panel_tasks
         l3 += weights * (self.row_tasks - 1) * overflow(kept + l2, device.l2_bytes)
         kept = inputs if self.threads_split_panels else inputs / self.row_tasks
         l3 += inputs * (self.panel_tasks - 1) * overflow(kept + panel, device.l2_bytes)

@@ -18,14 +18,14 @@ from crosstune.records.types import Device, Kernel, Primitive
 from crosstune.space.cpu.blocking import Blocking, Product, blocking_choices
 from crosstune.space.cpu.geometry import window_axes
 from crosstune.space.cpu.tile import ceil_div
-from crosstune.space.sketch import Choices, Decisions, Phase, Program
+from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr, Pointer
 
 
-class DirectConv:
+class DirectConv(Sketch):
     name = "direct"
     version = 1
 
@@ -130,7 +130,7 @@ class DirectConv:
             return image * y.inputs + b.min(b.max(y.source(within, tap) + beyond, 0), y.inputs)
 
         first, stop = input_row(first_line, 0, 0), input_row(stop_line - 1, y.taps - 1, 1)
-        origin = b.local + self._partial_floats() + (0 - first) * self.strides[0]
+        origin: Pointer = b.local + self._partial_floats() + (0 - first) * self.strides[0]
         image_stride, row_stride, pixel_stride, channel_stride = self.kernel.inputs[0].strides
         right = self.staged_width - x.pad - x.inputs
         with b.loop(first, stop) as row:

@@ -32,14 +32,14 @@ from crosstune.space.cpu.tile import (
     tile_registers,
 )
 from crosstune.space.cpu.window import Slider, Source, pixel_choices
-from crosstune.space.sketch import Choices, Decisions, Phase, Program
+from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work, operand_bytes, overflow
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr, Pointer
 
 
-class ExpandDepthwise:
+class ExpandDepthwise(Sketch):
     name = "expand"
     version = 1
 

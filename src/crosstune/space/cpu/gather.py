@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 
 from crosstune.records.types import Device, Kernel, Primitive
 from crosstune.space.cpu.tile import Columns, largest_share
-from crosstune.space.sketch import Choices, Decisions, Phase, Program
+from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder
 
 
-class Gather:
+class Gather(Sketch):
     name = "gather"
     version = 1
 

@@ -18,14 +18,14 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from crosstune.records.types import Device, Kernel, Primitive
-from crosstune.space.sketch import Choices, Decisions, Phase, Program
+from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work, operand_bytes
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder
 
 
-class Generic:
+class Generic(Sketch):
     name = "generic"
     version = 1
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
 from crosstune.records.types import Attribute, Kernel
@@ -61,16 +62,25 @@ def _extents(axes: Any) -> list[int]:
     return [int(axis.dom.extent) for axis in axes]
 
 
+def _serial(loop: Any) -> Any:
+    """A parallel loop would call TVM's thread pool, which an artifact does not have."""
+    return tirx.For(
+        loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body, step=loop.step
+    )
+
+
 def emit_stage(b: Builder, kernel: Kernel, number: int, tasks: int) -> None:
     function = tvm.ir.load_json(kernel.attr("definition"))
     stages, buffers = _parts(function)
     scratch = (b.shared + offset for offset in kernel.attr("scratch")[:-1])
     homes = zip((*function.params, *buffers), (*b.inputs, b.output, *scratch), strict=True)
     for buffer, pointer in homes:
+        if isinstance(offset := buffer.ty.elem_offset, tirx.Var):
+            b.emit(tirx.Bind(offset, tirx.const(0, str(offset.ty.dtype))))
         b.alias(buffer, pointer)
     block = _plain_block(stages[number])
     if block is None:
-        b.emit(stages[number])
+        b.emit(tvm_ffi.structural_map(stages[number], (tirx.For, _serial)))
         return
 
     def bind(axis: Any, index: Expr) -> None:

@@ -46,5 +46,5 @@ def window_axes(kernel: Kernel) -> tuple[Axis, Axis]:
     attrs = dict(kernel.attrs)
     sizes = kernel.inputs[0].shape[1:3], kernel.output.shape[1:3]
     settings = (attrs[name] for name in ("window", "strides", "dilations", "pads"))
-    vertical, horizontal = (Axis(*values) for values in zip(*sizes, *settings, strict=True))
+    vertical, horizontal = map(Axis._make, zip(*sizes, *settings, strict=True))
     return vertical, horizontal

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from crosstune.records.types import Device, Kernel, Primitive
 from crosstune.space.cpu.blocking import Blocking, Product, blocking_choices
 from crosstune.space.cpu.tile import ceil_div
-from crosstune.space.sketch import Choices, Decisions, Phase, Program
+from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ def has_packed_weights(kernel: Kernel) -> bool:
     return kernel.inputs[1].constant and len(kernel.inputs[1].shape) == 2
 
 
-class Matmul:
+class Matmul(Sketch):
     name = "matmul"
     version = 1
 

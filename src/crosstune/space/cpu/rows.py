@@ -21,7 +21,7 @@ from crosstune.records.types import Device, Kernel, Primitive, Step
 from crosstune.space import steps
 from crosstune.space.cpu.elementwise import emit_step
 from crosstune.space.cpu.tile import Columns, ceil_div, largest_share, task_counts
-from crosstune.space.sketch import Choices, Decisions, Phase, Program
+from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work, operand_bytes
 
 if TYPE_CHECKING:
@@ -31,11 +31,7 @@ _COSTLY_OPS = 10
 _LONGEST_SAVED_ROW = 1 << 18
 
 
-def _space_shape(kernel: Kernel) -> tuple[int, ...]:
-    return tuple(kernel.attr("shape"))
-
-
-class Rows:
+class Rows(Sketch):
     name = "rows"
     version = 1
 
@@ -43,7 +39,7 @@ class Rows:
     def choices(kernel: Kernel, device: Device) -> Choices | None:
         if kernel.op != "rows":
             return None
-        shape = _space_shape(kernel)
+        shape = kernel.attr("shape")
         counts = (device.threads * m for m in (1, 2, 4, 8, 16))
         return {
             "vectors": tuple(v for v in (1, 2, 4, 8) if v == 1 or v * device.lanes <= shape[-1]),
@@ -52,7 +48,7 @@ class Rows:
 
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
         self.kernel, self.tasks = kernel, d["tasks"]
-        self.shape, self.axes = _space_shape(kernel), kernel.attr("axes")
+        self.shape, self.axes = kernel.attr("shape"), kernel.attr("axes")
         self.last = len(self.shape) - 1
         self.across_lanes = self.last in self.axes
         self.columns = Columns(1, self.shape[-1], d["vectors"], device.lanes)

@@ -26,7 +26,7 @@ from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.geometry import window_axes
 from crosstune.space.cpu.packing import PanelPacking
 from crosstune.space.cpu.tile import Columns, ceil_div, largest_share, row_choices, task_counts
-from crosstune.space.sketch import Choices, Decisions, Packing, Phase, Program
+from crosstune.space.sketch import Choices, Decisions, Packing, Phase, Program, Sketch
 from crosstune.space.work import Work, operand_bytes, overflow
 
 if TYPE_CHECKING:
@@ -157,21 +157,21 @@ class Slider:
         return value if self.members == 1 else b.spread(value, self.members, member)
 
 
-class SlidingWindow:
+class SlidingWindow(Sketch):
     name = "window"
     version = 1
 
     @staticmethod
     def choices(kernel: Kernel, device: Device) -> Choices | None:
-        channels = kernel.output.shape[-1]
+        if kernel.op not in ("conv", "pool"):
+            return None
+        channels = kernel.output.shape[3]
         if kernel.op == "conv":
             members = kernel.inputs[1].shape[2]
             if kernel.inputs[0].shape[3] != channels or device.lanes % members:
                 return None
             if device.vector_bits == 128 and members == 2:
                 return None  # No shuffle of that width takes its lanes from a register.
-        elif kernel.op != "pool":
-            return None
         return {
             "pixels": pixel_choices(kernel, device),
             "row_tasks": task_counts(math.prod(kernel.output.shape[:2]), device),

@@ -39,7 +39,7 @@ from crosstune.space.cpu.tile import (
     tile_registers,
     weight_stream,
 )
-from crosstune.space.sketch import Choices, Decisions, Phase, Program
+from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work, operand_bytes, overflow
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class WinogradPacking:
         return self.panels(both @ weight.reshape(rows * columns, -1))
 
 
-class WinogradConv:
+class WinogradConv(Sketch):
     name = "winograd"
     version = 1
 

@@ -1,0 +1,105 @@
+import numpy as np
+import onnx
+import pytest
+
+import crosstune
+from crosstune.api import job, peer
+from crosstune.runtime.artifact import read_artifact
+from tests.compiling import parse
+
+TEXT = """(float[N,16,10,12] x) => (float[N,16,10,12] y) {
+    a = Conv<pads=[1,1,1,1]>(x, w)
+    y = Relu(a)
+}"""
+SHAPES = {"x": (2, 16, 10, 12)}
+
+
+@pytest.fixture
+def model(tmp_path):
+    path = tmp_path / "un modèle.onnx"
+    onnx.save(parse(TEXT, w=(16, 16, 3, 3)), path, save_as_external_data=True, size_threshold=0)
+    return path
+
+
+def sketches(path):
+    with read_artifact(path) as artifact:
+        return {entry["candidate"]["sketch"] for entry in artifact.manifest["kernels"]}
+
+
+def test_a_model_is_tuned_and_then_rebuilt_from_the_store(model, tmp_path):
+    out, options = tmp_path / "out.ct", {"shapes": SHAPES, "threads": 1, "target": "x86-64-v2"}
+    first = crosstune.tune(model, out, trials=20, **options)
+    assert (first.trials, first.trials_reused, first.target) == (20, 0, "x86-64-v2")
+    x = np.random.default_rng(0).standard_normal(SHAPES["x"], np.float32)
+    tuned = crosstune.load(out)
+    (y,) = tuned.run(None, {"x": x})
+    assert tuned.threads == 1 and y.min() == 0 < y.max()
+
+    again = crosstune.tune(model, tmp_path / "again.ct", trials=0, **options)
+    assert (again.trials, again.trials_reused) == (0, 20)
+    assert (crosstune.load(again.path).run(None, {"x": x})[0] == y).all()
+    other = crosstune.tune(model, out, trials=0, **{**options, "threads": 2})
+    assert other.trials_reused == 0
+
+
+def test_a_mismatch_names_the_output_and_leaves_the_old_file(model, tmp_path, monkeypatch):
+    real = peer.onnxruntime_call
+    monkeypatch.setattr(peer, "onnxruntime_call", lambda *a: lambda: [real(*a)()[0] * 1.01])
+    out = tmp_path / "out" / "model.ct"
+    out.parent.mkdir()
+    out.write_bytes(b"earlier")
+    with pytest.raises(crosstune.MismatchError, match="output 'y' differs"):
+        crosstune.tune(model, out, shapes=SHAPES, budget_s=3000)
+    assert list(out.parent.iterdir()) == [out] and out.read_bytes() == b"earlier"
+
+
+def test_a_model_too_sensitive_for_winograd_is_built_without_it(model, tmp_path, monkeypatch):
+    out = tmp_path / "out.ct"
+    crosstune.tune(model, out, shapes=SHAPES, trials=0)
+    assert "winograd" in sketches(out)
+    verdicts = iter(["output 'y' differs", None])
+    monkeypatch.setattr(job.peer, "first_mismatch", lambda *a: next(verdicts))
+    crosstune.tune(model, out, shapes=SHAPES, trials=0)
+    assert "winograd" not in sketches(out)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"budget_s": 0},
+        {"budget_s": float("nan")},
+        {"budget_s": "5m"},
+        {"trials": -1},
+        {"trials": 1.5},
+        {"threads": 0},
+        {"target": "sparc"},
+        {"seed": -1},
+        {"shapes": {"x": 3}},
+    ],
+    ids=str,
+)
+def test_bad_options_are_refused(model, tmp_path, options):
+    with pytest.raises(crosstune.UsageError):
+        crosstune.tune(model, tmp_path / "out.ct", **{"shapes": SHAPES, **options})
+
+
+def test_the_model_is_never_overwritten(model):
+    with pytest.raises(crosstune.UsageError, match="the model itself"):
+        crosstune.tune(model, model, shapes=SHAPES)
+
+
+@pytest.mark.parametrize(
+    ("ours", "matches"),
+    [
+        ([100.1, 0.009, np.nan, np.inf], True),
+        ([100.12, 0, np.nan, np.inf], False),
+        ([100, 0.011, np.nan, np.inf], False),
+        ([100, np.nan, np.nan, np.inf], False),
+        ([100, 0, 0, np.inf], False),
+        ([100, 0, np.nan, -np.inf], False),
+        ([100, 0, np.nan], False),
+    ],
+)
+def test_the_tolerance_is_the_stated_one(ours, matches):
+    theirs = np.array([100, 0, np.nan, np.inf], np.float32)
+    assert (peer.first_mismatch(["y"], [np.array(ours, np.float32)], [theirs]) is None) == matches

@@ -1,0 +1,52 @@
+"""Builds small models in this process, with no search and no workers."""
+
+import random
+
+import numpy as np
+import onnx
+import onnx.parser
+
+import crosstune
+from crosstune.api import peer
+from crosstune.api.assemble import write_artifact
+from crosstune.api.job import import_network
+from crosstune.frontend.samples import sample_inputs
+from crosstune.frontend.source import open_model
+from crosstune.measure.build import Compiler
+from crosstune.measure.host import host_device
+from crosstune.space.candidates import Space
+
+
+def parse(text, opset=17, **weights):
+    """A model from ONNX's text form. A weight is an array, or the shape of a random one."""
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> model {text}')
+    rng = np.random.default_rng(0)
+    for name, value in weights.items():
+        if isinstance(value, tuple):
+            value = rng.uniform(-0.5, 0.5, value).astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
+    return model
+
+
+class Built:
+    """A model compiled with a random candidate for each kernel."""
+
+    def __init__(self, model, folder, seed=0, target=None):
+        onnx.save(model, folder / "model.onnx")
+        self.source, self.path = open_model(folder / "model.onnx"), folder / "model.ct"
+        self.network, self.inputs = import_network(self.source), sample_inputs(self.source, seed)
+        device, rng = host_device(target, 2), random.Random(seed)
+        winners = {kernel: Space(kernel, device).sample(rng) for kernel in self.network.kernels}
+        objects = [Compiler(device).build(*winner) for winner in winners.items()]
+        with self.path.open("wb") as file:
+            write_artifact(file, self.source, self.network, device, winners, objects, self.inputs)
+        self.model = crosstune.load(self.path)
+
+    @property
+    def ops(self):
+        return [call.kernel.op for call in self.network.calls]
+
+    def mismatch(self, inputs=None):
+        inputs = inputs or self.inputs
+        expected = peer.onnxruntime_call(self.source, inputs, 1)()
+        return peer.first_mismatch(self.source.output_names, self.model.run(None, inputs), expected)

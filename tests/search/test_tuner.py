@@ -1,0 +1,113 @@
+"""The search, on a made-up machine whose timings are arithmetic."""
+
+import math
+import time
+
+import pytest
+
+from crosstune.errors import CrosstuneError
+from crosstune.graph.network import KernelCall, Network
+from crosstune.graph.views import View
+from crosstune.learn.mamba import MambaCostModel
+from crosstune.records.store import Store
+from crosstune.records.types import Device, Kernel, Operand, Record, Status
+from crosstune.search.finals import tournament
+from crosstune.search.tuner import Tuner
+
+DEVICE = Device("made up", "cpu", "x86-64-v4", 512, 32, 2, 2, 32 << 10, 1 << 20, 16 << 20)
+
+
+def matmul(m, k, n):
+    inputs = Operand.dense((m, k)), Operand.dense((k, n), constant=True)
+    return Kernel("matmul", inputs, Operand.dense((m, n)), flops=2 * m * k * n)
+
+
+LARGE, SMALL = matmul(128, 768, 768), matmul(32, 64, 64)
+
+
+class MadeUpRunner:
+    """It favours decisions that the analytical estimate does not."""
+
+    def __init__(self, wrong=lambda decisions: False):
+        self.wrong, self.timed = wrong, []
+
+    def measure(self, trials, stop):
+        for candidate, features, _ in trials:
+            d = dict(candidate.decisions)
+            self.timed.append((features.kernel, candidate))
+            if self.wrong(d):
+                yield Record(candidate, features, Status.WRONG)
+                continue
+            penalty = abs(math.log2(d["rows"] / 4)) + abs(d["vectors"] - 3) + d["unroll"] - 1
+            time_s = features.derived["estimate_us"] * 1e-6 * (1 + 0.3 * penalty)
+            yield Record(candidate, features, Status.OK, (time_s,), 1e-4)
+
+
+def search(store, trials, model=None, seed=0, kernels=None, runner=None):
+    tuner = Tuner(kernels or {LARGE: 1}, DEVICE, runner or MadeUpRunner(), store, trials, seed)
+    if model:
+        tuner.start(lambda: False)
+    tuner.search(model, time.monotonic() + 600, lambda: False)
+    return tuner
+
+
+@pytest.fixture
+def store(tmp_path):
+    with Store(tmp_path / "records.sqlite") as store:
+        yield store
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_learned_model_beats_random_search_and_the_estimate(seed, tmp_path):
+    with Store(tmp_path / "a") as a, Store(tmp_path / "b") as b:
+        guided = search(a, 120, MambaCostModel(seed), seed).tasks[LARGE]
+        unguided = search(b, 120, None, seed).tasks[LARGE]
+    assert guided.best_cost < 0.9 * unguided.best_cost
+    assert guided.best_cost < 0.8 * guided.valid[guided.first_choices()[0]].cost
+
+
+def test_trials_go_where_the_time_is(store):
+    tasks = search(store, 150, kernels={LARGE: 4, SMALL: 1}).tasks
+    assert tasks[LARGE].trials > 5 * tasks[SMALL].trials
+
+
+def test_a_second_run_continues_without_repeating_anything(store):
+    runner = MadeUpRunner()
+    first = search(store, 31, MambaCostModel(), runner=runner)
+    second = search(store, 20, MambaCostModel(), runner=runner)
+    assert (first.trials, second.trials, second.trials_reused) == (31, 20, 31)
+    assert len(set(runner.timed)) == store.count() == 51
+    assert second.tasks[LARGE].best_cost <= first.tasks[LARGE].best_cost
+
+
+def test_a_wrong_candidate_never_leads(store):
+    runner = MadeUpRunner(wrong=lambda d: d["vectors"] > 1)
+    task = search(store, 60, MambaCostModel(), runner=runner).tasks[LARGE]
+    assert task.failed and dict(task.leader().decisions)["vectors"] == 1
+
+
+def test_a_small_space_is_used_up_and_the_search_ends(store):
+    tiny = matmul(1, 1, 1)
+    tuner = search(store, None, MambaCostModel(), kernels={tiny: 1}, runner=MadeUpRunner(bool))
+    assert tuner.tasks[tiny].exhausted and 0 < tuner.trials < 50
+    with pytest.raises(CrosstuneError, match="Every program"):
+        tuner.tasks[tiny].leader()
+
+
+def test_the_tournaments_winner_is_kept_until_something_clearly_faster_is_found(store):
+    tuner = search(store, 200)
+    task = tuner.tasks[LARGE]
+    best, runner_up = task.ranked()[:2]
+
+    class Rehearser:
+        def rehearse(self, casts, arena_bytes, seconds):
+            return [[1.0 if p.candidate == runner_up else 2.0 for p in cast] for cast in casts]
+
+    views = [View.whole("arena", x.shape, x.dtype) for x in (*LARGE.inputs, LARGE.output)]
+    network = Network((KernelCall(LARGE, tuple(views[:2]), views[2]),), ())
+    tuner.crown(tournament(network, tuner.tasks, Rehearser(), 10, lambda: False))
+    assert search(store, 0).tasks[LARGE].leader() == runner_up
+
+    record = task.valid[best]
+    store.add([Record(best, record.features, Status.OK, (record.latency_s / 2,), 1e-4)])
+    assert search(store, 0).tasks[LARGE].leader() == best
