@@ -103,18 +103,14 @@ def main() -> None:
     parser.add_argument("--budget", default="5m")
     parser.add_argument("--output", type=Path, default=results.FOLDER / "latency.json")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    results.WORK.mkdir(parents=True, exist_ok=True)
-    done = results.read(arguments.output)["cases"]
-    for name in arguments.cases or [name for name in CASES if name not in done]:
+    for name in results.to_run(arguments.output, arguments.cases, CASES):
         case, artifact = CASES[name], results.WORK / f"{name}.ct"
         spec = case.spec(results.WORK)
         result = tune(case, spec, artifact, arguments.budget) | measure(case, spec, artifact)
         profile = dataclasses.asdict(profiling.profile(artifact))
         artifact.with_suffix(".profile.json").write_text(json.dumps(profile, indent=1))
-        kernels = profile["kernels"]
-        result["of_peak"] = sum(kernel["share"] * kernel["of_peak"] for kernel in kernels)
+        result["of_peak"] = sum(k["share"] * k["of_peak"] for k in profile["kernels"])
+        result["between_kernels"] = profile["between_kernels_s"] / profile["latency_s"]
         results.update(arguments.output, name, result)
         times = ", ".join(f"{k} {v * 1e3:.2f} ms" for k, v in result["latency_s"].items())
         print(f"{name}: {min(result['speedup'].values()):.2f}x ({times})", flush=True)

@@ -1,6 +1,8 @@
 """The benchmarks' JSON files, each of which holds results from one CPU."""
 
 import json
+import sys
+from collections.abc import Collection
 from pathlib import Path
 
 from crosstune.runtime.cpu import processor_name
@@ -16,6 +18,14 @@ def read(path: Path) -> dict:
     if results.get("cpu") != processor_name() or results.get("version") != VERSION:
         return {"version": VERSION, "cpu": processor_name(), "cases": {}}
     return results
+
+
+def to_run(path: Path, named: list[str], known: Collection[str]) -> list[str]:
+    """The named cases, or else those that are still missing, so that a cut run continues."""
+    if unknown := [name for name in named if name not in known]:
+        sys.exit(f"No such case: {', '.join(unknown)}. Choose from {', '.join(known)}.")
+    WORK.mkdir(parents=True, exist_ok=True)
+    return named or [name for name in known if name not in read(path)["cases"]]
 
 
 def update(path: Path, name: str, case: dict) -> None:

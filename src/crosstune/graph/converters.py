@@ -264,6 +264,7 @@ CONVERTERS: dict[str, Converter] = {
     "logical_xor": _logical("not_equal"),
     "logical_not": lambda c: elementwise("equal", c.args[0], 0) if c.dtype == "bool" else None,
     "isnan": lambda c: elementwise("not_equal", c.args[0], c.args[0]),
+    "isfinite": _float_only(lambda c: elementwise("less", elementwise("abs", c.args[0]), math.inf)),
     "astype": lambda c: elementwise("cast", c.args[0], dtype=c.dtype),
     "power": _float_only(_power),
     "clip": _clip,

@@ -43,7 +43,9 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
         source = View.whole("arena", x.args[0].shape, x.dtype)
         if view := source.transposed(x.attrs["order"]).reshaped(shape):
             # The axes in memory order, where those of extent 1 keep their places.
-            long = iter(sorted((a for a, n in enumerate(shape) if n > 1), key=lambda a: -view.strides[a]))
+            long = iter(
+                sorted((a for a, n in enumerate(shape) if n > 1), key=lambda a: -view.strides[a])
+            )
             order = [next(long) if extent > 1 else axis for axis, extent in enumerate(shape)]
             return transpose(reshape(x.args[0], [shape[axis] for axis in order]), inverse(order))
     return Node("reshape", (x,), shape, x.dtype)

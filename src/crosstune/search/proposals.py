@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections import Counter
 from collections.abc import Iterable
 
 from crosstune.learn.model import CostModel
@@ -12,8 +13,10 @@ from crosstune.search.task import Task
 _GENERATIONS = 3
 _POPULATION = 96
 _PARENTS = 12
-_EXPLORATION = 0.2  # The share of trials that the model's favourites give up.
-_EARLY_EXPLORATION = 0.6  # Added to it at first, and halved after 24 trials.
+_KIN = 40
+_NOVELTY = 0.6  # In the scores' unit, the logarithm of speed.
+_EXPLORATION = 0.1  # The share of trials that the model's favourites give up.
+_EARLY_EXPLORATION = 0.3  # Added to it at first, and halved after 24 trials.
 
 
 def _scores(
@@ -55,11 +58,7 @@ def evolve(task: Task, model: CostModel, count: int, rng: random.Random) -> list
         scores |= _scores(task, model, (child for child in children if child not in scores), rng)
 
     fittest = [candidate for candidate in _best_first(scores) if task.is_new(candidate)]
-    # The model's favourites are near copies of each other, and one of those tells enough.
-    picks: list[Candidate] = []
-    for candidate in fittest[: _POPULATION // 2]:
-        if len(picks) < count and all(_distance(candidate, pick) > 1 for pick in picks):
-            picks.append(candidate)
+    picks = _varied(task, {c: scores[c] for c in fittest}, count)
     # The model is sure of too much while it has seen little. Some trials therefore go to the
     # better newcomers, and some to a change of a leader that the model had no say in.
     strangers = [candidate for candidate in fittest if candidate in newcomers][:_PARENTS]
@@ -74,8 +73,23 @@ def evolve(task: Task, model: CostModel, count: int, rng: random.Random) -> list
     return list(dict.fromkeys([*picks, *fittest]))[:count] or sample(task, count, rng)
 
 
-def _distance(a: Candidate, b: Candidate) -> int:
-    return len(set(a.decisions) - set(b.decisions))
+def _varied(task: Task, scores: dict[Candidate, float], count: int) -> list[Candidate]:
+    """The best scores, with a bonus for decisions that the leaders' close kin have not tried.
+
+    Without it, trials go to near copies of the best, which differ in what matters least.
+    """
+    leaders = task.ranked()[:_KIN]
+    tried = Counter(decision for candidate in leaders for decision in candidate.decisions)
+    picks: list[Candidate] = []
+    while scores and len(picks) < count:
+        pick = max(
+            scores,
+            key=lambda c: scores[c] + _NOVELTY * max(1 / (1 + tried[d]) for d in c.decisions),
+        )
+        del scores[pick]
+        tried.update(pick.decisions)
+        picks.append(pick)
+    return picks
 
 
 def descend(task: Task, model: CostModel, count: int, rng: random.Random) -> list[Candidate]:
@@ -83,4 +97,4 @@ def descend(task: Task, model: CostModel, count: int, rng: random.Random) -> lis
     if not task.best:
         return []
     neighbours = filter(task.is_new, task.space.neighbours(task.best.candidate))
-    return _best_first(_scores(task, model, neighbours, rng))[:count]
+    return _varied(task, _scores(task, model, neighbours, rng), count)

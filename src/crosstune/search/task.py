@@ -43,7 +43,10 @@ class Task:
         else:
             self.failed.add(record.candidate)
             self.valid.pop(record.candidate, None)
-        self.best = min(self.valid.values(), key=lambda r: r.cost, default=None)
+        if self.best and self.best.candidate == record.candidate:  # Another run timed it too.
+            self.best = min(self.valid.values(), key=lambda r: r.cost, default=None)
+        elif record.candidate in self.valid and record.cost < self.best_cost:
+            self.best = record
         self._best_costs.append(self.best_cost)
 
     def is_new(self, candidate: Candidate) -> bool:

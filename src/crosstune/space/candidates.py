@@ -93,14 +93,16 @@ class Space:
         return self._make(a.sketch, mixed) or a
 
     def neighbours(self, centre: Candidate) -> Iterator[Candidate]:
-        """The nearest plausible candidate in each direction along each decision."""
+        """Every plausible candidate that differs in one decision.
+
+        Not just the nearest: a tile that divides its loop well often lies beyond ones that do not.
+        """
         decisions = dict(centre.decisions)
         for name, values in self._choices[centre.sketch].items():
-            at = values.index(decisions[name])
-            for side in (values[:at][::-1], values[at + 1 :]):
-                moved = (self._make(centre.sketch, {**decisions, name: value}) for value in side)
-                if nearest := next(filter(None, moved), None):
-                    yield nearest
+            others = (value for value in values if value != decisions[name])
+            yield from filter(
+                None, (self._make(centre.sketch, decisions | {name: v}) for v in others)
+            )
 
     def features(self, candidate: Candidate) -> Features:
         plan = plan_for(self.kernel, self.device, candidate)
