@@ -81,9 +81,15 @@ def test_a_second_run_continues_without_repeating_anything(store):
 
 
 def test_a_wrong_candidate_never_leads(store):
-    runner = MadeUpRunner(wrong=lambda d: d["vectors"] > 1)
+    runner = MadeUpRunner(wrong=lambda d: d["vectors"] < 4)
     task = search(store, 60, MambaCostModel(), runner=runner).tasks[LARGE]
-    assert task.failed and dict(task.leader().decisions)["vectors"] == 1
+    assert task.failed and dict(task.leader().decisions)["vectors"] >= 4
+
+
+def test_a_kernel_that_always_fails_its_check_does_not_use_up_the_budget(store):
+    tuner = search(store, 500, MambaCostModel(), runner=MadeUpRunner(bool))
+    assert tuner.trials < 50
+    assert tuner.tasks[LARGE].is_new(tuner.tasks[LARGE].leader())
 
 
 def test_a_small_space_is_used_up_and_the_search_ends(store):

@@ -23,7 +23,7 @@ from crosstune.measure.runner import LocalRunner
 from crosstune.records.store import Store
 from crosstune.records.types import Device
 from crosstune.runtime.model import Model, load
-from crosstune.search.finals import tournament
+from crosstune.search.finals import tournament, useful_seconds
 from crosstune.search.tuner import Tuner
 from crosstune.space.steps import Array
 
@@ -122,6 +122,7 @@ class Job:
         latency_s = sum(task.calls * task.latency_s() for task in tuner.tasks.values())
         end = self._deadline - (1.3 * build_s + peer_s + least_seconds(latency_s, 2) + _EXIT_S)
         finals_s = min(_FINALS_SHARE * self._settings.budget_s, _LONGEST_FINALS_S)
+        finals_s = min(finals_s, useful_seconds(latency_s))
 
         if tuner.trials_left() and end - time.monotonic() > _SHORTEST_SEARCH_S + finals_s:
             self._report("searching")

@@ -42,7 +42,8 @@ class Profile:
     outside_s: float  # Python, checking the inputs and allocating the outputs.
     peak_gflops: float
     peak_memory_gbytes_per_s: float
-    peak_cache_gbytes_per_s: float
+    peak_l3_gbytes_per_s: float
+    peak_l2_gbytes_per_s: float
     cpu: str
     threads: int
     kernels: list[KernelProfile]
@@ -77,11 +78,12 @@ def profile(path: Path) -> Profile:
         kernel, calls = codec.decode_kernel(entry["kernel"]), called.count(number)
         candidate = codec.decode_candidate(entry["candidate"])
         weights, activations = entry["weight_bytes"], entry["activation_bytes"]
-        far = max(0, activations - device.l2_bytes * device.threads) + weights
+        near = min(activations, device.l2_bytes * device.threads)
+        far = activations - near + weights
         floors_s = {
             "arithmetic": entry["vector_ops"] * 2 * device.lanes / peaks.flops_per_s,
             "memory": 0 if weights_cached else weights / peaks.memory_bytes_per_s,
-            "cache": far / peaks.cache_bytes_per_s,
+            "cache": near / peaks.l2_bytes_per_s + far / peaks.l3_bytes_per_s,
         }
         bound, call_s = max(floors_s, key=floors_s.__getitem__), max(time_s / calls, 1e-9)
         kernels.append(
@@ -104,7 +106,8 @@ def profile(path: Path) -> Profile:
         outside_s=outside_s,
         peak_gflops=peaks.flops_per_s / 1e9,
         peak_memory_gbytes_per_s=peaks.memory_bytes_per_s / 1e9,
-        peak_cache_gbytes_per_s=peaks.cache_bytes_per_s / 1e9,
+        peak_l3_gbytes_per_s=peaks.l3_bytes_per_s / 1e9,
+        peak_l2_gbytes_per_s=peaks.l2_bytes_per_s / 1e9,
         cpu=device.name,
         threads=device.threads,
         kernels=kernels,

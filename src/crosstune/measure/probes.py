@@ -24,7 +24,8 @@ def at(array: Array, offset: int = 0) -> Address:
 class Peaks(NamedTuple):
     flops_per_s: float
     memory_bytes_per_s: float
-    cache_bytes_per_s: float  # From the last level.
+    l3_bytes_per_s: float
+    l2_bytes_per_s: float
 
 
 class Probes:
@@ -68,4 +69,5 @@ class Probes:
             flops / best_s(self.reference(passes), 200),
             bandwidth(min(8 * device.l3_bytes, 1 << 30), 5),
             bandwidth(3 * device.l2_bytes * device.threads, 100),
+            bandwidth(device.l2_bytes // 2 * device.threads, 200),
         )

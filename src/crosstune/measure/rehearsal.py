@@ -16,7 +16,7 @@ from crosstune.space.candidates import plan_for
 from crosstune.space.sketch import Program
 from crosstune.space.steps import Array
 
-_MOST_ROUNDS = 150
+MOST_ROUNDS = 150
 
 
 class Performer(NamedTuple):
@@ -68,7 +68,7 @@ def rehearse(
     rounds: list[list[Array]] = []
     runs[0][0].run()
     round_s = 0.0
-    while not rounds or (len(rounds) < _MOST_ROUNDS and time.monotonic() + round_s < deadline):
+    while not rounds or (len(rounds) < MOST_ROUNDS and time.monotonic() + round_s < deadline):
         rounds.append([np.add.reduceat(run.run_timed(), firsts) for run, firsts in runs])
         round_s = float(np.sum(rounds[-1]))
     medians: list[list[float]] = np.median(rounds, axis=0).tolist()

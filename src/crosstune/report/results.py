@@ -70,6 +70,6 @@ def print_profile(profile: Profile) -> None:
     print_table(table)
     print(
         f"Peaks on {_threads(profile.threads)} of {profile.cpu}: {profile.peak_gflops:.0f} "
-        f"GFLOP/s, memory {profile.peak_memory_gbytes_per_s:.0f} GB/s, last-level cache "
-        f"{profile.peak_cache_gbytes_per_s:.0f} GB/s"
+        f"GFLOP/s, memory {profile.peak_memory_gbytes_per_s:.0f} GB/s, "
+        f"L3 {profile.peak_l3_gbytes_per_s:.0f} GB/s, L2 {profile.peak_l2_gbytes_per_s:.0f} GB/s"
     )

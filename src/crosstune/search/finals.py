@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from crosstune.graph.network import Network
-from crosstune.measure.rehearsal import Performer
+from crosstune.measure.rehearsal import MOST_ROUNDS, Performer
 from crosstune.measure.runner import LocalRunner
 from crosstune.records.types import Candidate, Kernel
 from crosstune.search.task import Task
@@ -29,6 +29,11 @@ def _finalists(task: Task) -> list[Candidate]:
     mixed = [c for row in zip(by_cost, by_time, by_kind + by_cost, strict=False) for c in row]
     plausible = (c for c in mixed if task.valid[c].cost < 1.5 * task.best_cost)
     return list(dict.fromkeys([task.leader(), *plausible]))
+
+
+def useful_seconds(latency_s: float) -> float:
+    """How long a tournament can last on a model of this latency, with linking and loading."""
+    return len(_FIELD_SIZES) + sum(_FIELD_SIZES) * MOST_ROUNDS * latency_s
 
 
 def tournament(

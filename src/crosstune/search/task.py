@@ -15,6 +15,7 @@ from crosstune.space.candidates import Space, plan_for
 _RECENT_TRIALS = 24
 _LEAST_HEADROOM = 0.08
 _CLEARLY_FASTER = 0.9
+_MOST_FAILURES = 18
 # Its output is checked only as part of the whole model, so its decisions are not searched.
 _UNSEARCHED = "generic"
 
@@ -48,6 +49,9 @@ class Task:
         elif record.candidate in self.valid and record.cost < self.best_cost:
             self.best = record
         self._best_costs.append(self.best_cost)
+        # If nothing passes, the check may be at fault: made-up inputs can make a kernel
+        # ill-conditioned. An untried candidate is then left to the whole model's check.
+        self.exhausted |= not self.valid and len(self.failed) >= _MOST_FAILURES
 
     def is_new(self, candidate: Candidate) -> bool:
         return candidate not in self.valid and candidate not in self.failed

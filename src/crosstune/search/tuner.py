@@ -108,7 +108,7 @@ class Tuner:
         else:
             picks = proposals.descend(task, model, count, self._rng) if late else []
             picks = picks or proposals.evolve(task, model, count, self._rng)
-        task.exhausted = not picks
+        task.exhausted |= not picks
         return picks
 
     def _measure(self, picks: Sequence[tuple[Task, Candidate]], stop: Callable[[], bool]) -> None:

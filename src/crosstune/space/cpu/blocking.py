@@ -32,6 +32,7 @@ from crosstune.space.cpu.tile import (
     tile_registers,
     weight_stream,
 )
+from crosstune.space.cpu.tile import few_enough_tasks
 from crosstune.space.sketch import Choices, Decisions
 from crosstune.space.work import Work, operand_bytes, overflow
 
@@ -94,7 +95,7 @@ class Blocking:
         return (
             tile_is_plausible(self.rows, columns.vectors, self.height, columns.count, self.device)
             and self.panel_tasks <= columns.panels
-            and self.tasks <= 256 * self.device.threads
+            and few_enough_tasks(self.tasks, 256, self.device)
             and not (self.tiles_outside and (self.prefetch_panels or self.task_panels == 1))
             and not (self.threads_split_panels and 1 in (self.row_tasks, self.panel_tasks))
         )

@@ -32,6 +32,7 @@ from crosstune.space.cpu.tile import (
     tile_registers,
 )
 from crosstune.space.cpu.window import Slider, Source, pixel_choices
+from crosstune.space.cpu.tile import few_enough_tasks
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work, operand_bytes, overflow
 
@@ -81,7 +82,7 @@ class ExpandDepthwise(Sketch):
             tile_is_plausible(self.rows, columns.vectors, width, columns.count, self.device)
             and self.unroll <= self.depth
             and self.panel_tasks <= columns.panels
-            and self.tasks <= 64 * self.device.threads
+            and few_enough_tasks(self.tasks, 64, self.device)
             and not (self.threads_split_panels and 1 in (self.row_tasks, self.panel_tasks))
             and not (self.prefetch_panels and self.panel_tasks == 1)
         )

@@ -39,6 +39,11 @@ def task_counts(units: int, device: Device) -> tuple[int, ...]:
     return tuple(sorted(n for n in counts if n <= min(units, _MOST_TASKS)))
 
 
+def few_enough_tasks(tasks: int, per_thread: int, device: Device) -> bool:
+    """The pool counts a thread's tasks in 16 bits, and a model may be loaded with one thread."""
+    return tasks <= min(per_thread * device.threads, 0xFFFF)
+
+
 def largest_share(total: int, parts: int) -> float:
     """The largest of `parts` shares of `total`, as a multiple of the mean."""
     return ceil_div(total, parts) * parts / total

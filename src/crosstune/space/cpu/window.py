@@ -26,6 +26,7 @@ from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.geometry import window_axes
 from crosstune.space.cpu.packing import PanelPacking
 from crosstune.space.cpu.tile import Columns, ceil_div, largest_share, row_choices, task_counts
+from crosstune.space.cpu.tile import few_enough_tasks
 from crosstune.space.sketch import Choices, Decisions, Packing, Phase, Program, Sketch
 from crosstune.space.work import Work, operand_bytes, overflow
 
@@ -188,7 +189,7 @@ class SlidingWindow(Sketch):
 
     def plausible(self) -> bool:
         one_way = 1 in (self.row_tasks, self.vector_tasks)
-        return self.tasks <= 64 * self.device.threads and not (
+        return few_enough_tasks(self.tasks, 64, self.device) and not (
             self.threads_split_vectors and one_way
         )
 

@@ -39,6 +39,7 @@ from crosstune.space.cpu.tile import (
     tile_registers,
     weight_stream,
 )
+from crosstune.space.cpu.tile import few_enough_tasks
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work, operand_bytes, overflow
 
@@ -121,7 +122,7 @@ class WinogradConv(Sketch):
             and self.rows == ceil_div(self.patches, self.tiles)
             and self.blocks <= self.tiles
             and self.panel_tasks <= columns.panels
-            and self.blocks * self.panel_tasks <= 256 * self.device.threads
+            and few_enough_tasks(self.blocks * self.panel_tasks, 256, self.device)
             and self.panel_tasks > self.shared_input
             and (self.shared_input == 1 or self.panel_tasks <= self.device.threads)
         )
