@@ -20,12 +20,14 @@ from crosstune.space import steps
 from crosstune.space.cpu import transcendental
 from crosstune.space.cpu.elementwise import Epilogue, Operands
 from crosstune.space.cpu.packing import stage_panel
-from crosstune.space.cpu.tile import (
-    Columns,
-    Tile,
+from crosstune.space.cpu.shares import (
     ceil_div,
     largest_share,
     task_counts,
+)
+from crosstune.space.cpu.tile import (
+    Columns,
+    Tile,
     tile_choices,
     tile_is_plausible,
     tile_primitives,

@@ -17,22 +17,24 @@ from crosstune.records.types import Device, Kernel, Primitive
 from crosstune.space import steps
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.packing import PanelPacking
+from crosstune.space.cpu.shares import (
+    TaskGrid,
+    ceil_div,
+    divisors,
+    largest_share,
+    task_counts,
+)
 from crosstune.space.cpu.tile import (
     LINE_FLOATS,
     Columns,
     Stream,
     Tile,
-    ceil_div,
-    divisors,
-    largest_share,
-    task_counts,
     tile_choices,
     tile_is_plausible,
     tile_primitives,
     tile_registers,
     weight_stream,
 )
-from crosstune.space.cpu.tile import few_enough_tasks
 from crosstune.space.sketch import Choices, Decisions
 from crosstune.space.work import Work, operand_bytes, overflow
 
@@ -80,37 +82,37 @@ class Blocking:
         *_, self.height, columns = kernel.output.shape
         self.rows, self.unroll, self.block = d["rows"], d["unroll"], d["block"]
         self.columns = Columns(groups, columns // groups, d["vectors"], device.lanes)
-        self.row_tasks, self.panel_tasks = d["row_tasks"], d["panel_tasks"]
-        self.threads_split_panels = d["threads_split_panels"]
+        self.tasks = TaskGrid(d["row_tasks"], d["panel_tasks"], d["threads_split_panels"])
         self.tiles_outside = d["tiles_outside"]
         self.prefetch_panels, self.prefetch_output = d["prefetch_panels"], d["prefetch_output"]
         self.blocks = depth // self.block
         self.tiles_per_line = ceil_div(self.height, self.rows)
-        self.tasks = self.row_tasks * self.panel_tasks
-        self.task_panels = ceil_div(self.columns.panels, self.panel_tasks)
+        self.task_panels = ceil_div(self.columns.panels, self.tasks.panels)
         self.chunk = taps * self.block * self.columns.width  # One panel of one depth block.
 
     def plausible(self) -> bool:
         columns = self.columns
         return (
             tile_is_plausible(self.rows, columns.vectors, self.height, columns.count, self.device)
-            and self.panel_tasks <= columns.panels
-            and few_enough_tasks(self.tasks, 256, self.device)
+            and self.tasks.panels <= columns.panels
+            and self.tasks.plausible(256, self.device)
             and not (self.tiles_outside and (self.prefetch_panels or self.task_panels == 1))
-            and not (self.threads_split_panels and 1 in (self.row_tasks, self.panel_tasks))
         )
 
     def primitives(self, tiles: int) -> list[Primitive]:
         columns = self.columns
-        tasks = ("panels", "tiles") if self.threads_split_panels else ("tiles", "panels")
         inner = ("tile", "panel") if self.tiles_outside else ("panel", "tile")
-        task_tiles = ceil_div(tiles, self.row_tasks)
+        task_tiles = ceil_div(tiles, self.tasks.rows)
         return [
             Primitive("split", (tiles * self.rows, task_tiles, self.rows), ("row",)),
             Primitive("split", (columns.count, self.task_panels, columns.width), ("column",)),
             Primitive("split", (self.depth, self.block), ("depth",)),
-            Primitive("reorder", (self.threads_split_panels, self.tiles_outside), tasks + inner),
-            Primitive("parallel", (self.tasks, self.row_tasks, self.panel_tasks), tasks),
+            Primitive(
+                "reorder",
+                (self.tasks.threads_split_panels, self.tiles_outside),
+                self.tasks.order + inner,
+            ),
+            self.tasks.primitive(),
             Primitive("pack", (self.block, columns.width), ("weights",)),
             Primitive("prefetch", (self.prefetch_panels,), ("weights",)),
             Primitive("prefetch", (self.prefetch_output,), ("output",)),
@@ -121,7 +123,7 @@ class Blocking:
         """`row_bytes` is the input behind one output row; `runs` the inner loops per block."""
         columns, device, rows = self.columns, self.device, self.rows
         cells, k_steps = tiles * rows * columns.total_vectors, self.taps * self.depth
-        task_tiles = ceil_div(row_units, self.row_tasks) * tiles // row_units
+        task_tiles = ceil_div(row_units, self.tasks.rows) * tiles // row_units
         weights, inputs = 4.0 * self.packing().floats, tiles * rows * row_bytes
         tile_input, panel = rows * row_bytes / self.blocks, 4 * self.chunk
         partial = 4 * self.partial_floats(task_tiles)
@@ -139,48 +141,41 @@ class Blocking:
         resumed = cells * (self.blocks - 1)
         l3 = operand_bytes(self.kernel, False) + far_rereads * overflow(l2, device.l2_bytes)
         # Each task reads its operands anew, from L3 unless this thread has just used them.
-        kept: float = weights if not self.threads_split_panels else weights / self.panel_tasks
-        l3 += weights * (self.row_tasks - 1) * overflow(kept + l2, device.l2_bytes)
-        kept = inputs if self.threads_split_panels else inputs / self.row_tasks
-        l3 += inputs * (self.panel_tasks - 1) * overflow(kept + panel, device.l2_bytes)
-        rows_split = self.row_tasks > 1 and not self.threads_split_panels
+        kept: float = (
+            weights if not self.tasks.threads_split_panels else weights / self.tasks.panels
+        )
+        l3 += weights * (self.tasks.rows - 1) * overflow(kept + l2, device.l2_bytes)
+        kept = inputs if self.tasks.threads_split_panels else inputs / self.tasks.rows
+        l3 += inputs * (self.tasks.panels - 1) * overflow(kept + panel, device.l2_bytes)
         return Work(
             vector_ops=cells * (k_steps + steps.vector_ops(self.kernel.epilogue)),
             loads=tiles * k_steps * (rows * columns.panels + columns.total_vectors) + resumed,
             stores=cells + resumed,
-            tasks=self.tasks,
+            tasks=self.tasks.count,
             registers=tile_registers(rows, columns.vectors, device),
             chains=rows * columns.vectors,
             loops=tiles * columns.panels * self.blocks * runs,
             body_ops=rows * columns.vectors * self.unroll,
             vector_fill=columns.fill * self.height / (self.tiles_per_line * rows),
-            largest_task=largest_share(row_units, self.row_tasks)
-            * largest_share(columns.panels, self.panel_tasks),
+            largest_task=largest_share(row_units, self.tasks.rows)
+            * largest_share(columns.panels, self.tasks.panels),
             l1_footprint_bytes=l1,
             l2_footprint_bytes=l2,
             l2_traffic_bytes=weights * tiles * panel_misses
             + inputs * columns.panels * input_misses
             + resumed * 8 * columns.lanes,
             l3_traffic_bytes=l3,
-            weight_bytes=weights * (min(self.row_tasks, device.threads) if rows_split else 1),
+            weight_bytes=weights * self.tasks.weight_readers(device),
             prefetched=bool(self.prefetch_panels) and self.blocks * columns.panels > 2,
         )
 
     def packing(self) -> PanelPacking:
-        shares = self.panel_tasks if self.blocks > 1 else 1
+        shares = self.tasks.panels if self.blocks > 1 else 1
         return PanelPacking(self.columns, self.taps, self.depth, self.blocks, shares)
 
     def partial_floats(self, task_tiles: int) -> int:
         slots = task_tiles * self.task_panels if self.blocks > 1 else 1
         return slots * self.rows * self.columns.width
-
-    def split_task(self, b: Builder) -> tuple[Expr, Expr]:
-        """This task's share of the rows, and of the panels."""
-        if self.threads_split_panels:
-            panel_task, row_task = b.unravel(b.task, (self.panel_tasks, self.row_tasks))
-        else:
-            row_task, panel_task = b.unravel(b.task, (self.row_tasks, self.panel_tasks))
-        return row_task, panel_task
 
     def emit(
         self,
@@ -192,7 +187,7 @@ class Blocking:
     ) -> None:
         """Tiles are numbered through all of the output's rows. Partial sums open `b.local`."""
         columns, width = self.columns, self.columns.width
-        panels = first_panel, stop_panel = b.share(panel_task, self.panel_tasks, columns.panels)
+        panels = first_panel, stop_panel = b.share(panel_task, self.tasks.panels, columns.panels)
         loops = (tiles, panels) if self.tiles_outside else (panels, tiles)
         with b.loop(0, self.blocks) as block, b.loop(*loops[0]) as i, b.loop(*loops[1]) as j:
             tile, panel = (i, j) if self.tiles_outside else (j, i)

@@ -17,7 +17,9 @@ from typing import TYPE_CHECKING
 from crosstune.records.types import Device, Kernel, Primitive
 from crosstune.space.cpu.blocking import Blocking, Product, blocking_choices
 from crosstune.space.cpu.geometry import window_axes
-from crosstune.space.cpu.tile import ceil_div
+from crosstune.space.cpu.shares import (
+    ceil_div,
+)
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work
 
@@ -48,7 +50,7 @@ class DirectConv(Sketch):
         self.nest = nest = Blocking(kernel, device, decisions, groups, y.taps * x.taps, depth)
         self.lines = images * y.outputs
         self.tiles = self.lines * nest.tiles_per_line
-        self.task_lines = ceil_div(self.lines, nest.row_tasks)
+        self.task_lines = ceil_div(self.lines, nest.tasks.rows)
 
         # The strides of what the tiles read: the input itself, or its staged band.
         _, *self.strides = kernel.inputs[0].strides
@@ -81,7 +83,7 @@ class DirectConv(Sketch):
         overlap = self.y.stride + (self.y.taps - 1) / self.task_lines
         row_bytes = 4 * nest.depth * self.x.stride * overlap
         work = nest.work(self.tiles, self.lines, row_bytes, nest.taps * nest.block // self.run)
-        staged = nest.tasks * self.staged_floats
+        staged = nest.tasks.count * self.staged_floats
         return dataclasses.replace(
             work,
             vector_ops=work.vector_ops + 4 * staged / nest.columns.lanes,
@@ -91,15 +93,15 @@ class DirectConv(Sketch):
     def program(self) -> Program:
         nest = self.nest
         scratch = self._partial_floats() + self.staged_floats
-        return Program((Phase(nest.tasks, self._emit),), {1: nest.packing()}, scratch)
+        return Program((Phase(nest.tasks.count, self._emit),), {1: nest.packing()}, scratch)
 
     def _partial_floats(self) -> int:
         return self.nest.partial_floats(self.task_lines * self.nest.tiles_per_line)
 
     def _emit(self, b: Builder) -> None:
         nest, y, x, width = self.nest, self.y, self.x, self.nest.columns.width
-        row_task, panel_task = nest.split_task(b)
-        first, stop = b.share(row_task, nest.row_tasks, self.lines)
+        row_task, panel_task = nest.tasks.locate(b)
+        first, stop = b.share(row_task, nest.tasks.rows, self.lines)
         row_stride, pixel_stride, channel_stride = self.strides
         source, image_stride = b.inputs[0], self.kernel.inputs[0].strides[0]
         if x.padded:
@@ -118,7 +120,7 @@ class DirectConv(Sketch):
                 p.tile.multiply(a, strides, weights, width, self.run, nest.unroll, stream)
 
         tiles = first * nest.tiles_per_line, stop * nest.tiles_per_line
-        fewest = self.lines // nest.row_tasks * nest.tiles_per_line
+        fewest = self.lines // nest.tasks.rows * nest.tiles_per_line
         nest.emit(b, panel_task, tiles, fewest, multiply)
 
     def _stage(self, b: Builder, first_line: Expr, stop_line: Expr) -> Pointer:

@@ -18,21 +18,23 @@ from crosstune.records.types import Device, Kernel, Primitive
 from crosstune.space import steps
 from crosstune.space.cpu.elementwise import Operands
 from crosstune.space.cpu.packing import PanelPacking
+from crosstune.space.cpu.shares import (
+    TaskGrid,
+    ceil_div,
+    largest_share,
+    task_counts,
+)
 from crosstune.space.cpu.tile import (
     LINE_FLOATS,
     Columns,
     Stream,
     Tile,
-    ceil_div,
-    largest_share,
-    task_counts,
     tile_choices,
     tile_is_plausible,
     tile_primitives,
     tile_registers,
 )
 from crosstune.space.cpu.window import Slider, Source, pixel_choices
-from crosstune.space.cpu.tile import few_enough_tasks
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work, operand_bytes, overflow
 
@@ -66,11 +68,9 @@ class ExpandDepthwise(Sketch):
         self.depth, channels = kernel.inputs[2].shape
         self.rows, self.unroll = d["rows"], d["unroll"]
         self.columns = Columns(1, channels, d["vectors"], device.lanes)
-        self.row_tasks, self.panel_tasks = d["row_tasks"], d["panel_tasks"]
-        self.threads_split_panels = d["threads_split_panels"]
+        self.tasks = TaskGrid(d["row_tasks"], d["panel_tasks"], d["threads_split_panels"])
         self.prefetch_panels = d["prefetch_panels"]
-        self.tasks = self.row_tasks * self.panel_tasks
-        self.task_panels = ceil_div(self.columns.panels, self.panel_tasks)
+        self.task_panels = ceil_div(self.columns.panels, self.tasks.panels)
         self.tiles = ceil_div(self.slider.x.inputs, self.rows)
         self.ring_rows = self.slider.y.reach(1)
         self.ring_pixel = self.task_panels * self.columns.width
@@ -81,20 +81,18 @@ class ExpandDepthwise(Sketch):
         return (
             tile_is_plausible(self.rows, columns.vectors, width, columns.count, self.device)
             and self.unroll <= self.depth
-            and self.panel_tasks <= columns.panels
-            and few_enough_tasks(self.tasks, 64, self.device)
-            and not (self.threads_split_panels and 1 in (self.row_tasks, self.panel_tasks))
-            and not (self.prefetch_panels and self.panel_tasks == 1)
+            and self.tasks.panels <= columns.panels
+            and self.tasks.plausible(64, self.device)
+            and not (self.prefetch_panels and self.tasks.panels == 1)
         )
 
     def primitives(self) -> list[Primitive]:
         columns, lines = self.columns, self.slider.lines
-        order = ("panels", "tiles") if self.threads_split_panels else ("tiles", "panels")
         return [
-            Primitive("split", (lines, ceil_div(lines, self.row_tasks)), ("y",)),
+            Primitive("split", (lines, ceil_div(lines, self.tasks.rows)), ("y",)),
             Primitive("split", (columns.count, self.task_panels, columns.width), ("column",)),
-            Primitive("reorder", (self.threads_split_panels,), order),
-            Primitive("parallel", (self.tasks, self.row_tasks, self.panel_tasks), order),
+            Primitive("reorder", (self.tasks.threads_split_panels,), self.tasks.order),
+            self.tasks.primitive(),
             Primitive("compute_at", (self.ring_rows, self.ring_pixel), ("input",)),
             Primitive("prefetch", (self.prefetch_panels,), ("weights",)),
             *tile_primitives(self.rows, columns.vectors, self.unroll, self.depth, columns.lanes),
@@ -103,36 +101,35 @@ class ExpandDepthwise(Sketch):
 
     def work(self) -> Work:
         slider, columns, device, y = self.slider, self.columns, self.device, self.slider.y
-        repeated_rows = (self.row_tasks - 1) * max(0, self.ring_rows - y.stride)
+        repeated_rows = (self.tasks.rows - 1) * max(0, self.ring_rows - y.stride)
         tiles = (self.kernel.output.shape[0] * y.inputs + repeated_rows) * self.tiles
         cells = tiles * self.rows * columns.total_vectors
         weights, ring = 4 * self._packing().floats, 4 * self.ring_rows * self.ring_row
-        l1 = ring + weights / self.panel_tasks + 4 * self.depth * slider.x.inputs
+        l1 = ring + weights / self.tasks.panels + 4 * self.depth * slider.x.inputs
         inputs = 4 * math.prod(self.kernel.inputs[0].shape)
         spilled = weights * tiles / self.tiles + 4 * cells * columns.lanes * (1 + y.taps)
-        rereads = inputs * (self.panel_tasks - 1)
-        rows_split = self.row_tasks > 1 and not self.threads_split_panels
+        rereads = inputs * (self.tasks.panels - 1)
         return Work(
             vector_ops=cells * (self.depth + steps.vector_ops(self.kernel.prologue))
             + slider.vector_ops,
             loads=tiles * self.depth * (self.rows * columns.panels + columns.total_vectors)
             + slider.loads,
             stores=cells + slider.cells,
-            tasks=self.tasks,
+            tasks=self.tasks.count,
             registers=tile_registers(self.rows, columns.vectors, device),
             chains=min(self.rows * columns.vectors, 2 * slider.pixels),
             loops=tiles * columns.panels + slider.tiles,
             body_ops=self.rows * columns.vectors * self.unroll,
             vector_fill=columns.fill * slider.x.inputs / (self.tiles * self.rows),
-            largest_task=largest_share(slider.lines, self.row_tasks)
-            * largest_share(columns.panels, self.panel_tasks),
+            largest_task=largest_share(slider.lines, self.tasks.rows)
+            * largest_share(columns.panels, self.tasks.panels),
             l1_footprint_bytes=l1,
-            l2_footprint_bytes=l1 + inputs / self.row_tasks,
+            l2_footprint_bytes=l1 + inputs / self.tasks.rows,
             l2_traffic_bytes=rereads + spilled * overflow(l1, device.l1_bytes),
             l3_traffic_bytes=operand_bytes(self.kernel, False)
-            + rereads * overflow(l1 + inputs / self.row_tasks, device.l2_bytes),
-            weight_bytes=weights * (min(self.row_tasks, device.threads) if rows_split else 1),
-            prefetched=bool(self.prefetch_panels) and self.panel_tasks > 2 * device.threads,
+            + rereads * overflow(l1 + inputs / self.tasks.rows, device.l2_bytes),
+            weight_bytes=weights * self.tasks.weight_readers(device),
+            prefetched=bool(self.prefetch_panels) and self.tasks.panels > 2 * device.threads,
         )
 
     def _packing(self) -> PanelPacking:
@@ -141,22 +138,19 @@ class ExpandDepthwise(Sketch):
     def program(self) -> Program:
         packings = {**self.slider.packings(), 2: self._packing()}
         scratch = self.ring_rows * self.ring_row + self.rows * self.columns.width
-        return Program((Phase(self.tasks, self._emit),), packings, scratch)
+        return Program((Phase(self.tasks.count, self._emit),), packings, scratch)
 
     def _emit(self, b: Builder) -> None:
         slider, columns, y = self.slider, self.columns, self.slider.y
-        if self.threads_split_panels:
-            panel_task, row_task = b.unravel(b.task, (self.panel_tasks, self.row_tasks))
-        else:
-            row_task, panel_task = b.unravel(b.task, (self.row_tasks, self.panel_tasks))
-        panels = b.share(panel_task, self.panel_tasks, columns.panels)
+        row_task, panel_task = self.tasks.locate(b)
+        panels = b.share(panel_task, self.tasks.panels, columns.panels)
         stop_vector = b.min(panels[1] * columns.vectors, columns.total_vectors)
         ring = b.local + (0 - panels[0]) * columns.width
         source = Source(
             lambda row: ring + b.divmod(row, self.ring_rows)[1] * self.ring_row, self.ring_pixel, 1
         )
         next_row, rows_done = b.register(0), b.register(0)
-        with b.loop(*b.share(row_task, self.row_tasks, slider.lines)) as number:
+        with b.loop(*b.share(row_task, self.tasks.rows, slider.lines)) as number:
             image, line = b.unravel(number, self.kernel.output.shape[:2])
             first = b.max(y.source(line), b.select(line > 0, next_row.value, b.index(0)))
             stop = b.min(y.source(line) + self.ring_rows, y.inputs)
@@ -175,7 +169,7 @@ class ExpandDepthwise(Sketch):
             x = b.min(tile * self.rows, self.slider.x.inputs - self.rows)
             weights, stream = b.inputs[2] + panel * chunk, None
             if self.prefetch_panels:  # The next task's panels, a slice with each tile.
-                task_rows = max(1, kernel.output.shape[0] * self.slider.y.inputs // self.row_tasks)
+                task_rows = max(1, kernel.output.shape[0] * self.slider.y.inputs // self.tasks.rows)
                 later = weights + (panels[1] - panels[0]) * chunk
                 stream = Stream(later, width / (task_rows * self.tiles))
                 stream = stream.after(nth * self.tiles + tile, self.depth)

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from crosstune.records.types import Device, Kernel, Primitive
 from crosstune.space.cpu.blocking import Blocking, Product, blocking_choices
-from crosstune.space.cpu.tile import ceil_div
+from crosstune.space.cpu.shares import (
+    ceil_div,
+)
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work
 
@@ -38,7 +40,7 @@ class Matmul(Sketch):
 
     def plausible(self) -> bool:
         nest = self.nest
-        return nest.plausible() and nest.row_tasks <= self.tiles and nest.unroll <= nest.block
+        return nest.plausible() and nest.tasks.rows <= self.tiles and nest.unroll <= nest.block
 
     def primitives(self) -> list[Primitive]:
         return self.nest.primitives(self.tiles)
@@ -48,8 +50,8 @@ class Matmul(Sketch):
 
     def program(self) -> Program:
         nest = self.nest
-        scratch = nest.partial_floats(ceil_div(self.tiles, nest.row_tasks))
-        return Program((Phase(nest.tasks, self._emit),), {1: nest.packing()}, scratch)
+        scratch = nest.partial_floats(ceil_div(self.tiles, nest.tasks.rows))
+        return Program((Phase(nest.tasks.count, self._emit),), {1: nest.packing()}, scratch)
 
     def _emit(self, b: Builder) -> None:
         nest, strides = self.nest, self.kernel.inputs[0].strides
@@ -59,6 +61,6 @@ class Matmul(Sketch):
             width = nest.columns.width
             p.tile.multiply(a, strides[-2:], p.weights, width, nest.block, nest.unroll, p.stream)
 
-        row_task, panel_task = nest.split_task(b)
-        tiles = b.share(row_task, nest.row_tasks, self.tiles)
-        nest.emit(b, panel_task, tiles, self.tiles // nest.row_tasks, multiply)
+        row_task, panel_task = nest.tasks.locate(b)
+        tiles = b.share(row_task, nest.tasks.rows, self.tiles)
+        nest.emit(b, panel_task, tiles, self.tiles // nest.tasks.rows, multiply)

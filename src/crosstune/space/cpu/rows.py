@@ -20,7 +20,12 @@ import numpy as np
 from crosstune.records.types import Device, Kernel, Primitive, Step
 from crosstune.space import steps
 from crosstune.space.cpu.elementwise import emit_step
-from crosstune.space.cpu.tile import Columns, ceil_div, largest_share, task_counts
+from crosstune.space.cpu.shares import (
+    ceil_div,
+    largest_share,
+    task_counts,
+)
+from crosstune.space.cpu.tile import Columns
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work, operand_bytes
 
@@ -166,11 +171,9 @@ class _Row:
         if number not in known:
             b, step = self.b, self.steps[number]
             if step.op == "input":
-                pointer, strides = (
-                    self.pointers[int(step.value)],
-                    self.operands[int(step.value)].strides,
-                )
-                known[number] = b.load(pointer.at(offset, strides), count, strides[-1])
+                strides = self.operands[int(step.value)].strides
+                pointer = self.pointers[int(step.value)].at(offset, strides)
+                known[number] = b.load(pointer, count, strides[-1])
             else:
                 args = [self._value(arg, known, offset, count) for arg in step.args]
                 known[number] = emit_step(b, self.steps, number, args)

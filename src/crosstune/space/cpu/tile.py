@@ -1,4 +1,4 @@
-"""The register tile that every matrix product is made of, and how loops are cut up around it."""
+"""The register tile that every matrix product is made of, and its panels of columns."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from crosstune.records.types import Device, Primitive
+from crosstune.space.cpu.shares import ceil_div
 from crosstune.space.sketch import Choices
 
 if TYPE_CHECKING:
@@ -19,34 +20,6 @@ if TYPE_CHECKING:
 LINE_FLOATS = 16
 _MOST_ROWS = 16
 _MOST_VECTORS = 8
-_MOST_TASKS = 1024
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-@cache
-def divisors(n: int) -> tuple[int, ...]:
-    small = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
-    return tuple(sorted({*small, *(n // d for d in small)}))
-
-
-def task_counts(units: int, device: Device) -> tuple[int, ...]:
-    """Ways to share out `units`: evenly, or in multiples of the thread count."""
-    multiples = (device.threads * m for m in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256))
-    counts = {*divisors(units), *multiples}
-    return tuple(sorted(n for n in counts if n <= min(units, _MOST_TASKS)))
-
-
-def few_enough_tasks(tasks: int, per_thread: int, device: Device) -> bool:
-    """The pool counts a thread's tasks in 16 bits, and a model may be loaded with one thread."""
-    return tasks <= min(per_thread * device.threads, 0xFFFF)
-
-
-def largest_share(total: int, parts: int) -> float:
-    """The largest of `parts` shares of `total`, as a multiple of the mean."""
-    return ceil_div(total, parts) * parts / total
 
 
 def row_choices(extent: int, most: int = _MOST_ROWS) -> tuple[int, ...]:

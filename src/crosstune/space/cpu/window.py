@@ -25,8 +25,13 @@ from crosstune.space import steps
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.geometry import window_axes
 from crosstune.space.cpu.packing import PanelPacking
-from crosstune.space.cpu.tile import Columns, ceil_div, largest_share, row_choices, task_counts
-from crosstune.space.cpu.tile import few_enough_tasks
+from crosstune.space.cpu.shares import (
+    TaskGrid,
+    ceil_div,
+    largest_share,
+    task_counts,
+)
+from crosstune.space.cpu.tile import Columns, row_choices
 from crosstune.space.sketch import Choices, Decisions, Packing, Phase, Program, Sketch
 from crosstune.space.work import Work, operand_bytes, overflow
 
@@ -183,64 +188,55 @@ class SlidingWindow(Sketch):
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
         self.kernel, self.device = kernel, device
         self.slider = Slider(kernel, device, d["pixels"])
-        self.row_tasks, self.vector_tasks = d["row_tasks"], d["vector_tasks"]
-        self.threads_split_vectors = d["threads_split_vectors"]
-        self.tasks = self.row_tasks * self.vector_tasks
+        self.tasks = TaskGrid(d["row_tasks"], d["vector_tasks"], d["threads_split_vectors"])
 
     def plausible(self) -> bool:
-        one_way = 1 in (self.row_tasks, self.vector_tasks)
-        return few_enough_tasks(self.tasks, 64, self.device) and not (
-            self.threads_split_vectors and one_way
-        )
+        return self.tasks.plausible(64, self.device)
 
     def primitives(self) -> list[Primitive]:
         slider, vectors = self.slider, self.slider.vectors.panels
-        order = ("panels", "tiles") if self.threads_split_vectors else ("tiles", "panels")
         return [
-            Primitive("split", (slider.lines, ceil_div(slider.lines, self.row_tasks)), ("y",)),
-            Primitive("split", (vectors, ceil_div(vectors, self.vector_tasks)), ("channel",)),
-            Primitive("reorder", (self.threads_split_vectors,), order),
-            Primitive("parallel", (self.tasks, self.row_tasks, self.vector_tasks), order),
+            Primitive("split", (slider.lines, ceil_div(slider.lines, self.tasks.rows)), ("y",)),
+            Primitive("split", (vectors, ceil_div(vectors, self.tasks.panels)), ("channel",)),
+            Primitive("reorder", (self.tasks.threads_split_panels,), self.tasks.order),
+            self.tasks.primitive(),
             *slider.primitives(),
         ]
 
     def work(self) -> Work:
         slider, vectors = self.slider, self.slider.vectors
-        row_bytes = 4 * slider.x.inputs * vectors.count / self.vector_tasks
-        l1 = (slider.y.taps + 1) * row_bytes + 4 * slider.taps * vectors.count / self.vector_tasks
+        row_bytes = 4 * slider.x.inputs * vectors.count / self.tasks.panels
+        l1 = (slider.y.taps + 1) * row_bytes + 4 * slider.taps * vectors.count / self.tasks.panels
         moved = operand_bytes(self.kernel, False)
         # Short runs of channels defeat the hardware's prefetcher.
-        scattered = 1 + (self.vector_tasks > 1) * self.vector_tasks / vectors.panels
+        scattered = 1 + (self.tasks.panels > 1) * self.tasks.panels / vectors.panels
         return Work(
             vector_ops=slider.vector_ops,
             loads=slider.loads,
             stores=slider.cells,
-            tasks=self.tasks,
+            tasks=self.tasks.count,
             registers=slider.pixels + slider.x.taps + 1,
             chains=slider.pixels,
             loops=slider.tiles,
             body_ops=slider.pixels * slider.x.taps,
             vector_fill=vectors.fill,
-            largest_task=largest_share(slider.lines, self.row_tasks)
-            * largest_share(vectors.panels, self.vector_tasks),
+            largest_task=largest_share(slider.lines, self.tasks.rows)
+            * largest_share(vectors.panels, self.tasks.panels),
             l1_footprint_bytes=l1,
-            l2_footprint_bytes=moved / self.tasks,
+            l2_footprint_bytes=moved / self.tasks.count,
             l2_traffic_bytes=moved * (1 + slider.y.taps / 2 * overflow(l1, self.device.l1_bytes)),
             l3_traffic_bytes=moved * scattered,
             weight_bytes=operand_bytes(self.kernel, True),
         )
 
     def program(self) -> Program:
-        return Program((Phase(self.tasks, self._emit),), self.slider.packings())
+        return Program((Phase(self.tasks.count, self._emit),), self.slider.packings())
 
     def _emit(self, b: Builder) -> None:
         slider, strides = self.slider, self.kernel.inputs[0].strides
-        if self.threads_split_vectors:
-            vector_task, row_task = b.unravel(b.task, (self.vector_tasks, self.row_tasks))
-        else:
-            row_task, vector_task = b.unravel(b.task, (self.row_tasks, self.vector_tasks))
-        vectors = b.share(vector_task, self.vector_tasks, slider.vectors.panels)
-        with b.loop(*b.share(row_task, self.row_tasks, slider.lines)) as number:
+        row_task, vector_task = self.tasks.locate(b)
+        vectors = b.share(vector_task, self.tasks.panels, slider.vectors.panels)
+        with b.loop(*b.share(row_task, self.tasks.rows, slider.lines)) as number:
             image, line = b.unravel(number, self.kernel.output.shape[:2])
             source = Source(lambda y: b.inputs[0].at((image, y), strides[:2]), *strides[2:])
             slider.emit_row(b, source, image, line, vectors)

@@ -13,7 +13,6 @@ saves less arithmetic but swells the weights less, which suits small maps with m
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -22,24 +21,24 @@ import numpy as np
 from crosstune.records.types import Device, Kernel, Primitive
 from crosstune.space import steps
 from crosstune.space.cpu import cook_toom
-from crosstune.space.cpu.elementwise import Epilogue
-from crosstune.space.cpu.geometry import Axis, window_axes
 from crosstune.space.cpu.packing import PanelPacking
+from crosstune.space.cpu.patches import PatchGrid
+from crosstune.space.cpu.shares import (
+    ceil_div,
+    few_enough_tasks,
+    largest_share,
+    task_counts,
+)
 from crosstune.space.cpu.tile import (
     LINE_FLOATS,
     Columns,
-    Panel,
     Tile,
-    ceil_div,
-    largest_share,
-    task_counts,
     tile_choices,
     tile_is_plausible,
     tile_primitives,
     tile_registers,
     weight_stream,
 )
-from crosstune.space.cpu.tile import few_enough_tasks
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work, operand_bytes, overflow
 
@@ -90,15 +89,14 @@ class WinogradConv(Sketch):
 
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
         self.kernel, self.device = kernel, device
-        self.y, self.x = y, x = window_axes(kernel)
-        images, _, _, self.channels = kernel.inputs[0].shape
         _, _, self.depth, filters = kernel.inputs[1].shape
         groups = kernel.attr("groups")
-        self.patch = height, width = d["patch_height"], d["patch_width"]
-        self.size = y.reach(height), x.reach(width)
-        self.positions = self.size[0] * self.size[1]
-        self.grid = images, ceil_div(y.outputs, height), ceil_div(x.outputs, width)
-        self.patches = images * self.grid[1] * self.grid[2]
+        self.grid = PatchGrid(kernel, (d["patch_height"], d["patch_width"]))
+        self.patch, self.patches, self.positions = (
+            self.grid.patch,
+            self.grid.count,
+            self.grid.positions,
+        )
         self.rows, self.unroll = d["rows"], d["unroll"]
         self.columns = Columns(groups, filters // groups, d["vectors"], device.lanes)
         self.blocks, self.panel_tasks = d["blocks"], d["panel_tasks"]
@@ -107,7 +105,7 @@ class WinogradConv(Sketch):
         self.block_patches = ceil_div(self.tiles, self.blocks) * self.rows
 
         # Odd counts of cache lines, or all positions of a patch would fall in one cache set.
-        self.v_patch = ceil_div(self.channels, device.lanes) * device.lanes
+        self.v_patch = ceil_div(groups * self.depth, device.lanes) * device.lanes
         held = self.tiles * self.rows if self.shared_input else self.block_patches
         self.v_position = (ceil_div(held * self.v_patch, LINE_FLOATS) | 1) * LINE_FLOATS
         m_lines = ceil_div(self.positions * self.columns.width, LINE_FLOATS)
@@ -219,88 +217,8 @@ class WinogradConv(Sketch):
                     acc.multiply(a, (self.v_patch, 1), u, width, self.depth, self.unroll, stream)
                     acc.save(m.at((tile, position), (rows * self.m_patch, width)), self.m_patch)
             with b.loop(first, stop) as patch:
-                self._transform_outputs(b, m + patch * self.m_patch, patch, panel)
-
-    def _corner(self, b: Builder, patch: Expr) -> tuple[Expr, Expr, Expr]:
-        image, row, column = b.unravel(patch, self.grid)
-        return image, b.let(row * self.patch[0]), b.let(column * self.patch[1])
-
-    def _transform(
-        self, b: Builder, which: str, grid: Sequence[Sequence[Expr]]
-    ) -> list[list[Expr]]:
-        """Transforms a patch that is given column by column, and returns it row by row."""
-        vertical = getattr(cook_toom.transforms(self.patch[0], self.y.taps), which)
-        horizontal = getattr(cook_toom.transforms(self.patch[1], self.x.taps), which)
-        columns = [cook_toom.apply(b, vertical, column) for column in grid]
-        return [cook_toom.apply(b, horizontal, row) for row in zip(*columns, strict=True)]
+                self.grid.write_outputs(b, m + patch * self.m_patch, patch, columns, panel)
 
     def _transform_inputs(self, b: Builder, v: Pointer, first: Expr, stop: Expr) -> None:
-        strides, zero = self.kernel.inputs[0].strides, b.constant(0.0)
-        channels = Columns(1, self.channels, 1, b.lanes)
         with b.loop(first, stop) as patch:
-            image, top, left = self._corner(b, patch)
-            rows = _clamped_positions(b, self.y, top, self.patch[0])
-            columns = _clamped_positions(b, self.x, left, self.patch[1])
-            with b.loop(0, channels.panels) as vector:
-                for _, channel, (count,) in channels.variants(b, vector):
-                    grid = []
-                    for x, x_inside in columns:
-                        source = b.inputs[0].at((image, 0, x, channel), strides)
-                        grid.append(
-                            [
-                                b.select(
-                                    b.all(y_inside, x_inside),
-                                    b.load(source + y * strides[1], count, strides[3]),
-                                    zero,
-                                )
-                                for y, y_inside in rows
-                            ]
-                        )
-                    to = v + patch * self.v_patch + channel
-                    for i, row in enumerate(self._transform(b, "input", grid)):
-                        for j, value in enumerate(row):
-                            b.store(to + (i * self.size[1] + j) * self.v_position, value)
-
-    def _transform_outputs(self, b: Builder, m: Pointer, patch: Expr, panel: Expr) -> None:
-        columns, (height, width) = self.columns, self.size
-        image, top, left = self._corner(b, patch)
-        group, within = b.unravel(panel, (columns.groups, columns.panels // columns.groups))
-        vectors = Columns(1, columns.count, 1, b.lanes)
-        first = b.let(within * columns.vectors)
-
-        def finish(source: Pointer, vector: Panel) -> None:
-            grid = [
-                [b.load(source + (i * width + j) * columns.width) for i in range(height)]
-                for j in range(width)
-            ]
-            channel = group * columns.count + vector.start
-            epilogue = Epilogue(b, self.kernel, (image, top, left, channel))
-            for i, row in enumerate(self._transform(b, "output", grid)):
-                for j, value in enumerate(row):
-                    inside = _output_exists(self.y, top, i, self.patch[0])
-                    with b.when(b.all(inside, _output_exists(self.x, left, j, self.patch[1]))):
-                        epilogue.store(value, (i, j, 0), vector.widths[0])
-
-        with b.loop(first, b.min(first + columns.vectors, vectors.panels)) as number:
-            for vector in vectors.variants(b, number):
-                finish(m + (number - first) * b.lanes, vector)
-
-
-def _clamped_positions(b: Builder, axis: Axis, corner: Expr, patch: int) -> list[tuple[Expr, Expr]]:
-    """A patch's input positions, moved inside the input, and whether each was inside."""
-    last_corner = (axis.outputs - 1) // patch * patch
-    positions = []
-    for i in range(axis.reach(patch)):
-        position, inside = corner + (i - axis.pad), []
-        if i < axis.pad:
-            inside.append(position >= 0)
-            position = b.max(position, 0)
-        if last_corner + i - axis.pad >= axis.inputs:
-            inside.append(position < axis.inputs)
-            position = b.min(position, axis.inputs - 1)
-        positions.append((position, b.all(*inside)))
-    return positions
-
-
-def _output_exists(axis: Axis, corner: Expr, offset: int, patch: int) -> Expr:
-    return offset <= (axis.outputs - 1) % patch or corner + offset < axis.outputs
+            self.grid.read_inputs(b, v + patch * self.v_patch, self.v_position, patch)
