@@ -73,8 +73,7 @@ def test_queries_keep_kernels_and_devices_apart(path):
         assert store.records(kernel(), DEVICE) == [records[0], records[2]]
         assert store.records(kernel(), other) == [records[3]]
         assert store.records(kernel(99), DEVICE) == []
-        assert store.device_records(DEVICE, 2) == records[1:3]
-        assert store.device_records(DEVICE, 0) == []
+        assert [r for r in store.all_records() if r.device == DEVICE] == records[:3]
     assert execute(path, "SELECT count(*) FROM kernels") == [(2,)]
     assert execute(path, "SELECT count(*) FROM devices") == [(2,)]
 
@@ -83,9 +82,9 @@ def test_a_duplicate_adds_nothing_and_a_new_timing_adds_a_row(path):
     first = record(1)
     reordered = replace(first, versions=dict(reversed(first.versions.items())))
     with Store(path) as store:
-        assert store.add([first, first]) == 1
-        assert store.add([reordered, *store.records(kernel(), DEVICE)]) == 0
-        assert store.add([record(1, time_s=0.5)]) == 1
+        assert store.add([first, first]) == [first]
+        assert store.add([reordered, *store.records(kernel(), DEVICE)]) == []
+        assert store.add([record(1, time_s=0.5)])
         assert store.count() == 2
 
 
@@ -118,7 +117,7 @@ def test_a_killed_writer_loses_nothing_that_it_had_added(path):
     script = """
 store = Store(sys.argv[1])
 for tile in itertools.count():
-    print(store.add([record(tile)]))
+    print(len(store.add([record(tile)])))
 """
     with writer(script, path) as process:
         added = sum(int(process.stdout.readline()) for _ in range(50))
@@ -126,7 +125,7 @@ for tile in itertools.count():
         added += process.stdout.read().count("1")
     with Store(path) as store:
         assert store.records(kernel(), DEVICE)[:added] == [record(tile) for tile in range(added)]
-        assert store.add([record(-1)]) == 1
+        assert store.add([record(-1)]) == [record(-1)]
 
 
 def test_a_full_disk_is_explained_and_earlier_batches_survive_whole(path):
@@ -136,7 +135,7 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 store, added = Store(sys.argv[1]), 0
 try:
     while True:
-        added += store.add(map(record, range(added, added + 10)))
+        added += len(store.add(map(record, range(added, added + 10))))
 except StoreError as error:
     print(added, error)
 """

@@ -1,4 +1,4 @@
-"""OUT: checked before any work is done, and replaced in one step at the end."""
+"""An output file: checked before any work is done, and replaced in one step at the end."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ class Destination:
         self._real = Path(os.path.realpath(path))  # A link is written through, not replaced.
         with self._explained():
             if os.fspath(path).endswith("/") or (self._real.exists() and not self._real.is_file()):
-                raise UsageError(f"{path}: it is not a regular file. Give -o a file name.")
+                raise UsageError(f"{path}: it is not a regular file. Name a file to write.")
             if self._real.exists() and not os.access(self._real, os.W_OK):
                 raise PermissionError(0, "it is read-only")
         with self.draft():
             pass
 
-    def refuse_if_same(self, model: Path) -> None:
-        if self._real.exists() and self._real.samefile(model):
-            raise UsageError(f"{self.path}: it is the model itself. Give -o another file name.")
+    def refuse_if_same(self, source: Path, what: str) -> None:
+        if self._real.exists() and self._real.samefile(source):
+            raise UsageError(f"{self.path}: it is {what} itself. Name another file.")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -36,7 +36,7 @@ class Destination:
             yield
         except OSError as error:
             raise UsageError(
-                f"{self.path}: it cannot be written ({error.strerror}). Give -o a path in a "
+                f"{self.path}: it cannot be written ({error.strerror}). Name a file in a "
                 "folder that exists, is writable and has free space."
             ) from None
 

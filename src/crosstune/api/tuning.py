@@ -98,7 +98,7 @@ def run_tuning(
     source = open_model(
         model, {name: tuple(map(int, x)) for name, x in (settings.shapes or {}).items()}
     )
-    destination.refuse_if_same(source.path)
+    destination.refuse_if_same(source.path, "the model")
     with Store() as store:
         from crosstune.api.job import Job
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from crosstune import __version__
+from crosstune.cli import data
+from crosstune.cli.options import AsJson, print_json
 from crosstune.cli.values import parse_budget, parse_shapes
 from crosstune.errors import CrosstuneError
 from crosstune.report import results
@@ -25,13 +25,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(data.app, name="data")
 
 Artifact = Annotated[Path, typer.Argument(metavar="OUT", help="A file that `tune` wrote.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
-
-
-def _print_json(result: Any) -> None:
-    print(json.dumps(dataclasses.asdict(result), default=str))
 
 
 def _print_version(asked: bool) -> None:
@@ -81,7 +77,7 @@ def tune(
         result = run_tuning(model, out, settings, observer, _STARTED)
     print(results.tuning_summary(result), file=sys.stderr if as_json else sys.stdout)
     if as_json:
-        _print_json(result)
+        print_json(result)
 
 
 @app.command()
@@ -97,7 +93,7 @@ def bench(
 
     result = benchmark.bench(out, against)
     if as_json:
-        _print_json(result)
+        print_json(result)
     else:
         print(results.latency_line(result))
 
@@ -107,7 +103,7 @@ def profile(out: Artifact, as_json: AsJson = False) -> None:
     """Show each kernel's time inside a real run, and how near it is to this machine's peak."""
     from crosstune.api import profiling
 
-    (_print_json if as_json else results.print_profile)(profiling.profile(out))
+    (print_json if as_json else results.print_profile)(profiling.profile(out))
 
 
 @app.command()

@@ -24,6 +24,7 @@ _SCHEMA = (
         kernel INTEGER NOT NULL REFERENCES kernels,
         device INTEGER NOT NULL REFERENCES devices,
         digest INTEGER NOT NULL,
+        valid INTEGER NOT NULL,
         trial BLOB NOT NULL,
         UNIQUE (kernel, device, digest)
     )""",

@@ -4,13 +4,24 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from crosstune.records import codec, database
 from crosstune.records.home import home
-from crosstune.records.types import Device, Kernel, Record, Winner
+from crosstune.records.types import Device, Kernel, Record, Status, Winner
+
+_PAGE_ROWS = 2000
+
+
+@dataclass(frozen=True)
+class DeviceSummary:
+    device: Device
+    kernels: int
+    records: int  # The valid ones.
+    failed: int
 
 
 class Store:
@@ -32,8 +43,8 @@ class Store:
     def close(self) -> None:
         self._connection.close()
 
-    def add(self, records: Iterable[Record]) -> int:
-        """Commit all of these or none, and return how many were new.
+    def add(self, records: Iterable[Record]) -> list[Record]:
+        """Commit all of these or none, and return those that were new.
 
         A record equal to a stored one is passed over. Other writers wait while this runs, so
         add a large import in batches.
@@ -42,7 +53,7 @@ class Store:
         # Row ids are remembered for this transaction only, since a rollback would void them.
         kernels: dict[str, tuple[int, bytes]] = {}
         devices: dict[str, int] = {}
-        added = 0
+        added = []
         with database.explained(self.path), database.transaction(self._connection):
             for record, trial in trials:
                 kernel, device = record.kernel, record.device
@@ -51,11 +62,13 @@ class Store:
                 if device.key not in devices:
                     devices[device.key] = self._add_device(device)
                 kernel_id, sample = kernels[kernel.key]
-                added += self._connection.execute(
-                    "INSERT OR IGNORE INTO records (kernel, device, digest, trial)"
-                    " VALUES (?, ?, ?, ?)",
-                    (kernel_id, devices[device.key], _digest(trial), _deflate(trial, sample)),
-                ).rowcount
+                identity = kernel_id, devices[device.key], _digest(trial)
+                if self._connection.execute(
+                    "INSERT OR IGNORE INTO records (kernel, device, digest, valid, trial)"
+                    " VALUES (?, ?, ?, ?, ?)",
+                    (*identity, record.status is Status.OK, _deflate(trial, sample)),
+                ).rowcount:
+                    added.append(record)
         return added
 
     def records(self, kernel: Kernel, device: Device) -> list[Record]:
@@ -70,15 +83,35 @@ class Store:
             ).fetchall()
             return self._decode(rows, device)
 
-    def device_records(self, device: Device, limit: int) -> list[Record]:
-        """The newest `limit` trials on a device, of any kernel, oldest first."""
+    def all_records(self) -> Iterator[Record]:
+        """Streams every trial, device by device, oldest first."""
+        for device in (summary.device for summary in self.summaries()):
+            last = 0
+            while True:
+                with database.explained(self.path):
+                    rows = self._connection.execute(
+                        "SELECT id, kernel, trial FROM records WHERE id > ?"
+                        " AND device = (SELECT id FROM devices WHERE key = ?) ORDER BY id LIMIT ?",
+                        (last, device.key, _PAGE_ROWS),
+                    ).fetchall()
+                    page = self._decode([row[1:] for row in rows], device)
+                if not page:
+                    break
+                yield from page
+                last = rows[-1][0]
+
+    def summaries(self) -> list[DeviceSummary]:
         with database.explained(self.path):
             rows = self._connection.execute(
-                "SELECT kernel, trial FROM records"
-                " WHERE device = (SELECT id FROM devices WHERE key = ?) ORDER BY id DESC LIMIT ?",
-                (device.key, max(limit, 0)),
+                "SELECT data, count(DISTINCT kernel), sum(valid), sum(NOT valid)"
+                " FROM records JOIN devices ON devices.id = device GROUP BY device ORDER BY device"
             ).fetchall()
-            return self._decode(rows[::-1], device)
+        try:
+            return [
+                DeviceSummary(codec.decode_device(json.loads(row[0])), *row[1:]) for row in rows
+            ]
+        except (TypeError, ValueError) as error:
+            raise database.damaged(self.path, error) from error
 
     def count(self) -> int:
         with database.explained(self.path):

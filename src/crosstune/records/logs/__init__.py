@@ -1,0 +1,1 @@
+"""Readers of other tuners' logs. They parse JSON, and evaluate nothing."""
