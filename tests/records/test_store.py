@@ -73,7 +73,7 @@ def test_queries_keep_kernels_and_devices_apart(path):
         assert store.records(kernel(), DEVICE) == [records[0], records[2]]
         assert store.records(kernel(), other) == [records[3]]
         assert store.records(kernel(99), DEVICE) == []
-        assert [r for r in store.all_records() if r.device == DEVICE] == records[:3]
+        assert list(store.device_records(DEVICE)) == records[:3]
     assert execute(path, "SELECT count(*) FROM kernels") == [(2,)]
     assert execute(path, "SELECT count(*) FROM devices") == [(2,)]
 

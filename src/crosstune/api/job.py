@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 import time
@@ -18,6 +19,7 @@ from crosstune.errors import MismatchError, ModelError, UsageError
 from crosstune.frontend.samples import sample_inputs
 from crosstune.frontend.source import Source
 from crosstune.graph.network import Network
+from crosstune.learn.model import CostModel
 from crosstune.measure.compare import compare, least_seconds
 from crosstune.measure.runner import LocalRunner
 from crosstune.records.store import Store
@@ -29,7 +31,7 @@ from crosstune.space.steps import Array
 
 _FINALS_SHARE = 0.1  # Of the budget.
 _LONGEST_FINALS_S = 40.0
-_SHORTEST_SEARCH_S = 4.0  # Loading the cost model takes much of this.
+_SHORTEST_SEARCH_S = 2.0  # About one batch.
 _EXIT_S = 0.7
 # The sketches that round differently enough to carry a sensitive model out of tolerance.
 _LESS_EXACT = ("winograd",)
@@ -71,6 +73,9 @@ class Job:
             self._report("importing")
             if settings.trials != 0:
                 runner.start_timer()
+            from crosstune.api.learning import open_cost_model  # While the workers start.
+
+            cost_model = open_cost_model(os.fspath(settings.cost_model), settings.seed)
             network = import_network(self._source)
             start = time.monotonic()
             self._expected = peer.onnxruntime_call(self._source, self._samples, device.threads)()
@@ -79,7 +84,7 @@ class Job:
                 network.kernels, device, runner, store, settings.trials, settings.seed, self._report
             )
             if tuner.trials_left():
-                self._search(network, runner, tuner, peer_s)
+                self._search(network, runner, tuner, cost_model, peer_s)
             self._report("building")
             model = self._checked_model(network, runner, tuner, publish=True)
             kernels = len(network.kernels)
@@ -107,7 +112,14 @@ class Job:
             interrupted=self._interrupted,
         )
 
-    def _search(self, network: Network, runner: LocalRunner, tuner: Tuner, peer_s: float) -> None:
+    def _search(
+        self,
+        network: Network,
+        runner: LocalRunner,
+        tuner: Tuner,
+        cost_model: CostModel,
+        peer_s: float,
+    ) -> None:
         """Spends what the budget leaves after the last steps, whose length a trial build shows."""
         self._report("measuring")
         guess_s = 3 * peer_s + least_seconds(0, 2) + 1 + _EXIT_S
@@ -126,10 +138,7 @@ class Job:
 
         if tuner.trials_left() and end - time.monotonic() > _SHORTEST_SEARCH_S + finals_s:
             self._report("searching")
-            from crosstune.learn.mamba import MambaCostModel
-
-            model = MambaCostModel(self._settings.seed)
-            tuner.search(model, end - finals_s, lambda: self._interrupted)
+            tuner.search(cost_model, end - finals_s, lambda: self._interrupted)
         finals_s = min(finals_s, end - time.monotonic())
         if not self._interrupted and finals_s > 0.5:
             self._report("re-timing the finalists")

@@ -39,6 +39,7 @@ class Settings:
     threads: int | None = None
     target: str | None = None
     seed: int = 0
+    cost_model: str | os.PathLike[str] = "mamba"
 
     def __post_init__(self) -> None:
         if not isinstance(self.budget_s, Real) or not 0 < self.budget_s < math.inf:
@@ -64,15 +65,18 @@ def tune(
     threads: int | None = None,
     target: str | None = None,
     seed: int = 0,
+    cost_model: str | os.PathLike[str] = "mamba",
 ) -> TuneResult:
     """Tunes `model` for this machine and writes it to `out`, if it matches ONNX Runtime.
 
     `model` is an ONNX file, `hf:OWNER/NAME` or `zoo:NAME`. `budget_s` is wall-clock time for the
     whole call, and `trials` caps the candidates that it times. `shapes` fixes dynamic inputs by
-    name. Ctrl-C ends the search and writes the best model so far. Every refusal is a
-    `CrosstuneError`, and leaves `out` as it was.
+    name. `cost_model` is "mamba", "random" or a file that `crosstune train` wrote.
+
+    Ctrl-C ends the search and writes the best model so far. Every refusal is a `CrosstuneError`,
+    and leaves `out` as it was.
     """
-    settings = Settings(budget_s, trials, shapes, threads, target, seed)
+    settings = Settings(budget_s, trials, shapes, threads, target, seed, cost_model)
     return run_tuning(model, out, settings, lambda progress: None, time.monotonic())
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from crosstune import __version__
-from crosstune.cli import data
+from crosstune.cli import data, learning
 from crosstune.cli.options import AsJson, print_json
 from crosstune.cli.values import parse_budget, parse_shapes
 from crosstune.errors import CrosstuneError
@@ -25,7 +25,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.add_typer(data.app, name="data")
 
 Artifact = Annotated[Path, typer.Argument(metavar="OUT", help="A file that `tune` wrote.")]
 
@@ -64,6 +63,10 @@ def tune(
     target: Annotated[
         str | None, typer.Option(help="x86-64-v2, x86-64-v3 or x86-64-v4. Default: this CPU's.")
     ] = None,
+    cost_model: Annotated[
+        str,
+        typer.Option(metavar="NAME_OR_FILE", help="mamba, random, or a file that `train` wrote."),
+    ] = "mamba",
     seed: Annotated[int, typer.Option(help="Seeds the search and the check's inputs.")] = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -72,7 +75,7 @@ def tune(
     from crosstune.report.live import watch
 
     shapes = parse_shapes(shape or [])
-    settings = Settings(parse_budget(budget), trials, shapes, threads, target, seed)
+    settings = Settings(parse_budget(budget), trials, shapes, threads, target, seed, cost_model)
     with watch() as observer:
         result = run_tuning(model, out, settings, observer, _STARTED)
     print(results.tuning_summary(result), file=sys.stderr if as_json else sys.stdout)
@@ -119,6 +122,11 @@ def zoo() -> None:
             f"zoo:{name}", format_shape(next(iter(entry.shapes.values()))), entry.description
         )
     results.print_table(table)
+
+
+app.command()(learning.train)
+app.command()(learning.evaluate)
+app.add_typer(data.app, name="data")
 
 
 def main() -> None:

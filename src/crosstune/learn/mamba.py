@@ -140,6 +140,8 @@ class MambaCostModel:
         with one_thread():
             self.network = MambaNetwork(generator, width, states)
         self.slots = features.Slots()
+        # The arguments that its scores depend on, which a weights file has to keep.
+        self.settings = {"use_estimate": use_estimate, "width": width, "states": states}
         self._use_estimate = use_estimate
         self._loss = loss
         self._sampler = ListSampler(rng, lists=4, items=16)

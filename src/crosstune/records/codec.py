@@ -5,6 +5,7 @@ Decoding malformed data raises KeyError, TypeError or ValueError.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -24,6 +25,9 @@ Json = dict[str, Any]
 
 # Tuples compare their items by identity first, so one shared NaN keeps decoded kernels equal.
 _NON_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
+
+# Records repeat most of their primitives, and sharing them saves most of a data set's memory.
+_shared_primitive = functools.lru_cache(maxsize=1 << 16)(Primitive)
 
 
 def encode_kernel(kernel: Kernel) -> Json:
@@ -96,7 +100,8 @@ def encode_trial(record: Record) -> Json:
 
 def decode_trial(data: Json, kernel: Kernel, device: Device) -> Record:
     primitives = tuple(
-        Primitive(kind, tuple(numbers), tuple(names)) for kind, numbers, names in data["primitives"]
+        _shared_primitive(kind, tuple(numbers), tuple(names))
+        for kind, numbers, names in data["primitives"]
     )
     derived = dict(zip(data["derived_names"], map(_decode_value, data["derived"]), strict=True))
     return Record(

@@ -83,22 +83,25 @@ class Store:
             ).fetchall()
             return self._decode(rows, device)
 
+    def device_records(self, device: Device) -> Iterator[Record]:
+        """Streams a device's trials of any kernel, oldest first."""
+        last = 0
+        while True:
+            with database.explained(self.path):
+                rows = self._connection.execute(
+                    "SELECT id, kernel, trial FROM records WHERE id > ?"
+                    " AND device = (SELECT id FROM devices WHERE key = ?) ORDER BY id LIMIT ?",
+                    (last, device.key, _PAGE_ROWS),
+                ).fetchall()
+                page = self._decode([row[1:] for row in rows], device)
+            if not page:
+                return
+            yield from page
+            last = rows[-1][0]
+
     def all_records(self) -> Iterator[Record]:
-        """Streams every trial, device by device, oldest first."""
-        for device in (summary.device for summary in self.summaries()):
-            last = 0
-            while True:
-                with database.explained(self.path):
-                    rows = self._connection.execute(
-                        "SELECT id, kernel, trial FROM records WHERE id > ?"
-                        " AND device = (SELECT id FROM devices WHERE key = ?) ORDER BY id LIMIT ?",
-                        (last, device.key, _PAGE_ROWS),
-                    ).fetchall()
-                    page = self._decode([row[1:] for row in rows], device)
-                if not page:
-                    break
-                yield from page
-                last = rows[-1][0]
+        for summary in self.summaries():
+            yield from self.device_records(summary.device)
 
     def summaries(self) -> list[DeviceSummary]:
         with database.explained(self.path):
