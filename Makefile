@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup lint test demo
+.PHONY: setup lint test demo bench bench-search
 
 setup: .venv/.installed
 
@@ -25,3 +25,13 @@ demo: setup
 	mkdir -p build
 	$(BIN)/crosstune tune hf:Xenova/all-MiniLM-L6-v2 -o build/minilm.ct --budget 2m \
 		--shape input_ids=1x128 --shape attention_mask=1x128 --shape token_type_ids=1x128
+
+# MODEL names some of the cases in benchmarks/cases.py. Without it, the missing ones are run.
+BUDGET ?= 5m
+bench: setup
+	$(BIN)/python -m benchmarks.latency --budget $(BUDGET) $(MODEL)
+	$(BIN)/python -m benchmarks.publish
+
+bench-search: setup
+	$(BIN)/python -m benchmarks.search $(PART)
+	$(BIN)/python -m benchmarks.publish

@@ -13,7 +13,7 @@ from unittest import mock
 
 import crosstune
 from benchmarks import latency, results
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, Case
 from crosstune.api.assemble import write_artifact
 from crosstune.api.job import import_network
 from crosstune.frontend.samples import sample_inputs
@@ -28,7 +28,7 @@ from crosstune.search import proposals
 from crosstune.search.task import Task
 from crosstune.search.tuner import Tuner
 
-MODEL = "zoo:resnet18"
+CASE = CASES["resnet18"]
 STOCK_TRIALS = 256
 TRIALS = 300
 SEEDS = (0, 1, 2)
@@ -36,11 +36,11 @@ SEEDS = (0, 1, 2)
 
 def timing_rate() -> dict:
     """Candidates timed per second of the whole command, ours and stock MetaSchedule's."""
-    ours = latency.tune(CASES["resnet18"], MODEL, results.WORK / "rate.ct", "1m")
+    ours = latency.tune(CASE, CASE.model, results.WORK / "rate.ct", "1m")
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "benchmarks.stock_metaschedule"]
         start = time.monotonic()
-        command += [open_model(MODEL).path, str(STOCK_TRIALS), folder]
+        command += [open_model(CASE.model).path, str(STOCK_TRIALS), folder]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         stock_s = time.monotonic() - start
         trials = len(Path(folder, "database_tuning_record.json").read_text().splitlines())
@@ -52,7 +52,7 @@ def timing_rate() -> dict:
 
 def scoring_rate() -> dict:
     """Distinct candidates that evolution proposes, featurises and scores per second."""
-    network, rng = import_network(open_model(MODEL)), random.Random(0)
+    network, rng = import_network(open_model(CASE.model)), random.Random(0)
     tasks = [Task(kernel, 1, host_device(), []) for kernel in network.kernels if kernel.flops]
     model = MambaCostModel()
     with mock.patch.object(model, "score", wraps=model.score) as score:
@@ -63,12 +63,9 @@ def scoring_rate() -> dict:
     return {"per_s": sum(len(call.args[0]) for call in score.call_args_list) / elapsed_s}
 
 
-def _searched(spec: str, trials: int, model, first_choices: bool, seed: int):
+def _searched(case: Case, trials: int, model=None, first_choices: bool = False, seed: int = 0):
     """A call of the model that this search ends on. There is no final tournament."""
-    source, device = (
-        open_model(spec, {"input_ids": (1, 128)} if "hf:" in spec else None),
-        host_device(),
-    )
+    source, device = open_model(case.model, case.shapes), host_device(threads=case.threads)
     network, inputs = import_network(source), sample_inputs(source, 0)
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -87,12 +84,12 @@ def _searched(spec: str, trials: int, model, first_choices: bool, seed: int):
 
 def guidance() -> dict:
     """Equal trials in one space and loop. `mamba-alone` has no analytical head start."""
-    calls = {"estimate-0": _searched(MODEL, 0, None, False, 0)}
+    calls = {"estimate-0": _searched(CASE, 0)}
     for seed in SEEDS:
         alone = MambaCostModel(seed, use_estimate=False)
-        calls[f"random-{seed}"] = _searched(MODEL, TRIALS, None, False, seed)
-        calls[f"mamba-alone-{seed}"] = _searched(MODEL, TRIALS, alone, False, seed)
-        calls[f"mamba-{seed}"] = _searched(MODEL, TRIALS, MambaCostModel(seed), True, seed)
+        calls[f"random-{seed}"] = _searched(CASE, TRIALS, None, False, seed)
+        calls[f"mamba-alone-{seed}"] = _searched(CASE, TRIALS, alone, False, seed)
+        calls[f"mamba-{seed}"] = _searched(CASE, TRIALS, MambaCostModel(seed), True, seed)
     comparison, arms = compare(calls, latency.ROUNDS), {}
     for name in calls:
         arm, seed = name.rsplit("-", 1)
@@ -108,7 +105,7 @@ def two_anchor_fusion() -> dict:
     """The whole model's gain from the `expand` and `attention` kernels."""
     gains = {}
     for name in ("mobilenetv2", "minilm"):
-        search = partial(_searched, CASES[name].model, TRIALS, first_choices=True, seed=0)
+        search = partial(_searched, CASES[name], TRIALS, first_choices=True)
         fused = search(MambaCostModel())
         with mock.patch.object(fusion, "_first_stage", return_value=None):
             apart = search(MambaCostModel())
@@ -117,7 +114,21 @@ def two_anchor_fusion() -> dict:
     return gains
 
 
-PARTS = {part.__name__: part for part in (timing_rate, scoring_rate, guidance, two_anchor_fusion)}
+def tuning_gain() -> dict:
+    """The artifacts that `make bench` left, over what the estimate alone would have built."""
+    gains = {}
+    for name, case in CASES.items():
+        if case.group == "main" and (artifact := results.WORK / f"{name}.ct").exists():
+            untuned, tuned = _searched(case, 0), crosstune.load(artifact)
+            calls = {"tuned": partial(tuned.run, *untuned.args), "untuned": untuned}
+            gains[name] = compare(calls, latency.ROUNDS).speedup("tuned", "untuned")
+    return gains
+
+
+PARTS = {
+    part.__name__: part
+    for part in (timing_rate, scoring_rate, guidance, two_anchor_fusion, tuning_gain)
+}
 
 
 def main() -> None:

@@ -1,0 +1,26 @@
+import re
+from pathlib import Path
+
+import crosstune
+from benchmarks import publish
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_the_performance_tables_are_those_of_the_stored_results():
+    assert publish.PAGE.read_text() == publish.page_text()
+
+
+def test_links_between_pages_lead_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [
+        (page, link)
+        for page in pages
+        for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())
+    ]
+    assert links and not [link for page, link in links if not (page.parent / link).exists()]
+
+
+def test_every_public_name_exists_and_is_documented():
+    reference = (ROOT / "docs" / "usage.md").read_text()
+    assert all(getattr(crosstune, name) and name in reference for name in crosstune.__all__)
