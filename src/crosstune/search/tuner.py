@@ -103,7 +103,8 @@ class Tuner:
     def _propose(
         self, task: Task, model: CostModel | None, count: int, late: bool
     ) -> list[Candidate]:
-        if model is None:
+        # While every trial has failed, the model's favourites probably share the fault.
+        if model is None or (task.failed and not task.valid):
             picks = proposals.sample(task, count, self._rng)
         else:
             picks = proposals.descend(task, model, count, self._rng) if late else []
