@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 
 from crosstune.measure import testbed
 from crosstune.measure.host import host_device
+from crosstune.records.types import Kernel, Operand, Step
 from crosstune.runtime import cpu
-from crosstune.space.candidates import SKETCHES, Space
+from crosstune.space.candidates import SKETCHES, Space, plan_for
 from tests.space import guarded
 from tests.space.kernels import MAKERS
 
@@ -98,3 +99,13 @@ for make in MAKERS.values():
 sys.exit("tvm" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_work_done_once_for_a_row_is_not_counted_for_each_element():
+    """x / sqrt(sum(x * x)) is three operations per vector if the division is a product."""
+    x, device = Operand.dense((10, 64)), host_device("x86-64-v2", 1)
+    scale = (Step("sum", (1,)), Step("sqrt", (2,)), Step("const", value=1), Step("divide", (4, 3)))
+    steps = (Step("input"), Step("multiply", (0, 0)), *scale, Step("multiply", (0, 5)))
+    kernel = Kernel("rows", (x,), x, (("axes", (1,)), ("shape", x.shape)), steps)
+    candidate = Space(kernel, device).sample(random.Random(0))
+    assert plan_for(kernel, device, candidate).work().vector_ops == 3 * 10 * 64 / 4

@@ -76,7 +76,7 @@ class Task:
         def spares() -> Iterator[Candidate]:
             yield from self.first_choices()
             rng = random.Random(0)
-            yield from (self.space.sample(rng) for _ in range(20))
+            yield from (self.space.sample(rng) for _ in range(10 * _MOST_FAILURES))
 
         for candidate in itertools.chain(ranked, spares()):
             if candidate not in self.failed and candidate.sketch not in barred:

@@ -64,6 +64,12 @@ class Rows(Sketch):
         self.items = math.prod(self.outer)
         self.row_floats = math.prod(self.inner) * self.columns.width
         self.reductions = [i for i, s in enumerate(kernel.epilogue) if s.op in steps.REDUCTIONS]
+        self.varying: set[int] = set()  # The steps whose values change along a row.
+        for number, step in enumerate(kernel.epilogue):
+            strides = kernel.inputs[int(step.value)].strides if step.op == "input" else None
+            loaded = strides and any(strides[axis] for axis in self.axes)
+            if loaded or (step.op not in steps.REDUCTIONS and self.varying & {*step.args}):
+                self.varying.add(number)
         self.costly = []
         if self.reductions and self.row_floats <= _LONGEST_SAVED_ROW:
             self.costly = [
@@ -89,7 +95,9 @@ class Rows(Sketch):
     def work(self) -> Work:
         columns, passes = self.columns, len(self.reductions) + 1
         cells = math.prod(self.shape[:-1]) * columns.total_vectors
-        ops = steps.vector_ops(self.kernel.epilogue) + 1
+        program = self.kernel.epilogue
+        repeated = [program[i] for i in (*self.varying, *self.reductions)] if self.axes else program
+        ops = max(steps.vector_ops(repeated), 1)
         return Work(
             vector_ops=cells * ops,
             loads=cells * (len(self.kernel.inputs) + passes),
@@ -147,7 +155,7 @@ class _Row:
         for number, step in enumerate(self.steps):
             if step.op in steps.REDUCTIONS:
                 self._reduce(number, step)
-            elif not self._varies(step):
+            elif number not in self.plan.varying:
                 for v, (fixed, width) in enumerate(zip(self.fixed, self.widths, strict=True)):
                     self._value(number, fixed, self._offset(v), width)
         strides = self.operands[-1].strides
@@ -161,11 +169,6 @@ class _Row:
 
     def _offset(self, vector: int) -> list[Expr]:
         return [*[0] * self.plan.last, vector * self.b.lanes]
-
-    def _varies(self, step: Step) -> bool:
-        if step.op == "input":
-            return any(self.operands[int(step.value)].strides[axis] for axis in self.plan.axes)
-        return any(arg not in self.fixed[0] for arg in step.args)
 
     def _value(self, number: int, known: dict[int, Expr], offset: list[Expr], count: int) -> Expr:
         if number not in known:
