@@ -5,6 +5,7 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
+from crosstune.files import replacing
 from crosstune.runtime.cpu import processor_name
 
 FOLDER = Path(__file__).parent / "results"
@@ -32,6 +33,5 @@ def update(path: Path, name: str, case: dict) -> None:
     results = read(path)
     results["cases"][name] = case
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(results, indent=1) + "\n")
-    partial.replace(path)
+    with replacing(path) as file:
+        file.write(f"{json.dumps(results, indent=1)}\n".encode())

@@ -200,3 +200,10 @@ print({"tvm", "torch", "huggingface_hub"} & set(sys.modules))
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert output == "{'input': (1, 3, 224, 224)} set()\nset()\n"
+
+
+def test_zoo_files_go_beside_the_store_when_home_has_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("CROSSTUNE_HOME", "~/tuning")
+    assert open_model("zoo:bert-tiny").path.parent == tmp_path / "tuning" / "cache" / "zoo"

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 from crosstune.errors import UsageError
+from crosstune.files import replacing
 
 
 class Destination:
@@ -47,13 +47,6 @@ class Destination:
             yield file
 
     def publish(self, draft: IO[bytes]) -> None:
-        partial = self._real.with_name(f".crosstune-{uuid.uuid4().hex}.partial")
         draft.seek(0)
-        try:
-            with partial.open("xb") as file:
-                shutil.copyfileobj(draft, file, 1 << 22)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self._real)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(self._real) as file:
+            shutil.copyfileobj(draft, file, 1 << 22)

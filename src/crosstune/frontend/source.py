@@ -1,20 +1,20 @@
 """Finds the model that a user names, checks it and fixes its input shapes, without TVM."""
 
 import os
-import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-import platformdirs
 
 from crosstune.errors import ModelError, UsageError
+from crosstune.files import replacing
 from crosstune.frontend import zoo
 from crosstune.frontend.shapes import Dim, Dims, Shape, bind_shapes, format_shape
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.support import check_support
 from crosstune.frontend.weights import check_weights
+from crosstune.records.home import cache_folder
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,7 @@ def _locate(name: str, shapes: Mapping[str, Shape]) -> Path:
 def _zoo_file(name: str, shapes: Mapping[str, Shape]) -> Path:
     """One file per shape, because the peers optimise a static graph further than a dynamic one."""
     first, *_ = zoo.input_shapes(name, shapes).values()
-    home = os.environ.get("CROSSTUNE_HOME")
-    cache = Path(home, "cache") if home else platformdirs.user_cache_path("crosstune")
-    path = cache.absolute() / "zoo" / f"{name}-{format_shape(first)}-v{zoo.VERSION}.onnx"
+    path = cache_folder() / "zoo" / f"{name}-{format_shape(first)}-v{zoo.VERSION}.onnx"
     try:
         read_skeleton(path, name)
     except ModelError:
@@ -84,14 +82,10 @@ def _zoo_file(name: str, shapes: Mapping[str, Shape]) -> Path:
 
 
 def _write_atomically(path: Path, model: onnx.ModelProto, label: str) -> None:
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(model.SerializeToString())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(path) as file:
+            file.write(model.SerializeToString())
     except OSError as error:
         raise UsageError(
             f"{label}: the network cannot be written to {path.parent} ({error.strerror}). "

@@ -6,8 +6,17 @@ from pathlib import Path
 import platformdirs
 
 
+def _chosen() -> Path | None:
+    chosen = os.environ.get("CROSSTUNE_HOME")
+    return Path(chosen).expanduser().absolute() if chosen else None
+
+
 def home() -> Path:
     """`CROSSTUNE_HOME`, or else the platform's user data folder. It may not exist yet."""
-    if chosen := os.environ.get("CROSSTUNE_HOME"):
-        return Path(chosen).expanduser().absolute()
-    return platformdirs.user_data_path("crosstune", appauthor=False)
+    return _chosen() or platformdirs.user_data_path("crosstune", appauthor=False)
+
+
+def cache_folder() -> Path:
+    """For what can be made again: inside `CROSSTUNE_HOME`, or else the user's cache folder."""
+    chosen = _chosen()
+    return chosen / "cache" if chosen else platformdirs.user_cache_path("crosstune").absolute()
