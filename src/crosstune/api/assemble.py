@@ -19,7 +19,7 @@ from crosstune.runtime.artifact import ARENA, FIRST_INPUT, WEIGHTS, ArtifactWrit
 from crosstune.space.candidates import plan_for
 from crosstune.space.sketch import Packing
 from crosstune.space.steps import Array
-from crosstune.space.work import operand_bytes
+from crosstune.space.work import Work, operand_bytes
 
 
 def write_artifact(
@@ -32,7 +32,8 @@ def write_artifact(
     samples: Mapping[str, Array],
 ) -> None:
     """`objects` holds the winners' code."""
-    programs = {k: plan_for(k, device, candidate).program() for k, candidate in winners.items()}
+    plans = {k: plan_for(k, device, candidate) for k, candidate in winners.items()}
+    programs = {kernel: plan.program() for kernel, plan in plans.items()}
     library = toolchain.link([toolchain.pool_object(), *objects])
     arena_offsets, arena_bytes = network.plan_memory()
 
@@ -78,7 +79,7 @@ def write_artifact(
                     "kernel": codec.encode_kernel(kernel),
                     "candidate": codec.encode_candidate(candidate),
                     "phases": list(phases),
-                    **_demands(kernel, device, candidate),
+                    **_demands(kernel, plans[kernel].work(), programs[kernel].packings),
                 }
             )
         manifest = {
@@ -101,17 +102,15 @@ def write_artifact(
         writer.finish(manifest, library, kept)
 
 
-def _demands(kernel: Kernel, device: Device, candidate: Candidate) -> dict[str, int]:
+def _demands(kernel: Kernel, work: Work, packings: Mapping[int, Packing]) -> dict[str, int]:
     """What a profile sets against the machine's peaks, for one call."""
-    plan = plan_for(kernel, device, candidate)
-    work, packings = plan.work(), plan.program().packings
     weights = operand_bytes(kernel, constant=True)
     weights += sum(4 * (p.floats - kernel.inputs[i].span) for i, p in packings.items())
     activations = operand_bytes(kernel, constant=False)
     if kernel.op == "gather":  # It reads only the rows that it copies.
         weights, activations = 0, 8 * math.prod(kernel.output.shape)
     return {
-        "vector_ops": int(work.vector_ops * work.vector_fill),
+        "vector_ops": int(work.useful_ops),
         "weight_bytes": weights,
         "activation_bytes": activations,
     }

@@ -59,8 +59,6 @@ class Worker:
         self._ready = False
 
     def wait_until_ready(self) -> None:
-        if not self._ready and self.process.poll() is not None:
-            self._restart()  # Killed while idle, which says nothing about any call.
         for attempts_left in (2, 1, 0):
             if self._ready:
                 return
@@ -77,7 +75,7 @@ class Worker:
 
     def submit(self, limit_s: float, method: str, *arguments: Any) -> None:
         if self.process.poll() is not None:
-            self._restart()
+            self._restart()  # Killed while idle, which says nothing about any call.
         self.wait_until_ready()
         self.deadline = time.monotonic() + limit_s
         with contextlib.suppress(ConnectionError):  # `result` reports the death.

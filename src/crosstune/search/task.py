@@ -29,7 +29,6 @@ class Task:
         self.failed: set[Candidate] = set()
         self.best: Record | None = None
         self.winner: Winner | None = None
-        self.trials = 0
         self.exhausted = kernel.op == _UNSEARCHED
         self._best_costs: list[float] = []  # After each trial.
         self._first_choices: list[Candidate] | None = None
@@ -38,7 +37,6 @@ class Task:
                 self.add(record)
 
     def add(self, record: Record) -> None:
-        self.trials += 1
         if record.status is Status.OK and record.candidate not in self.failed:
             self.valid[record.candidate] = record
         else:
@@ -55,6 +53,10 @@ class Task:
 
     def is_new(self, candidate: Candidate) -> bool:
         return candidate not in self.valid and candidate not in self.failed
+
+    @property
+    def trials(self) -> int:
+        return len(self._best_costs)
 
     @property
     def best_cost(self) -> float:
@@ -113,7 +115,7 @@ class Task:
         if self.best:
             device = self.space.device
             work = plan_for(self.kernel, device, self.best.candidate).work()
-            peak_cost = work.vector_ops * work.vector_fill / (REFERENCE_VECTOR_OPS * device.threads)
+            peak_cost = work.useful_ops / (REFERENCE_VECTOR_OPS * device.threads)
             headroom = max(_LEAST_HEADROOM, 1 - peak_cost / self.best.cost)
         trials = self.trials + planned
         rate = headroom / (trials + 8) ** 1.5 + 0.1 * self.recent_gain() / (trials + _RECENT_TRIALS)

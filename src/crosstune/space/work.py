@@ -43,6 +43,11 @@ class Work:
     prefetched: bool = False
     phases: int = 1
 
+    @property
+    def useful_ops(self) -> float:
+        """The vector operations that the output needs, against which a peak is set."""
+        return self.vector_ops * self.vector_fill
+
 
 def overflow(footprint_bytes: float, cache_bytes: int) -> float:
     """The share of a reused footprint that misses a cache, rising from half full to 1.5x."""

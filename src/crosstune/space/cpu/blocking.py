@@ -29,6 +29,7 @@ from crosstune.space.cpu.tile import (
     Columns,
     Stream,
     Tile,
+    panel_task_counts,
     tile_choices,
     tile_is_plausible,
     tile_primitives,
@@ -59,14 +60,11 @@ def blocking_choices(
 ) -> Choices:
     *_, height, columns = kernel.output.shape
     choices = tile_choices(height, columns // groups, device)
-    panels = {
-        Columns(groups, columns // groups, v, device.lanes).panels for v in choices["vectors"]
-    }
     return {
         **choices,
         "block": tuple(d for d in divisors(depth) if d * taps >= _SHORTEST_BLOCK or d == depth),
         "row_tasks": task_counts(row_units, device),
-        "panel_tasks": tuple(sorted({n for p in panels for n in task_counts(p, device)})),
+        "panel_tasks": panel_task_counts(groups, columns // groups, choices["vectors"], device),
         "threads_split_panels": (0, 1),
         "tiles_outside": (0, 1),
         "prefetch_panels": (0, 1, 2),

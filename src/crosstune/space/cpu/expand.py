@@ -29,6 +29,7 @@ from crosstune.space.cpu.tile import (
     Columns,
     Stream,
     Tile,
+    panel_task_counts,
     tile_choices,
     tile_is_plausible,
     tile_primitives,
@@ -52,12 +53,11 @@ class ExpandDepthwise(Sketch):
             return None
         images, height, _, channels = kernel.output.shape
         choices = tile_choices(kernel.inputs[0].shape[2], channels, device)
-        panels = {Columns(1, channels, v, device.lanes).panels for v in choices["vectors"]}
         return {
             **choices,
             "pixels": pixel_choices(kernel, device),
             "row_tasks": task_counts(ceil_div(images * height, 4), device),
-            "panel_tasks": tuple(sorted({n for p in panels for n in task_counts(p, device)})),
+            "panel_tasks": panel_task_counts(1, channels, choices["vectors"], device),
             "threads_split_panels": (0, 1),
             "prefetch_panels": (0, 1),
         }

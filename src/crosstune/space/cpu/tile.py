@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from crosstune.records.types import Device, Primitive
-from crosstune.space.cpu.shares import ceil_div
+from crosstune.space.cpu.shares import ceil_div, task_counts
 from crosstune.space.sketch import Choices
 
 if TYPE_CHECKING:
@@ -99,6 +99,14 @@ class Columns:
             columns = self.width if is_whole else rest
             widths = (min(self.lanes, columns - at) for at in range(0, columns, self.lanes))
             yield Panel(group, start, tuple(widths))
+
+
+def panel_task_counts(
+    groups: int, count: int, widths: Sequence[int], device: Device
+) -> tuple[int, ...]:
+    """Ways to share out the panels, for any of these `widths` in vectors."""
+    panels = {Columns(groups, count, vectors, device.lanes).panels for vectors in widths}
+    return tuple(sorted({tasks for total in panels for tasks in task_counts(total, device)}))
 
 
 class Stream(NamedTuple):
