@@ -19,7 +19,7 @@ from crosstune.api.job import import_network
 from crosstune.frontend.samples import sample_inputs
 from crosstune.frontend.source import open_model
 from crosstune.graph import fusion
-from crosstune.learn.mamba import MambaCostModel
+from crosstune.learn.models.mamba import mamba
 from crosstune.measure.compare import compare
 from crosstune.measure.host import host_device
 from crosstune.measure.runner import LocalRunner
@@ -54,7 +54,7 @@ def scoring_rate() -> dict:
     """Distinct candidates that evolution proposes, featurises and scores per second."""
     network, rng = import_network(open_model(CASE.model)), random.Random(0)
     tasks = [Task(kernel, 1, host_device(), []) for kernel in network.kernels if kernel.flops]
-    model = MambaCostModel()
+    model = mamba()
     with mock.patch.object(model, "score", wraps=model.score) as score:
         start = time.perf_counter()
         for task in tasks * 3:
@@ -86,10 +86,10 @@ def guidance() -> dict:
     """Equal trials in one space and loop. `mamba-alone` has no analytical head start."""
     calls = {"estimate-0": _searched(CASE, 0)}
     for seed in SEEDS:
-        alone = MambaCostModel(seed, use_estimate=False)
+        alone = mamba(seed, use_estimate=False)
         calls[f"random-{seed}"] = _searched(CASE, TRIALS, None, False, seed)
         calls[f"mamba-alone-{seed}"] = _searched(CASE, TRIALS, alone, False, seed)
-        calls[f"mamba-{seed}"] = _searched(CASE, TRIALS, MambaCostModel(seed), True, seed)
+        calls[f"mamba-{seed}"] = _searched(CASE, TRIALS, mamba(seed), True, seed)
     comparison, arms = compare(calls, latency.ROUNDS), {}
     for name in calls:
         arm, seed = name.rsplit("-", 1)
@@ -106,9 +106,9 @@ def two_anchor_fusion() -> dict:
     gains = {}
     for name in ("mobilenetv2", "minilm"):
         search = partial(_searched, CASES[name], TRIALS, first_choices=True)
-        fused = search(MambaCostModel())
+        fused = search(mamba())
         with mock.patch.object(fusion, "_first_stage", return_value=None):
-            apart = search(MambaCostModel())
+            apart = search(mamba())
         comparison = compare({"fused": fused, "apart": apart}, latency.ROUNDS)
         gains[name] = comparison.speedup("fused", "apart")
     return gains

@@ -2,8 +2,12 @@
 
 import math
 import random
+from dataclasses import replace
+
+import numpy as np
 
 from crosstune.records.types import (
+    STORE_FEATURES,
     Candidate,
     Device,
     Features,
@@ -43,8 +47,7 @@ def trial(kernel: Kernel, rng: random.Random, misleading: bool = False) -> Recor
     derived = {"estimate_us": math.exp(-slowness)} if misleading else {}
     decisions = (("rows", rows), ("columns", columns), ("order", order), ("unroll", unroll))
     return Record(
-        Candidate("toy", 1, decisions),
-        Features(kernel, DEVICE, primitives, derived),
+        Features(kernel, DEVICE, Candidate("toy", 1, decisions), primitives, derived),
         Status.OK,
         (kernel.flops * 1e-11 * math.exp(slowness),),
     )
@@ -58,3 +61,18 @@ def trials(size: int, count: int, seed: int = 0, misleading: bool = False) -> li
         record = trial(kernel, rng, misleading)
         found[record.candidate] = record
     return list(found.values())
+
+
+def on(name, records, **properties):
+    device = replace(DEVICE, name=name, **properties)
+    return [replace(r, features=replace(r.features, device=device)) for r in records]
+
+
+def lowering(candidates):
+    """Stands in for TVM's features, with one store for each decision."""
+    programs = []
+    for features in candidates:
+        values = [value for _, value in features.candidate.decisions]
+        programs.append(np.eye(len(values), STORE_FEATURES, dtype=np.float32))
+        programs[-1] *= np.log2(2 + np.array(values))[:, None]
+    return programs

@@ -1,4 +1,4 @@
-"""What the search may assume of any cost model."""
+"""What the search may assume of any cost model, and the commands of any that can be trained."""
 
 from dataclasses import replace
 
@@ -6,18 +6,22 @@ import numpy as np
 import pytest
 import torch
 
-from crosstune.learn.baseline import RandomCostModel
-from crosstune.learn.losses import lambda_rank
-from crosstune.learn.mamba import MambaCostModel
-from crosstune.records.types import Status
-from tests.learn.synthetic import trials
+from crosstune.learn import weights
+from crosstune.learn.metrics import pairwise_accuracy
+from crosstune.learn.models import catalogue, tlp
+from crosstune.learn.models.chance import RandomCostModel
+from crosstune.records.types import Primitive, Status
+from tests.learn.synthetic import lowering, on, trials
 
-MODELS = {
-    "random": RandomCostModel,
-    "mamba": MambaCostModel,
-    "mamba-lambdarank": lambda seed: MambaCostModel(seed, loss=lambda_rank, use_estimate=False),
+LEARNERS = {
+    **{
+        name: lambda seed, n=name: catalogue.create(n, seed, lowering)
+        for name in catalogue.LEARNERS
+    },
+    "tlp-enriched": tlp.enriched_tlp,
 }
-RECORDS = trials(64, 30) + trials(512, 5)
+MODELS = {**LEARNERS, "random": RandomCostModel}
+RECORDS = trials(64, 30) + on("other", trials(512, 5))
 CANDIDATES = [record.features for record in RECORDS]
 
 
@@ -40,7 +44,10 @@ def test_there_is_one_finite_score_per_candidate(make):
 
 
 def test_a_seed_fixes_the_result(make):
-    first, again, other = (trained_scores(make(seed)) for seed in (1, 1, 2))
+    first, again, other = (
+        np.hstack([model.score(CANDIDATES), trained_scores(model)])
+        for model in map(make, (1, 1, 2))
+    )
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
 
@@ -73,3 +80,34 @@ def test_global_state_is_left_alone(make):
         torch.set_num_threads(threads)
     assert torch.equal(torch.get_rng_state(), torch_state)
     np.testing.assert_equal(np.random.get_state(), numpy_state)
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+def test_training_ranks_unseen_candidates_and_reports_its_progress(name):
+    records, model, shown = trials(64, 300), LEARNERS[name](0), []
+    model.train(records[:200], 60, shown.append)
+    scores = model.score([record.features for record in records[200:]])
+    assert pairwise_accuracy(scores, [record.cost for record in records[200:]]) > 0.7
+    assert shown == sorted(shown) and 0.9 < shown[-1] <= 1
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+def test_a_score_and_an_embedding_depend_on_neither_padding_nor_company(name):
+    model = LEARNERS[name](0)
+    model.train(RECORDS, 5)
+    long = replace(CANDIDATES[0], primitives=(Primitive("fuse", (9,)),) * 60)
+    for function in (model.score, model.embed):
+        together = function([long, *CANDIDATES])[1::8]
+        alone = [function([candidate])[0] for candidate in CANDIDATES[::8]]
+        assert np.ptp(together, axis=0).any()
+        np.testing.assert_allclose(together, alone, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", catalogue.LEARNERS)
+def test_a_saved_model_scores_as_it_did(name, tmp_path):
+    model = LEARNERS[name](0)
+    model.train(RECORDS, 5)
+    (tmp_path / "m").write_bytes(weights.to_bytes(weights.TrainedModel(model, (), frozenset())))
+    loaded = weights.load(tmp_path / "m", 1, lowering).model
+    assert loaded.name == name
+    assert np.array_equal(loaded.score(CANDIDATES), model.score(CANDIDATES))

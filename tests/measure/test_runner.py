@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -30,7 +31,7 @@ def runner():
 
 def trial(best_cost=math.inf):
     candidate = SPACE.sample(RNG)
-    return Trial(candidate, SPACE.features(candidate), best_cost)
+    return Trial(SPACE.features(candidate), best_cost)
 
 
 def measure(runner, *trials):
@@ -62,17 +63,17 @@ def test_a_fault_becomes_a_record_and_the_batch_goes_on(
 ):
     monkeypatch.setattr(runner_module, "_TIMING_LIMIT_S", 3)
     bad = trial()
-    (symbol,) = phase_symbols(SPACE.kernel, bad.candidate, 1)
+    (symbol,) = phase_symbols(SPACE.kernel, bad.features.candidate, 1)
     (tmp_path / "bad.c").write_text(f"void {symbol}(long task, void **p) {{ {body} }}")
     code = toolchain._run_compiler(["-c", "-fPIC", str(tmp_path / "bad.c")])
-    runner._objects[SPACE.kernel, bad.candidate] = code
+    runner._objects[SPACE.kernel, bad.features.candidate] = code
     first, second = measure(runner, bad, trial())
     assert (first.status, first.cost, second.status) == (status, math.inf, Status.OK)
     assert detail in first.detail
 
 
 def test_a_candidate_that_cannot_be_built_is_a_record(runner):
-    broken = trial()._replace(candidate=Candidate("matmul", 1, ()))
+    broken = Trial(replace(trial().features, candidate=Candidate("matmul", 1, ())), math.inf)
     statuses = [record.status for record in measure(runner, broken, trial())]
     assert statuses == [Status.BUILD_ERROR, Status.OK]
 

@@ -29,9 +29,9 @@ def kernel(size: int = 8, constant: float = 0.5) -> Kernel:
 
 def record(tile: int, size: int = 8, device: Device = DEVICE, time_s: float = 1e-3 / 3) -> Record:
     primitives = (Primitive("split", (size, tile), ("x",)), Primitive("compute_root"))
+    candidate = Candidate("direct", 2, (("tile", tile), ("pack", 1)))
     return Record(
-        Candidate("direct", 2, (("tile", tile), ("pack", 1))),
-        Features(kernel(size), device, primitives, {"fill": tile / 7, "bytes": 4096}),
+        Features(kernel(size), device, candidate, primitives, {"fill": tile / 7, "bytes": 4096}),
         Status.OK,
         (time_s, 2 * time_s),
         reference_s=1e-4,

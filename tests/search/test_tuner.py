@@ -8,7 +8,7 @@ import pytest
 from crosstune.errors import CrosstuneError
 from crosstune.graph.network import KernelCall, Network
 from crosstune.graph.views import View
-from crosstune.learn.mamba import MambaCostModel
+from crosstune.learn.models.mamba import mamba
 from crosstune.records.store import Store
 from crosstune.records.types import Device, Kernel, Operand, Record, Status
 from crosstune.search.finals import tournament
@@ -32,15 +32,16 @@ class MadeUpRunner:
         self.wrong, self.timed = wrong, []
 
     def measure(self, trials, stop):
-        for candidate, features, _ in trials:
+        for features, _ in trials:
+            candidate = features.candidate
             d = dict(candidate.decisions)
             self.timed.append((features.kernel, candidate))
             if self.wrong(d):
-                yield Record(candidate, features, Status.WRONG)
+                yield Record(features, Status.WRONG)
                 continue
             penalty = abs(math.log2(d["rows"] / 4)) + abs(d["vectors"] - 3) + d["unroll"] - 1
             time_s = features.derived["estimate_us"] * 1e-6 * (1 + 0.3 * penalty)
-            yield Record(candidate, features, Status.OK, (time_s,), 1e-4)
+            yield Record(features, Status.OK, (time_s,), 1e-4)
 
 
 def search(store, trials, model=None, seed=0, kernels=None, runner=None):
@@ -62,7 +63,7 @@ def test_the_learned_model_beats_random_search_and_the_estimate(tmp_path):
     guided_cost = unguided_cost = 0
     for seed in range(3):
         with Store(tmp_path / f"a{seed}") as a, Store(tmp_path / f"b{seed}") as b:
-            guided = search(a, 120, MambaCostModel(seed), seed).tasks[LARGE]
+            guided = search(a, 120, mamba(seed), seed).tasks[LARGE]
             unguided_cost += search(b, 120, None, seed).tasks[LARGE].best_cost
         assert guided.best_cost < 0.8 * guided.valid[guided.first_choices()[0]].cost
         guided_cost += guided.best_cost
@@ -76,8 +77,8 @@ def test_trials_go_where_the_time_is(store):
 
 def test_a_second_run_continues_without_repeating_anything(store):
     runner = MadeUpRunner()
-    first = search(store, 31, MambaCostModel(), runner=runner)
-    second = search(store, 20, MambaCostModel(), runner=runner)
+    first = search(store, 31, mamba(), runner=runner)
+    second = search(store, 20, mamba(), runner=runner)
     assert (first.trials, second.trials, second.trials_reused) == (31, 20, 31)
     assert len(set(runner.timed)) == store.count() == 51
     assert second.tasks[LARGE].best_cost <= first.tasks[LARGE].best_cost
@@ -85,19 +86,19 @@ def test_a_second_run_continues_without_repeating_anything(store):
 
 def test_a_wrong_candidate_never_leads(store):
     runner = MadeUpRunner(wrong=lambda d: d["vectors"] < 4)
-    task = search(store, 60, MambaCostModel(), runner=runner).tasks[LARGE]
+    task = search(store, 60, mamba(), runner=runner).tasks[LARGE]
     assert task.failed and dict(task.leader().decisions)["vectors"] >= 4
 
 
 def test_a_kernel_that_always_fails_its_check_does_not_use_up_the_budget(store):
-    tuner = search(store, 500, MambaCostModel(), runner=MadeUpRunner(bool))
+    tuner = search(store, 500, mamba(), runner=MadeUpRunner(bool))
     assert tuner.trials < 50
     assert tuner.tasks[LARGE].is_new(tuner.tasks[LARGE].leader())
 
 
 def test_a_small_space_is_used_up_and_the_search_ends(store):
     tiny = matmul(1, 1, 1)
-    tuner = search(store, None, MambaCostModel(), kernels={tiny: 1}, runner=MadeUpRunner(bool))
+    tuner = search(store, None, mamba(), kernels={tiny: 1}, runner=MadeUpRunner(bool))
     assert tuner.tasks[tiny].exhausted and 0 < tuner.trials < 50
     with pytest.raises(CrosstuneError, match="Every program"):
         tuner.tasks[tiny].leader()
@@ -118,5 +119,5 @@ def test_the_tournaments_winner_is_kept_until_something_clearly_faster_is_found(
     assert search(store, 0).tasks[LARGE].leader() == runner_up
 
     record = task.valid[best]
-    store.add([Record(best, record.features, Status.OK, (record.latency_s / 2,), 1e-4)])
+    store.add([Record(record.features, Status.OK, (record.latency_s / 2,), 1e-4)])
     assert search(store, 0).tasks[LARGE].leader() == best

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from crosstune.api.choices import check_choice, check_share
 from crosstune.api.destination import Destination
+from crosstune.api.stored import stored_records
 from crosstune.errors import UsageError
 from crosstune.records import parquet
 from crosstune.records.devices import named_device
@@ -25,6 +27,13 @@ class ImportResult:
     failed: int = 0  # New failed trials.
     skipped: int = 0  # Lines that cannot be read.
     duplicates: int = 0
+
+
+@dataclass(frozen=True)
+class PruneResult:
+    path: Path
+    records: int
+    kept: int
 
 
 def import_logs(
@@ -98,3 +107,30 @@ def export(path: str) -> int:
         count = parquet.write(draft, store.all_records())
         destination.publish(draft)
     return count
+
+
+def prune(
+    device_names: Sequence[str],
+    path: str,
+    keep: float,
+    method: str,
+    seed: int,
+    on_progress: Callable[[float], None],
+) -> PruneResult:
+    """With no names, it prunes the whole store."""
+    from crosstune.learn import pruning  # It loads torch, which the other commands do without.
+
+    check_share("--keep", keep)
+    check_choice("way to prune", method, pruning.METHODS)
+    destination = Destination(path)
+    with Store() as store:
+        destination.refuse_if_same(store.path, "the store")
+        records = stored_records(store, device_names) if device_names else list(store.all_records())
+    if not (kept := pruning.prune(records, keep, method, seed, on_progress)):
+        raise UsageError(
+            f"Nothing would be left of {len(records)} records. Raise --keep, or add valid records."
+        )
+    with destination.draft() as draft:
+        parquet.write(draft, kept)
+        destination.publish(draft)
+    return PruneResult(destination.path, len(records), len(kept))

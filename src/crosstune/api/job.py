@@ -21,6 +21,7 @@ from crosstune.frontend.source import Source
 from crosstune.graph.network import Network
 from crosstune.learn.model import CostModel
 from crosstune.measure.compare import compare, least_seconds
+from crosstune.measure.lowered import LoweredFeatures
 from crosstune.measure.runner import LocalRunner
 from crosstune.records.store import Store
 from crosstune.records.types import Device
@@ -69,13 +70,17 @@ class Job:
 
     def run(self, store: Store) -> TuneResult:
         settings, device = self._settings, self._device
-        with self._deferred_interrupt(), LocalRunner(device) as runner:
+        with (
+            self._deferred_interrupt(),
+            LocalRunner(device) as runner,
+            LoweredFeatures() as lowered,
+        ):
             self._report("importing")
             if settings.trials != 0:
                 runner.start_timer()
             from crosstune.api.learning import open_cost_model  # While the workers start.
 
-            cost_model = open_cost_model(os.fspath(settings.cost_model), settings.seed)
+            cost_model = open_cost_model(os.fspath(settings.cost_model), settings.seed, lowered)
             network = import_network(self._source)
             start = time.monotonic()
             self._expected = peer.onnxruntime_call(self._source, self._samples, device.threads)()

@@ -71,7 +71,7 @@ def tune(
 
     `model` is an ONNX file, `hf:OWNER/NAME` or `zoo:NAME`. `budget_s` is wall-clock time for the
     whole call, and `trials` caps the candidates that it times. `shapes` fixes dynamic inputs by
-    name. `cost_model` is "mamba", "random" or a file that `crosstune train` wrote.
+    name. `cost_model` is a cost model's name, or a file that `crosstune train` wrote.
 
     Ctrl-C ends the search and writes the best model so far. Every refusal is a `CrosstuneError`,
     and leaves `out` as it was.

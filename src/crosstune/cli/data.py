@@ -7,10 +7,11 @@ from typing import Annotated
 
 import typer
 
-from crosstune.cli.options import AsJson, print_json
+from crosstune.cli.options import AsJson, OutFile, Seed, print_json
 from crosstune.report import data as report
+from crosstune.report.learning import percentages
 
-app = typer.Typer(help="Import, count and export tuning records.", no_args_is_help=True)
+app = typer.Typer(help="Import, count, export and prune tuning records.", no_args_is_help=True)
 
 
 @app.command("import")
@@ -49,3 +50,24 @@ def export(path: Annotated[str, typer.Argument(metavar="FILE.parquet")]) -> None
     from crosstune.api import data
 
     print(f"Wrote {data.export(path):,} records to {path}.")
+
+
+@app.command()
+def prune(
+    out: OutFile,
+    keep: Annotated[float, typer.Option(help="The largest share of the records to keep.")] = 0.55,
+    device: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Whose records. Default: all.")
+    ] = None,
+    method: Annotated[str, typer.Option(metavar="NAME", help="verma or random.")] = "verma",
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Write a smaller training set to a Parquet file. The store stays as it is."""
+    from crosstune.api import data
+
+    result = data.prune(device or [], out, keep, method, seed, percentages("pruning"))
+    if as_json:
+        print_json(result)
+    else:
+        print(f"Wrote {result.kept:,} of {result.records:,} records to {result.path}.")

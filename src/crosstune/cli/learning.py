@@ -8,8 +8,17 @@ from typing import Annotated
 
 import typer
 
-from crosstune.cli.options import AsJson, print_json
+from crosstune.cli.options import AsJson, OutFile, Seed, print_json
 from crosstune.report import learning as report
+
+Sampler = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="Which records to pay for: rdu, random, representativeness, diversity or uncertainty.",
+    ),
+]
+_USUAL_SAMPLER, _USUAL_SHARE = "rdu", 0.1
 
 
 def train(
@@ -17,17 +26,46 @@ def train(
         list[str],
         typer.Option(metavar="NAME", help="Whose records to learn. Repeat it for several."),
     ],
-    out: Annotated[str, typer.Option("-o", "--out", metavar="FILE", help="The file to write.")],
-    seed: Annotated[int, typer.Option(min=0, help="It fixes the result.")] = 0,
+    out: OutFile,
+    cost_model: Annotated[
+        str, typer.Option(metavar="NAME", help="mamba, tlp, mtl-tlp, joint, tenset-mlp or xgb.")
+    ] = "mamba",
+    sampler: Sampler = None,
+    share: Annotated[
+        float | None, typer.Option(help="Of the records. Default: all, or 0.1 with a sampler.")
+    ] = None,
+    seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Train the Mamba cost model on stored records."""
+    """Train a cost model on stored records."""
     from crosstune.api import learning
 
-    def show(done: float) -> None:
-        print(f"training: {done:.0%}", file=sys.stderr)
+    share = (1.0 if sampler is None else _USUAL_SHARE) if share is None else share
+    choice = learning.Sampling(_USUAL_SAMPLER if sampler is None else sampler, share, seed)
+    result = learning.train(device, out, cost_model, choice, report.percentages("training"))
+    (print_json if as_json else report.print_training)(result)
 
-    (print_json if as_json else report.print_training)(learning.train(device, out, seed, show))
+
+def adapt(
+    source: Annotated[
+        Path, typer.Option("--from", metavar="FILE", help="A file that `train` or `adapt` wrote.")
+    ],
+    device: Annotated[str, typer.Option(metavar="NAME", help="The device to learn.")],
+    out: OutFile,
+    method: Annotated[
+        str, typer.Option(metavar="NAME", help="ckd, moses, mtl, finetune or scratch.")
+    ] = "ckd",
+    sampler: Sampler = _USUAL_SAMPLER,
+    share: Annotated[float, typer.Option(help="Of the device's records.")] = _USUAL_SHARE,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Teach a trained cost model another device, from a share of its stored records."""
+    from crosstune.api import learning
+
+    choice = learning.Sampling(str(sampler), share, seed)
+    result = learning.adapt(source, device, out, method, choice, report.percentages("adapting"))
+    (print_json if as_json else report.print_training)(result)
 
 
 def evaluate(

@@ -65,7 +65,10 @@ def tune(
     ] = None,
     cost_model: Annotated[
         str,
-        typer.Option(metavar="NAME_OR_FILE", help="mamba, random, or a file that `train` wrote."),
+        typer.Option(
+            metavar="NAME_OR_FILE",
+            help="As for `train`, or random, or a file that `train` wrote.",
+        ),
     ] = "mamba",
     seed: Annotated[int, typer.Option(help="Seeds the search and the check's inputs.")] = 0,
     as_json: AsJson = False,
@@ -125,6 +128,7 @@ def zoo() -> None:
 
 
 app.command()(learning.train)
+app.command()(learning.adapt)
 app.command()(learning.evaluate)
 app.add_typer(data.app, name="data")
 

@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from crosstune.learn.baseline import RandomCostModel
 from crosstune.learn.metrics import pairwise_accuracy, top_k
 from crosstune.learn.model import CostModel
+from crosstune.learn.models.chance import RandomCostModel
 from crosstune.records.types import Record, Status
 
 # A search's first valid trials of a kernel are random, and its later ones are mostly good.

@@ -12,12 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstune.learn.model import Floats
 from crosstune.records.types import Device, Features, Kernel, Operand, Primitive
 
 # Raise it whenever a column changes its meaning: trained weights fit only their own version.
 FEATURE_VERSION = 1
-
-Floats = NDArray[np.float32]
 
 KINDS = (
     *("split", "fuse", "reorder", "parallel", "vectorize", "unroll", "bind", "cache_read"),
@@ -40,7 +39,7 @@ DERIVED_WIDTH = 7
 
 @dataclass(frozen=True)
 class Batch:
-    primitives: Floats  # [candidate, row, PRIMITIVE_WIDTH], padded with zeros at the end.
+    primitives: Floats  # [candidate, row, patch * PRIMITIVE_WIDTH], padded with zeros at the end.
     lengths: NDArray[np.int64]  # Rows before the padding.
     derived: Floats  # [candidate, slot, DERIVED_WIDTH], zero where a name is absent.
     kernel: Floats  # [candidate, KERNEL_WIDTH]
@@ -70,11 +69,14 @@ class Slots:
             self.index.setdefault(name, len(self.index))
 
 
-def encode(candidates: Sequence[Features], slots: Slots) -> Batch:
-    """Encode a non-empty batch. Derived features that have no slot are left out."""
+def encode(candidates: Sequence[Features], slots: Slots, patch: int = 1) -> Batch:
+    """Encode a non-empty batch. Derived features that have no slot are left out.
+
+    Every `patch` rows of primitives are laid side by side as one.
+    """
     sequences = [b"".join(map(_primitive_rows, c.primitives)) for c in candidates]
-    row_bytes = PRIMITIVE_WIDTH * 4
-    lengths = np.array([len(sequence) // row_bytes for sequence in sequences], np.int64)
+    row_bytes = patch * PRIMITIVE_WIDTH * 4
+    lengths = np.array([-(-len(sequence) // row_bytes) for sequence in sequences], np.int64)
     rows = int(lengths.max())
     padded = bytearray().join(sequence.ljust(rows * row_bytes, b"\0") for sequence in sequences)
 
@@ -82,9 +84,9 @@ def encode(candidates: Sequence[Features], slots: Slots) -> Batch:
     kernels = {c.kernel.key: c.kernel for c in candidates}
     devices = {c.device.key: c.device for c in candidates}
     kernel_tokens = {key: _kernel_token(kernel) for key, kernel in kernels.items()}
-    device_tokens = {key: _device_token(device) for key, device in devices.items()}
+    device_tokens = {key: device_token(device) for key, device in devices.items()}
     return Batch(
-        np.frombuffer(padded, np.float32).reshape(len(candidates), rows, PRIMITIVE_WIDTH),
+        np.frombuffer(padded, np.float32).reshape(len(candidates), rows, row_bytes // 4),
         lengths,
         _derived_rows([c.derived for c in candidates], slots),
         np.array([kernel_tokens[c.kernel.key] for c in candidates]),
@@ -182,6 +184,6 @@ def _kernel_token(kernel: Kernel) -> Floats:
     return np.concatenate([_token(kernel.op), _sum_tokens(attrs), logs], dtype=np.float32)
 
 
-def _device_token(device: Device) -> Floats:
+def device_token(device: Device) -> Floats:
     logs = [_log(getattr(device, name)) / 8 for name in _DEVICE_PROPERTIES]
     return np.array([device.kind == "cpu", device.kind == "gpu", *logs], np.float32)

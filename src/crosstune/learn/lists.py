@@ -1,13 +1,16 @@
-"""Labels, and the lists of one kernel's records that a training step ranks."""
+"""Labels, and the lists of records that a training step ranks."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crosstune.records.types import Features, Record
+
+_BINS_PER_DOUBLING = 3
 
 
 def labels(records: Sequence[Record]) -> NDArray[np.float64]:
@@ -16,6 +19,20 @@ def labels(records: Sequence[Record]) -> NDArray[np.float64]:
     costs[~(costs > 0)] = np.inf  # A cost of 0 means that nothing was measured.
     best = costs.min(initial=np.inf)
     return best / costs if np.isfinite(best) else np.zeros(len(records))
+
+
+def grouped(records: Iterable[Record]) -> list[list[Record]]:
+    """The records of each kernel and device, in their order."""
+    groups: dict[tuple[str, str], list[Record]] = defaultdict(list)
+    for record in records:
+        groups[record.features.group].append(record)
+    return list(groups.values())
+
+
+def labelled(records: Iterable[Record]) -> list[tuple[list[Record], NDArray[np.float64]]]:
+    """The groups that have something to rank, with their labels."""
+    groups = ((group, labels(group)) for group in grouped(records))
+    return [(group, speeds) for group, speeds in groups if speeds.min() < speeds.max()]
 
 
 @dataclass(frozen=True)
@@ -27,68 +44,88 @@ class Lists:
     mask: NDArray[np.bool_]  # [list, item]
 
 
+class ListSource(Protocol):
+    def draw(self, records: Sequence[Record], steps: int) -> Iterator[Lists]:
+        """Yield `steps` batches, or none if no kernel has two records that differ."""
+        ...
+
+
 @dataclass(frozen=True)
-class _Group:
+class _Pool:
     records: list[Record]
     labels: NDArray[np.float64]
-    chances: NDArray[np.float64]
-    weight: float
+    chances: NDArray[np.float64] | None = None
 
 
-class ListSampler:
-    """Draws lists from a growing set of records.
+def _sample(rng: np.random.Generator, pools: Sequence[_Pool], items: int) -> Lists:
+    candidates: list[Features] = []
+    speeds = np.zeros((len(pools), items), np.float32)
+    mask = np.zeros(speeds.shape, np.bool_)
+    for row, pool in enumerate(pools):
+        count = min(items, len(pool.records))
+        chosen = rng.choice(len(pool.records), count, replace=False, p=pool.chances)
+        candidates += [pool.records[index].features for index in chosen]
+        speeds[row, :count] = pool.labels[chosen]
+        mask[row, :count] = True
+    return Lists(candidates, speeds, mask)
 
-    A kernel's draws are shared equally among all its records, its fast ones, and those added
-    since the last call. The search needs the order of the fast ones most, and new ones hold the
-    model's latest mistakes.
+
+class KernelLists:
+    """Lists of one kernel each, with the same share of draws for each device.
+
+    In a search, a kernel's draws are shared equally among all its records, its fast ones, and those
+    added since the last call. The search needs the order of the fast ones most, and new ones hold
+    the model's latest mistakes. Records are expected oldest first.
+
+    A search's records are mostly good, but a model first meets a kernel's bad programs. `spread` is
+    therefore the share of draws that falls evenly over the range of speeds, in place of the new.
     """
 
-    def __init__(self, rng: np.random.Generator, lists: int, items: int) -> None:
-        self._rng = rng
-        self._lists = lists
-        self._items = items
+    def __init__(
+        self, rng: np.random.Generator, lists: int, items: int, spread: float = 0.0
+    ) -> None:
+        self._rng, self._lists, self._items, self._spread = rng, lists, items, spread
         self._known: dict[tuple[str, str], int] = {}
 
     def draw(self, records: Sequence[Record], steps: int) -> Iterator[Lists]:
-        """Yield `steps` batches, or none if no kernel has two records that differ.
-
-        Each kernel's records are expected oldest first.
-        """
-        groups = self._group(records)
-        if not groups:
+        if not (weighted := [self._pool(*group) for group in labelled(records)]):
             return
-        weights = np.array([group.weight for group in groups])
+        pools, weights = [pool for pool, _ in weighted], np.array([w for _, w in weighted])
+        _, devices = np.unique([pool.records[0].device.key for pool in pools], return_inverse=True)
+        weights /= np.bincount(devices, weights)[devices]
         for _ in range(steps):
-            chosen = self._rng.choice(len(groups), self._lists, p=weights / weights.sum())
-            yield self._sample([groups[index] for index in chosen])
+            chosen = self._rng.choice(len(pools), self._lists, p=weights / weights.sum())
+            yield _sample(self._rng, [pools[index] for index in chosen], self._items)
 
-    def _group(self, records: Sequence[Record]) -> list[_Group]:
-        by_key: dict[tuple[str, str], list[Record]] = defaultdict(list)
-        for record in records:
-            by_key[record.kernel.key, record.device.key].append(record)
-        groups = []
-        for key, members in by_key.items():
-            speeds = labels(members)
-            if speeds.min() == speeds.max():
-                continue
-            count = len(members)
-            new = np.arange(count) >= self._known.get(key, 0)
-            self._known[key] = count
-            fast = 1 / (4 + np.argsort(np.argsort(-speeds, kind="stable")))
-            chances = 1 / count + fast / fast.sum() + new / max(new.sum(), self._items / 2)
-            # Roots keep a much-tuned kernel from crowding out the others.
-            weight = np.sqrt(count) + 2 * np.sqrt(new.sum())
-            groups.append(_Group(members, speeds, chances / chances.sum(), weight))
-        return groups
+    def _pool(self, members: list[Record], speeds: NDArray[np.float64]) -> tuple[_Pool, float]:
+        count, key = len(members), members[0].features.group
+        if self._spread:
+            bins = (-_BINS_PER_DOUBLING * np.log2(speeds.clip(2.0**-12))).astype(int)
+            even = 1 / (np.bincount(bins)[bins] + 2)
+            chances = (1 - self._spread) / count + self._spread * even / even.sum()
+            return _Pool(members, speeds, chances), np.sqrt(count)
+        new = np.arange(count) >= self._known.get(key, 0)
+        self._known[key] = count
+        fast = 1 / (4 + np.argsort(np.argsort(-speeds, kind="stable")))
+        chances = 1 / count + fast / fast.sum() + new / max(new.sum(), self._items / 2)
+        # Roots keep a much-tuned kernel from crowding out the others.
+        weight = np.sqrt(count) + 2 * np.sqrt(new.sum())
+        return _Pool(members, speeds, chances / chances.sum()), weight
 
-    def _sample(self, groups: list[_Group]) -> Lists:
-        candidates: list[Features] = []
-        speeds = np.zeros((len(groups), self._items), np.float32)
-        mask = np.zeros(speeds.shape, np.bool_)
-        for row, group in enumerate(groups):
-            count = min(self._items, len(group.records))
-            chosen = self._rng.choice(len(group.records), count, replace=False, p=group.chances)
-            candidates += [group.records[index].features for index in chosen]
-            speeds[row, :count] = group.labels[chosen]
-            mask[row, :count] = True
-        return Lists(candidates, speeds, mask)
+
+class MixedLists:
+    """One list for each device, of uniform draws from all its kernels, as in TenSet and TLP."""
+
+    def __init__(self, rng: np.random.Generator, items: int) -> None:
+        self._rng, self._items = rng, items
+
+    def draw(self, records: Sequence[Record], steps: int) -> Iterator[Lists]:
+        by_device = defaultdict(list)
+        for members, speeds in labelled(records):
+            by_device[members[0].device.key].append((members, speeds))
+        pools = [
+            _Pool([r for members, _ in groups for r in members], np.hstack([s for _, s in groups]))
+            for groups in by_device.values()
+        ]
+        for _ in range(steps if pools else 0):
+            yield _sample(self._rng, pools, max(2, self._items // len(pools)))

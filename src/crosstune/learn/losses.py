@@ -34,23 +34,23 @@ def lambda_rank(scores: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
     return (weights * bits * _ordered_pairs(labels, mask)).sum((1, 2)).mean()
 
 
-def squared_pairwise(scores: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
+def squared_pairwise(scores: Tensor, labels: Tensor, mask: Tensor, focus: float = 1.0) -> Tensor:
     """Squared error in log speed plus a logistic loss on pairs, averaged over lists.
 
-        e_i = s_i - ln y_i
-        L   = variance of e, weighted by y_i
-              + mean over y_i > y_j of softplus(-8 (s_i - s_j)), weighted by y_i - y_j
+        e_i = s_i - ln y_i,  w_i = y_i ^ focus
+        L   = variance of e, weighted by w_i
+              + mean over y_i > y_j of softplus(-8 (s_i - s_j)), weighted by w_i - w_j
 
     The variance ignores a list's offset, which says nothing about its order. The weights spend
     the model on fast candidates. A failure has no speed to fit, and only loses its pairs.
     """
-    weights = labels * mask
+    weights = labels**focus * mask
     weights = weights / weights.sum(1, keepdim=True).clamp(_TINY)
     errors = scores - labels.clamp(_TINY).log()
     errors = errors - (weights * errors).sum(1, keepdim=True)
     squared = (weights * errors**2).sum(1)
 
-    pairs = _gaps(labels) * _ordered_pairs(labels, mask)
+    pairs = _gaps(labels**focus) * _ordered_pairs(labels, mask)
     logistic = functional.softplus(-_SHARPNESS * _gaps(scores))
     return (squared + (pairs * logistic).sum((1, 2)) / pairs.sum((1, 2)).clamp(_TINY)).mean()
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,11 @@ from torch.nn import functional
 
 _BETA_MEAN, _BETA_SQUARE = 0.9, 0.99
 _MAX_GRADIENT_NORM = 0.5
+_WARM_UP = 0.03  # The share of a course of training in which the learning rate rises.
+
+TORCH_GAIN = 3**-0.5  # The gain with which a `Dense` starts as an `nn.Linear` does.
+
+ByName = dict[str, Tensor]  # One tensor for each of a network's parameters.
 
 
 @contextlib.contextmanager
@@ -41,6 +46,28 @@ class Dense(nn.Module):
         return functional.linear(x, self.weight, self.bias)
 
 
+def annealed(done: float) -> float:
+    """The learning rate's factor through a course of training: a short rise, then a cosine."""
+    return min(1.0, (done + 1e-3) / _WARM_UP) * (1 + math.cos(math.pi * done)) / 2
+
+
+def gradients(network: nn.Module, loss: Tensor) -> ByName:
+    """Of the parameters that the loss depends on."""
+    parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
+    found = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
+    return {name: g for name, g in zip(parameters, found, strict=True) if g is not None}
+
+
+def grown(tensor: Tensor | None, like: Tensor) -> Tensor:
+    """What was kept about a parameter, with zeros for the rows that it has gained since."""
+    if tensor is not None and tensor.shape == like.shape:
+        return tensor
+    result = torch.zeros_like(like)
+    if tensor is not None:
+        result[: len(tensor)] = tensor
+    return result
+
+
 class Adam:
     """Adam with a clipped gradient norm and decoupled weight decay.
 
@@ -52,33 +79,32 @@ class Adam:
         self._network = network
         self._learning_rate = learning_rate
         self._weight_decay = weight_decay
-        self._moments: dict[str, tuple[Tensor, Tensor]] = {}
+        self._means: ByName = {}
+        self._squares: ByName = {}
         self._steps = 0
 
-    def step(self, loss: Tensor) -> None:
-        parameters = dict(self._network.named_parameters())
-        gradients = torch.autograd.grad(loss, list(parameters.values()))
-        norm = float(torch.cat([gradient.flatten() for gradient in gradients]).norm())
+    def step(self, loss: Tensor, pace: float = 1.0) -> None:
+        """`pace` multiplies the learning rate."""
+        self.apply(gradients(self._network, loss), pace)
+
+    def apply(self, slopes: ByName, pace: float, masks: Mapping[str, Tensor] | None = None) -> None:
+        """Weights whose mask is 0 take no step."""
+        norm = float(torch.cat([slope.flatten() for slope in slopes.values()]).norm())
         if not math.isfinite(norm):
             return  # One such update would spoil every weight for the rest of the run.
         clip = _MAX_GRADIENT_NORM / max(norm, _MAX_GRADIENT_NORM)
         self._steps += 1
-        rate = self._learning_rate * math.sqrt(1 - _BETA_SQUARE**self._steps)
-        rate /= 1 - _BETA_MEAN**self._steps
+        plain_rate = pace * self._learning_rate
+        rate = plain_rate * math.sqrt(1 - _BETA_SQUARE**self._steps) / (1 - _BETA_MEAN**self._steps)
         with torch.no_grad():
-            for (name, parameter), gradient in zip(parameters.items(), gradients, strict=True):
-                mean, square = self._moments_of(name, parameter)
-                mean.mul_(_BETA_MEAN).add_(gradient, alpha=(1 - _BETA_MEAN) * clip)
-                square.mul_(_BETA_SQUARE)
-                square.addcmul_(gradient, gradient, value=(1 - _BETA_SQUARE) * clip**2)
-                if parameter.ndim > 1:
-                    parameter.mul_(1 - self._learning_rate * self._weight_decay)
-                parameter.addcdiv_(mean, square.sqrt().add_(1e-8), value=-rate)
-
-    def _moments_of(self, name: str, parameter: Tensor) -> tuple[Tensor, Tensor]:
-        known = self._moments.get(name, ())
-        if not known or known[0].shape != parameter.shape:
-            self._moments[name] = (torch.zeros_like(parameter), torch.zeros_like(parameter))
-            for grown, old in zip(self._moments[name], known, strict=False):
-                grown[: len(old)] = old
-        return self._moments[name]
+            for name, parameter in self._network.named_parameters():
+                if (slope := slopes.get(name)) is None:
+                    continue
+                mean = self._means[name] = grown(self._means.get(name), parameter)
+                square = self._squares[name] = grown(self._squares.get(name), parameter)
+                mean.mul_(_BETA_MEAN).add_(slope, alpha=(1 - _BETA_MEAN) * clip)
+                square.mul_(_BETA_SQUARE).addcmul_(slope, slope, value=(1 - _BETA_SQUARE) * clip**2)
+                if parameter.ndim > 1 and self._weight_decay:
+                    parameter.mul_(1 - plain_rate * self._weight_decay)
+                push = mean * masks[name] if masks else mean
+                parameter.addcdiv_(push, square.sqrt().add_(1e-8), value=-rate)

@@ -6,65 +6,57 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import safetensors
-import safetensors.torch
+import safetensors.numpy
 
-from crosstune.errors import UsageError
-from crosstune.learn.features import FEATURE_VERSION, Slots
-from crosstune.learn.mamba import MambaCostModel
+from crosstune.errors import CrosstuneError, UsageError
+from crosstune.learn.features import FEATURE_VERSION
+from crosstune.learn.model import Learner, Lowering
+from crosstune.learn.models import catalogue
 
 VERSION = 1
 
 _KEY = "crosstune.weights"
+_MISFITS = (LookupError, OSError, RuntimeError, TypeError, ValueError, safetensors.SafetensorError)
 
 
 @dataclass(frozen=True)
 class TrainedModel:
-    model: MambaCostModel
+    model: Learner
     devices: tuple[str, ...]  # By name.
     kernels: frozenset[str]  # The keys of those that it was trained on.
 
 
 def to_bytes(trained: TrainedModel) -> bytes:
+    layout, arrays = trained.model.state()
     description = {
         "version": VERSION,
         "feature_version": FEATURE_VERSION,
-        "cost_model": "mamba",
-        "settings": trained.model.settings,
-        "derived_features": trained.model.slots.names,
+        "cost_model": trained.model.name,
+        "layout": layout,
         "devices": trained.devices,
         "kernels": sorted(trained.kernels),
     }
-    return safetensors.torch.save(
-        trained.model.network.state_dict(), {_KEY: json.dumps(description)}
-    )
+    return safetensors.numpy.save(arrays, {_KEY: json.dumps(description)})
 
 
-def load(path: Path, seed: int = 0) -> TrainedModel:
-    """`seed` is for any further training."""
+def load(path: Path, seed: int = 0, lowering: Lowering | None = None) -> TrainedModel:
+    """`seed` is for any further training, and `lowering` for the models that need one."""
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(path, "np") as file:
             description = json.loads(file.metadata()[_KEY])
             _check_versions(path, description["version"], description["feature_version"])
             names = file.keys()
-            tensors = {name: file.get_tensor(name) for name in names}
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            arrays = {name: file.get_tensor(name) for name in names}
+        if not all(np.isfinite(array).all() for array in arrays.values()):
             raise ValueError("a weight is not finite")
-        model = MambaCostModel(seed, **description["settings"])
-        model.slots = Slots(description["derived_features"])
-        model.network.grow(len(model.slots))
-        model.network.load_state_dict(tensors)
+        model = catalogue.create(description["cost_model"], seed, lowering)
+        model.restore(description["layout"], arrays)
         return TrainedModel(model, tuple(description["devices"]), frozenset(description["kernels"]))
-    except UsageError:
+    except CrosstuneError:
         raise
-    except (
-        safetensors.SafetensorError,
-        OSError,
-        KeyError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except _MISFITS as error:
         reason = (
             "it is damaged, or is not a cost model" if path.is_file() else "there is no such file"
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.metadata import version
-from multiprocessing.connection import wait
 from typing import NamedTuple, Protocol
 
 from crosstune import __version__
@@ -14,7 +13,7 @@ from crosstune.measure import toolchain
 from crosstune.measure.build import Compiler
 from crosstune.measure.rehearsal import Performer
 from crosstune.measure.timer import Timer, Timing
-from crosstune.measure.worker import CallFailed, Worker, WorkerDied, WorkerHung
+from crosstune.measure.worker import CallFailed, Worker, WorkerDied, WorkerHung, share_out
 from crosstune.records.types import Candidate, Device, Features, Kernel, Record, Status
 
 _MOST_BUILDERS = 8
@@ -27,7 +26,6 @@ Program = tuple[Kernel, Candidate]
 
 
 class Trial(NamedTuple):
-    candidate: Candidate
     features: Features
     best_cost: float  # Its kernel's best so far, against which it may be cut short.
 
@@ -72,25 +70,14 @@ class LocalRunner:
         self, programs: Sequence[Program], stop: Callable[[], bool] = lambda: False
     ) -> dict[Program, Failure]:
         """Leaves object code in `_objects`, and returns the failures."""
-        waiting = [program for program in reversed(programs) if program not in self._objects]
-        busy: dict[Worker, Program] = {}
+        jobs = {program: program for program in programs if program not in self._objects}
         failures: dict[Program, Failure] = {}
-        while True:
-            for worker in self._builders:
-                if waiting and worker not in busy and not stop():
-                    busy[worker] = waiting.pop()
-                    worker.submit(_BUILD_LIMIT_S, "build", *busy[worker])
-            if not busy:
-                return failures
-            limit_s = min(worker.deadline for worker in busy) - time.monotonic()
-            answered = wait([worker.connection for worker in busy], max(limit_s, 0))
-            for worker in list(busy):
-                if worker.connection in answered or worker.deadline <= time.monotonic():
-                    program = busy.pop(worker)
-                    try:
-                        self._objects[program] = worker.result()
-                    except (CallFailed, WorkerDied, WorkerHung) as error:
-                        failures[program] = Failure(Status.BUILD_ERROR, str(error))
+        for program, outcome in share_out(self._builders, _BUILD_LIMIT_S, "build", jobs, stop):
+            if isinstance(outcome, Exception):
+                failures[program] = Failure(Status.BUILD_ERROR, str(outcome))
+            else:
+                self._objects[program] = outcome
+        return failures
 
     def objects(self, programs: Mapping[Kernel, Candidate]) -> list[bytes]:
         """The object code of programs that a model cannot do without."""
@@ -111,7 +98,7 @@ class LocalRunner:
         return timer
 
     def measure(self, trials: Sequence[Trial], stop: Callable[[], bool]) -> Iterator[Record]:
-        programs = [(trial.features.kernel, trial.candidate) for trial in trials]
+        programs = [(trial.features.kernel, trial.features.candidate) for trial in trials]
         failures = self._build(programs, stop)
         built = [self._objects[program] for program in programs if program in self._objects]
         library = toolchain.link(built) if built else b""
@@ -122,7 +109,6 @@ class LocalRunner:
             status, detail = outcome if isinstance(outcome, Failure) else (Status.OK, "")
             timing = outcome if isinstance(outcome, Timing) else Timing()
             record = Record(
-                trial.candidate,
                 trial.features,
                 status,
                 timing.times_s,
@@ -137,7 +123,7 @@ class LocalRunner:
     def _time(self, trial: Trial, library: bytes) -> Timing | Failure:
         kernel = trial.features.kernel
         limit_s = _TIMING_LIMIT_S + kernel.flops / _SLOWEST_FLOPS
-        arguments = library, kernel, trial.candidate, trial.best_cost
+        arguments = library, kernel, trial.features.candidate, trial.best_cost
         try:
             timing: Timing = self._quiet_timer().call(limit_s, "time", *arguments)
         except WorkerHung as error:

@@ -12,13 +12,16 @@ import socket
 import subprocess
 import sys
 import time
-from multiprocessing.connection import Connection
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any, TypeVar
 
 from crosstune.errors import CrosstuneError
 
 _START_S = 180.0
 _PR_SET_PDEATHSIG = 1
+
+_Key = TypeVar("_Key")
 
 
 class WorkerDied(Exception):
@@ -107,6 +110,34 @@ class Worker:
         self.process.kill()
         self.process.wait()
         self.connection.close()
+
+
+def share_out(
+    workers: Sequence[Worker],
+    limit_s: float,
+    method: str,
+    jobs: Mapping[_Key, tuple[Any, ...]],
+    stop: Callable[[], bool] = lambda: False,
+) -> Iterator[tuple[_Key, Any]]:
+    """Calls `method` with each job's arguments. Yields its key, and its result or its exception."""
+    waiting = list(reversed(list(jobs)))
+    busy: dict[Worker, _Key] = {}
+    while True:
+        for worker in workers:
+            if waiting and worker not in busy and not stop():
+                busy[worker] = waiting.pop()
+                worker.submit(limit_s, method, *jobs[busy[worker]])
+        if not busy:
+            return
+        left_s = min(worker.deadline for worker in busy) - time.monotonic()
+        answered = wait([worker.connection for worker in busy], max(left_s, 0))
+        for worker in list(busy):
+            if worker.connection in answered or worker.deadline <= time.monotonic():
+                try:
+                    outcome = worker.result()
+                except (CallFailed, WorkerDied, WorkerHung) as error:
+                    outcome = error
+                yield busy.pop(worker), outcome
 
 
 def _serve(descriptor: int, parent: int) -> None:

@@ -105,8 +105,7 @@ def decode_trial(data: Json, kernel: Kernel, device: Device) -> Record:
     )
     derived = dict(zip(data["derived_names"], map(_decode_value, data["derived"]), strict=True))
     return Record(
-        candidate=decode_candidate(data["candidate"]),
-        features=Features(kernel, device, primitives, derived),
+        features=Features(kernel, device, decode_candidate(data["candidate"]), primitives, derived),
         status=Status(data["status"]),
         times_s=_decode_value(data["times_s"]),
         reference_s=_decode_value(data["reference_s"]),

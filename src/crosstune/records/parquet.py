@@ -114,9 +114,10 @@ def _record(row: dict[str, Any]) -> Record:
     status, times_s = Status(row["status"]), tuple(row["times_s"])
     if status is Status.OK and not (times_s and all(time_s > 0 for time_s in times_s)):
         raise ValueError("a valid record has no timing")
+    candidate = Candidate(row["sketch"], row["sketch_version"], tuple(row["decisions"]))
+    kernel, device = _subject(row["kernel"], row["device"])
     return Record(
-        Candidate(row["sketch"], row["sketch_version"], tuple(row["decisions"])),
-        Features(*_subject(row["kernel"], row["device"]), primitives, dict(row["derived"])),
+        Features(kernel, device, candidate, primitives, dict(row["derived"])),
         status,
         times_s,
         row["reference_s"],

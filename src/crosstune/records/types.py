@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 Shape = tuple[int, ...]
 Attribute = int | float | str | Shape
 
+STORE_FEATURES = 164  # The length of TVM's description of one store in a lowered program.
+
 
 def _digest(data: Any) -> str:
     text = json.dumps(dataclasses.asdict(data), sort_keys=True)
@@ -134,8 +136,14 @@ class Features:
 
     kernel: Kernel
     device: Device
+    candidate: Candidate  # For the models that read the lowered program.
     primitives: tuple[Primitive, ...]
     derived: Mapping[str, float]  # Raw, non-negative quantities by name.
+
+    @property
+    def group(self) -> tuple[str, str]:
+        """Costs and scores compare only within a group: one kernel on one device."""
+        return self.kernel.key, self.device.key
 
 
 class Status(enum.StrEnum):
@@ -151,13 +159,16 @@ class Status(enum.StrEnum):
 class Record:
     """One trial."""
 
-    candidate: Candidate
     features: Features
     status: Status
     times_s: tuple[float, ...] = ()
     reference_s: float = 0.0  # The fixed reference kernel's time beside it; 0 if there was none.
     detail: str = ""  # Why it failed.
     versions: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def candidate(self) -> Candidate:
+        return self.features.candidate
 
     @property
     def kernel(self) -> Kernel:

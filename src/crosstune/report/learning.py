@@ -1,7 +1,9 @@
-"""What `train` and `evaluate` show."""
+"""What `train`, `adapt` and `evaluate` show."""
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from crosstune.report.results import plain_table, print_table
@@ -10,10 +12,23 @@ if TYPE_CHECKING:
     from crosstune.api.learning import EvaluateResult, TrainResult
 
 
+def percentages(activity: str) -> Callable[[float], None]:
+    """Prints a line on stderr for each tenth of a long job."""
+    shown = -1
+
+    def show(done: float) -> None:
+        nonlocal shown
+        if int(10 * done) > shown:
+            shown = int(10 * done)
+            print(f"{activity}: {10 * shown}%", file=sys.stderr)
+
+    return show
+
+
 def print_training(result: TrainResult) -> None:
     print(
-        f"Wrote {result.path}, trained on {result.records:,} records of {result.kernels} kernels "
-        f"from {', '.join(result.devices)}."
+        f"Wrote {result.path}: {result.cost_model}, trained on {result.records:,} records of "
+        f"{result.kernels} kernels from {', '.join(result.devices)}."
     )
 
 

@@ -114,7 +114,7 @@ class Tuner:
 
     def _measure(self, picks: Sequence[tuple[Task, Candidate]], stop: Callable[[], bool]) -> None:
         trials = [
-            Trial(candidate, task.space.features(candidate), task.best_cost)
+            Trial(task.space.features(candidate), task.best_cost)
             for task, candidate in picks[: self.trials_left()]
         ]
         for record in self._runner.measure(trials, stop):

@@ -106,10 +106,8 @@ class Space:
 
     def features(self, candidate: Candidate) -> Features:
         plan = plan_for(self.kernel, self.device, candidate)
-        primitives = tuple(plan.primitives())
-        return Features(
-            self.kernel, self.device, primitives, derived_features(plan.work(), self.device)
-        )
+        derived = derived_features(plan.work(), self.device)
+        return Features(self.kernel, self.device, candidate, tuple(plan.primitives()), derived)
 
     def first_choice(self, sketch: str) -> tuple[float, Candidate]:
         """A sketch's best candidate by the analytical estimate alone, with that estimate in us."""

@@ -47,8 +47,7 @@ def parse(row: Any, device: Device) -> Record:
     derived = derived_features(_tiling(steps), kernel, device)
     times_s = timings(costs) if whole(error) == 0 else ()
     return Record(
-        foreign_candidate("ansor", steps),
-        Features(kernel, device, primitives, derived),
+        Features(kernel, device, foreign_candidate("ansor", steps), primitives, derived),
         Status.OK if times_s else _STATUSES.get(error, Status.FAILED),
         times_s,
         # The timestamp tells a repeated trial from a repeated line. It is never a feature.
@@ -96,7 +95,7 @@ def _tiling(steps: list[Any]) -> Tiling:
         after = itertools.takewhile(lambda step: step[0] == "AN", steps[number + 1 : number + 3])
         annotations = {step[3] for step in after if step[1] == stage}
         if len(factors) == 1 and _VECTORIZE in annotations:
-            tiling.vectors.append(factors[0])
+            tiling.vectors.insert(0, factors[0])  # Ansor schedules the last stage first.
         elif len(factors) == 1 and _THREAD_X in annotations:
             tiling.threads = max(tiling.threads, factors[0])
         else:

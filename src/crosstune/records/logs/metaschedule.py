@@ -52,10 +52,10 @@ def parse(row: Any, device: Device) -> Record:
     tensors = tuple((str(dtype), wholes(shape)) for _, dtype, shape in arguments or [])
     kernel = workloads.from_metaschedule(blocks, tensors)
     primitives, tiling = _replay(instructions, dict(decisions))
+    candidate = foreign_candidate("metaschedule", [instructions, decisions])
     times_s = timings(costs)
     return Record(
-        foreign_candidate("metaschedule", [instructions, decisions]),
-        Features(kernel, device, primitives, derived_features(tiling, kernel, device)),
+        Features(kernel, device, candidate, primitives, derived_features(tiling, kernel, device)),
         Status.OK if times_s else Status.FAILED,
         times_s,
     )

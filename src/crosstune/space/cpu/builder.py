@@ -20,6 +20,7 @@ from tvm import tirx
 from tvm.ir import PointerType, PrimType
 
 from crosstune.records.types import Kernel
+from crosstune.space.cpu.tile import TileProduct
 
 Expr = Any  # A TVM expression, or a Python int where it is an index.
 
@@ -164,6 +165,10 @@ class Builder:
             yield taken
             bodies.append(self._close())
         self.emit(tirx.IfThenElse(condition, *bodies))
+
+    def outlined(self, product: TileProduct) -> bool:
+        """Whether this builder has put a summary in the product's place. See `outline`."""
+        return False
 
     # Indices. These fold when given Python ints, and none takes a negative dividend.
 

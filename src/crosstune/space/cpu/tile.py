@@ -128,6 +128,19 @@ def weight_stream(weights: Pointer, width: int, depth: int, tile: Expr, tiles: i
     return Stream(weights, width / tiles).after(tile, depth)
 
 
+class TileProduct(NamedTuple):
+    """`sums[row, vector] += a[row, k] * w[k, vector]`, as `Tile` is about to write it out."""
+
+    rows: int
+    vectors: int
+    depth: int
+    unroll: int
+    a: Pointer
+    a_strides: Sequence[int]
+    w: Pointer
+    w_stride: int
+
+
 class Tile:
     """`rows` x `len(widths)` accumulators.
 
@@ -152,6 +165,9 @@ class Tile:
     ) -> None:
         """`a_strides` step a row and a k. Whole vectors of `w` may be read if it is `padded`."""
         b, (row_stride, k_stride) = self._b, a_strides
+        shape = self.rows, len(self.widths), depth, unroll
+        if b.outlined(TileProduct(*shape, a, a_strides, w, w_stride)):
+            return
         counts = [b.lanes if padded else width for width in self.widths]
 
         def step(a: Pointer, w: Pointer) -> None:

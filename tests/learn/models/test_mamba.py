@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from crosstune.learn.mamba import MambaCostModel, selective_scan
+from crosstune.learn import teaching, weights
 from crosstune.learn.metrics import pairwise_accuracy, top_k
-from crosstune.records.types import Primitive, Status
+from crosstune.learn.models.mamba import mamba, selective_scan
+from crosstune.records.types import Status
 from tests.learn.synthetic import trials
 
 
@@ -37,9 +38,16 @@ def test_the_scan_is_the_recurrence():
     np.testing.assert_allclose(found, expected, atol=1e-12)
 
 
+def test_the_scans_gradient_is_right():
+    generator = torch.Generator().manual_seed(0)
+    shapes = (5, 2, 3), (5, 2, 3), (4, 3), (5, 2, 4), (5, 2, 4)
+    inputs = [torch.rand(s, dtype=torch.double, generator=generator) for s in shapes]
+    assert torch.autograd.gradcheck(selective_scan, [x.requires_grad_() for x in inputs])
+
+
 def test_it_ranks_unseen_candidates_of_two_kernels_from_primitives_alone():
     small, large = trials(64, 300), trials(512, 300, seed=1)
-    model = MambaCostModel()
+    model = mamba()
     for seen in range(40, 201, 20):
         model.fit(small[:seen] + large[:seen], 30)
     for held_out in (small[200:], large[200:]):
@@ -49,7 +57,7 @@ def test_it_ranks_unseen_candidates_of_two_kernels_from_primitives_alone():
 
 def test_it_starts_from_the_estimate_and_corrects_a_misleading_one():
     records = trials(64, 250, misleading=True)
-    model = MambaCostModel()
+    model = mamba()
     prior = [-math.log(record.features.derived["estimate_us"]) for record in records]
     assert judge(model, records)[0] == pytest.approx(prior, abs=1e-6)
     assert pairwise_accuracy(*judge(model, records[150:])) < 0.05
@@ -58,12 +66,12 @@ def test_it_starts_from_the_estimate_and_corrects_a_misleading_one():
 
 
 def test_the_estimate_can_be_turned_off():
-    scores, _ = judge(MambaCostModel(use_estimate=False), trials(64, 10, misleading=True))
+    scores, _ = judge(mamba(use_estimate=False), trials(64, 10, misleading=True))
     assert not scores.any()
 
 
 def test_it_learns_to_rank_failures_last_from_a_feature_that_arrives_late():
-    model = MambaCostModel()
+    model = mamba()
     records = [with_derived(record, fill=0.5) for record in trials(64, 120)]
     model.fit(records, 3)
     valid = [with_derived(record, fill=0.5, stack=0.2) for record in records[:60]]
@@ -73,34 +81,24 @@ def test_it_learns_to_rank_failures_last_from_a_feature_that_arrives_late():
     assert judge(model, failed[30:])[0].max() < judge(model, valid[30:])[0].min()
 
 
-def test_a_score_depends_on_neither_padding_nor_company():
-    records = trials(64, 200, misleading=True)
-    model = MambaCostModel()
-    model.fit(records, 10)
-    long = replace(trials(512, 1)[0].features, primitives=(Primitive("fuse", (9,)),) * 60)
-    together = model.score([long, *(record.features for record in records)])[1::25]
-    alone = [model.score([record.features])[0] for record in records[::25]]
-    np.testing.assert_allclose(together, alone, atol=1e-5)
-
-
-def test_the_weights_fit_in_a_megabyte_with_many_derived_features():
-    model = MambaCostModel()
-    model.network.grow(200)
-    assert sum(weight.nbytes for weight in model.network.parameters()) < 1e6
+def test_the_file_fits_in_a_megabyte_with_the_features_of_cpus_and_gpus():
+    records = [with_derived(r, **{f"feature_{n}": n for n in range(70)}) for r in trials(64, 9)]
+    trained = weights.TrainedModel(teaching.train(mamba(), records, 1), (), frozenset())
+    assert len(weights.to_bytes(trained)) < 1e6
 
 
 def test_training_loads_no_compiler_and_ignores_the_hash_seed():
     script = """
 import sys
-from crosstune.learn.mamba import MambaCostModel
+from crosstune.learn.models.mamba import mamba
 from tests.learn.synthetic import trials
-model, records = MambaCostModel(), trials(64, 20, misleading=True)
+model, records = mamba(), trials(64, 20, misleading=True)
 model.fit(records, 2)
 assert not {"torch._dynamo", "tvm"} & set(sys.modules)
 print(model.score([records[0].features]).item())
 """
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=root)
-    model, records = MambaCostModel(), trials(64, 20, misleading=True)
+    model, records = mamba(), trials(64, 20, misleading=True)
     model.fit(records, 2)
     assert float(printed) == pytest.approx(model.score([records[0].features]).item(), abs=1e-6)

@@ -1,0 +1,1 @@
+"""The study of cost models on public GPU logs."""

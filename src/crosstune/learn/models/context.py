@@ -1,0 +1,83 @@
+"""The tokens before a candidate's primitives: its device, kernel and derived features."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad, silu
+
+from crosstune.learn import features
+from crosstune.learn.models.neural import Trunk
+from crosstune.learn.training import Dense
+from crosstune.records.types import Features
+
+TOKENS = 3
+SUMMARY_WIDTH = _HIDDEN = 96
+
+_PATCH = 4  # Rows of primitives in one row of the sequence, whose length sets a network's cost.
+_DEVICE_GAIN = 4.0  # Brings the differences between devices of one kind to about 1.
+
+
+class Sequences(NamedTuple):
+    rows: Tensor  # [candidate, row, width]: the three tokens, then the primitives, then padding.
+    present: Tensor  # [candidate, row]: false on padding.
+    summary: Tensor  # [candidate, SUMMARY_WIDTH]: the three tokens' sources, mixed.
+
+
+class ContextTrunk(Trunk):
+    """The first layers of every network that reads all of `Features`.
+
+    A device enters as its difference from the first one that was trained on, through weights that
+    start at 0. So a model of one device treats any other as that one, and what it learns there
+    about a second device leaves its scores for the first as they were.
+    """
+
+    origin: Tensor
+
+    def __init__(self, generator: torch.Generator, width: int) -> None:
+        super().__init__()
+        self.slots = features.Slots()
+        self.register_buffer("origin", torch.zeros(features.DEVICE_WIDTH))
+        self.embed_device = nn.Parameter(torch.zeros(features.DEVICE_WIDTH, 3 * _HIDDEN + width))
+        self.embed_kernel = Dense(generator, features.KERNEL_WIDTH, _HIDDEN + width, gain=0.5)
+        self.embed_derived = nn.Parameter(torch.zeros(0, features.DERIVED_WIDTH, _HIDDEN))
+        self.mix_first = Dense(generator, _HIDDEN, _HIDDEN)
+        self.mix_second = Dense(generator, _HIDDEN, _HIDDEN)
+        self.derived_token = Dense(generator, _HIDDEN, width)
+        self.embed_primitive = Dense(generator, _PATCH * features.PRIMITIVE_WIDTH, width)
+
+    def meet(self, candidates: Sequence[Features]) -> None:
+        if not self.origin.any():
+            self.origin = torch.from_numpy(features.device_token(candidates[0].device))
+        self._grow(sorted({name for c in candidates for name in c.derived}))
+
+    def _grow(self, names: Sequence[str]) -> None:
+        self.slots.extend(names)
+        if missing := len(self.slots) - len(self.embed_derived):
+            grown = pad(self.embed_derived.detach(), (0, 0, 0, 0, 0, missing))
+            self.embed_derived = nn.Parameter(grown)
+
+    def layout(self) -> dict[str, Any]:
+        return {"derived_features": self.slots.names}
+
+    def lay_out(self, layout: Mapping[str, Any]) -> None:
+        self._grow(layout["derived_features"])
+
+    def sequences(self, candidates: Sequence[Features]) -> Sequences:
+        batch = features.encode(candidates, self.slots, _PATCH)
+        difference = torch.tanh(_DEVICE_GAIN * (torch.from_numpy(batch.device) - self.origin))
+        device = difference @ self.embed_device
+        shift, first_scale, second_scale, device_token = device.tensor_split(
+            [_HIDDEN, 2 * _HIDDEN, 3 * _HIDDEN], dim=1
+        )
+        kernel = self.embed_kernel(torch.from_numpy(batch.kernel))
+        quantities = torch.from_numpy(batch.derived).flatten(1) @ self.embed_derived.flatten(0, 1)
+        summary = silu(quantities + kernel[:, :_HIDDEN] + shift) * (1 + first_scale)
+        summary = summary + self.mix_second(silu(self.mix_first(summary)) * (1 + second_scale))
+
+        tokens = torch.stack([device_token, kernel[:, _HIDDEN:], self.derived_token(summary)], 1)
+        primitives = silu(self.embed_primitive(torch.from_numpy(batch.primitives)))
+        rows = torch.cat([tokens, primitives], 1)
+        present = torch.arange(rows.shape[1]) < torch.from_numpy(batch.lengths)[:, None] + TOKENS
+        return Sequences(rows, present, summary)

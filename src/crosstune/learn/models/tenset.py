@@ -1,0 +1,56 @@
+"""TenSet's MLP (NeurIPS 2021), which reads TVM's features of the lowered program.
+
+    each store's 164 features ─▶ 256 ─▶ 256 ─▶ sum over stores ─▶ two residual layers ─▶ score
+
+Each feature is divided by its largest magnitude in the first batch that the model is trained on.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import relu
+
+from crosstune.learn.model import Lowering
+from crosstune.learn.models.neural import PUBLISHED, Head, Network, NeuralCostModel, Reading, Trunk
+from crosstune.learn.training import TORCH_GAIN, Dense
+from crosstune.records.types import STORE_FEATURES, Features
+
+_WIDTH = 256
+
+
+class TensetTrunk(Trunk):
+    linked = ("residuals.0", "residuals.1")
+    scales: Tensor
+
+    def __init__(self, generator: torch.Generator, lowering: Lowering) -> None:
+        super().__init__()
+        self._lowering = lowering
+        self.register_buffer("scales", torch.zeros(STORE_FEATURES))
+        self.first = Dense(generator, STORE_FEATURES, _WIDTH, TORCH_GAIN)
+        self.second, *residuals = (Dense(generator, _WIDTH, _WIDTH, TORCH_GAIN) for _ in range(3))
+        self.residuals = nn.ModuleList(residuals)
+
+    def meet(self, candidates: Sequence[Features]) -> None:
+        if not self.scales.any():
+            largest = np.abs(np.vstack(self._lowering(candidates))).max(0, initial=1)
+            self.scales = torch.from_numpy(largest)
+
+    def forward(self, candidates: Sequence[Features]) -> Reading:
+        programs = self._lowering(candidates)
+        stores = torch.from_numpy(np.vstack(programs)) / self.scales.clamp(min=1)
+        owners = torch.repeat_interleave(torch.tensor([len(program) for program in programs]))
+        encoded = relu(self.second(relu(self.first(stores))))
+        hidden = encoded.new_zeros(len(programs), _WIDTH).index_add(0, owners, encoded)
+        for layer in self.residuals:
+            hidden = hidden + relu(layer(hidden))
+        return Reading.pooled(hidden)
+
+
+def tenset_mlp(seed: int, lowering: Lowering) -> NeuralCostModel:
+    def network(generator: torch.Generator) -> Network:
+        trunk = TensetTrunk(generator, lowering)
+        return Network(trunk, Head(generator, (_WIDTH,), relu, TORCH_GAIN))
+
+    return NeuralCostModel("tenset-mlp", network, PUBLISHED, seed)

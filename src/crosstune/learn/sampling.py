@@ -1,0 +1,194 @@
+"""Chooses which candidates of a pool are worth measuring.
+
+RDU is built from the published description of TCL (arXiv 2604.12891). The budget is shared among
+kernels as they occur in the pool. Within a kernel, on the model's embedding:
+
+    R = density: the inverse of the distance to a candidate's near neighbours
+    D = the distance to the nearest measured candidate, weighted toward those predicted fast
+    U = the spread of several linear heads, each fitted to a resampling of what is measured
+
+Each term is scaled to a largest value of 1. Candidates are picked one by one by their sum, and D is
+brought up to date after each pick. The model learns each round's timings before the next round.
+
+A sampler is given features alone. It learns a timing only by calling `measure`.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crosstune.learn.lists import labels
+from crosstune.learn.model import Floats, Learner, OnProgress, stretch, unwatched
+from crosstune.learn.shares import apportion, ranks
+from crosstune.records.types import Features, Record
+
+Indices = NDArray[np.intp]
+Measure = Callable[[list[int]], list[Record]]  # From places in the pool to their records.
+
+# Each sampler's terms. With none, it draws at random.
+SAMPLERS = {
+    "rdu": "RDU",
+    "random": "",
+    "representativeness": "R",
+    "diversity": "D",
+    "uncertainty": "U",
+}
+
+_ROUNDS = 3
+_STEPS_PER_ROUND = 150
+_ANCHORS, _NEIGHBOURS = 256, 8  # Density is judged against a sample, to keep its cost linear.
+_HEADS = 16
+_TINY = 1e-9
+
+
+def choose(
+    pool: Sequence[Features],
+    count: int,
+    measure: Measure,
+    sampler: str,
+    scout: Learner,
+    seed: int,
+    *,
+    cold: bool,
+    on_progress: OnProgress = unwatched,
+) -> list[Record]:
+    """Measures `count` of the pool. `scout` guides the choice and is trained on the way.
+
+    A `cold` scout knows nothing yet, so its first round is drawn at random.
+    """
+    rng, terms = np.random.default_rng(seed), SAMPLERS[sampler]
+    # A log's order gives its timings away, so ties must not be broken by it.
+    order, count = rng.permutation(len(pool)), min(count, len(pool))
+    if not terms or count == len(pool):
+        return measure(sorted(order[:count].tolist()))
+
+    places: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for place in order.tolist():
+        places[pool[place].group].append(place)
+    groups = list(places.values())
+    quotas = apportion([len(group) for group in groups], count)
+    paid: dict[int, Record] = {}
+    for number in range(_ROUNDS):
+        on_progress(number / _ROUNDS)
+        wanted = -(-quotas * (number + 1) // _ROUNDS) + (-quotas * number // _ROUNDS)
+        if cold and not number:
+            picks = [place for group, n in zip(groups, wanted, strict=True) for place in group[:n]]
+        else:
+            picks = _round(pool, groups, wanted, paid, terms, scout, rng)
+        paid |= zip(picks, measure(picks), strict=True)
+        if number + 1 < _ROUNDS:
+            part = stretch(on_progress, (number + 0.5) / _ROUNDS, (number + 1) / _ROUNDS)
+            scout.train(list(paid.values()), _STEPS_PER_ROUND, part)
+    return list(paid.values())
+
+
+def from_log(
+    records: Sequence[Record],
+    share: float,
+    sampler: str,
+    scout: Learner,
+    seed: int,
+    *,
+    cold: bool,
+    on_progress: OnProgress = unwatched,
+) -> list[Record]:
+    """The stored trials, failed ones too, that a sampler would have paid for."""
+    return choose(
+        [record.features for record in records],
+        round(share * len(records)),
+        lambda places: [records[place] for place in places],
+        sampler,
+        scout,
+        seed,
+        cold=cold,
+        on_progress=on_progress,
+    )
+
+
+def _round(
+    pool: Sequence[Features],
+    groups: Sequence[list[int]],
+    wanted: Indices,
+    paid: dict[int, Record],
+    terms: str,
+    scout: Learner,
+    rng: np.random.Generator,
+) -> list[int]:
+    points = [scout.embed([pool[place] for place in group]) for group in groups]
+    points = [x - x.mean(0) for x in points]
+    known = [np.flatnonzero([place in paid for place in group]) for group in groups]
+    speeds = [labels([paid[g[at]] for at in ats]) for g, ats in zip(groups, known, strict=True)]
+    heads = _heads([x[ats] for x, ats in zip(points, known, strict=True)], speeds, rng)
+    picks = []
+    for group, x, measured, count in zip(groups, points, known, wanted, strict=True):
+        fixed, eagerness = np.zeros(len(group)), np.zeros(len(group))
+        if "R" in terms:
+            fixed += ranks(-_sparseness(x))
+        if "U" in terms:
+            fixed += ranks((x @ heads).std(1))
+        if "D" in terms:
+            eagerness = 1 + ranks(scout.score([pool[place] for place in group]))
+        picks += [group[at] for at in _greedy(x, measured, fixed, eagerness, count)]
+    return picks
+
+
+def _sparseness(points: Floats) -> Floats:
+    anchors = points[:_ANCHORS]
+    squares = (points**2).sum(1)[:, None] + (anchors**2).sum(1) - 2 * points @ anchors.T
+    squares[np.diag_indices(len(anchors))] = squares.max()  # An anchor is not its own neighbour.
+    return np.asarray(np.sort(squares, axis=1)[:, :_NEIGHBOURS].mean(1))
+
+
+def _heads(
+    points: Sequence[Floats], speeds: Sequence[NDArray[np.float64]], rng: np.random.Generator
+) -> NDArray[np.float64]:
+    """Ridge fits of log speed within kernels, as columns.
+
+    Each has its own weights on the records and its own random prior, so the heads agree only in
+    the directions that the measurements pin down.
+    """
+    width = points[0].shape[1]
+    inputs, targets = [np.zeros((0, width))], [np.zeros(0)]
+    for own, speed in zip(points, speeds, strict=True):
+        if (valid := speed > 0).any():
+            logs = np.log(speed[valid])
+            inputs.append(own[valid] - own[valid].mean(0))
+            targets.append(logs - logs.mean())
+    x, y = np.vstack(inputs), np.hstack(targets)
+    ridge = (x**2).sum() / max(x.size, 1) + _TINY
+    heads = []
+    for _ in range(_HEADS):
+        weighted = x.T * rng.exponential(size=len(y))
+        prior = rng.normal(size=width) / np.sqrt(ridge * width)
+        gram = weighted @ x + ridge * np.eye(width)
+        heads.append(np.linalg.solve(gram, weighted @ y + ridge * prior))
+    return np.stack(heads, axis=1)
+
+
+def _greedy(
+    points: Floats,
+    measured: Indices,
+    fixed: NDArray[np.float64],
+    eagerness: NDArray[np.float64],
+    count: int,
+) -> list[int]:
+    """`eagerness` weights each candidate's distance, and `fixed` is the sum of the other terms."""
+    free, nearest = np.ones(len(points), np.bool_), np.full(len(points), np.inf)
+
+    def take(at: int) -> int:
+        free[at] = False
+        np.minimum(nearest, np.linalg.norm(points - points[at], axis=1), out=nearest)
+        return at
+
+    for at in measured.tolist():
+        take(at)
+    picks = []
+    for _ in range(count):
+        diversity = eagerness if free.all() else eagerness * nearest
+        joint = fixed + diversity / (diversity.max() + _TINY)
+        picks.append(take(int(np.where(free, joint, -1).argmax())))
+    return picks

@@ -1,0 +1,1 @@
+"""Moving a cost model to a new device."""
