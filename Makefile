@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup lint test demo bench bench-search
+.PHONY: setup lint test demo bench bench-search study
 
 setup: .venv/.installed
 
@@ -35,3 +35,9 @@ bench: setup
 bench-search: setup
 	$(BIN)/python -m benchmarks.search $(PART)
 	$(BIN)/python -m benchmarks.publish
+
+# LOGS holds a folder of Roller logs for each GPU. Parts that are done are kept in build/study.
+LOGS ?= ../shared/data/roller
+study: setup
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.study --logs $(LOGS) $(PART)
+	$(BIN)/python -m benchmarks.study.publish

@@ -1,26 +1,19 @@
 """Writes the results' tables and chart into docs/performance.md."""
 
 import json
-import re
 import statistics
-from pathlib import Path
 
-from benchmarks import results
+from benchmarks import pages, results
 from benchmarks.cases import CASES
+from benchmarks.pages import table
 
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
-CHART = PAGE.with_name("speedup.svg")
+PAGE = pages.DOCS / "performance.md"
 GROUPS = {
     "main": "Batch 1, two threads",
     "variants": "One thread, or batch 8",
     "others": "Other networks",
 }
 PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    rule = ["---", *["--:"] * (len(header) - 1)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
 
 def _speedup(case: dict) -> float:
@@ -51,7 +44,7 @@ def _latency_tables(latency: dict) -> str:
         mean = statistics.geometric_mean(map(_speedup, members.values()))
         rows.append(["Geometric mean", "", "", "", f"**{mean:.2f}x**", ""])
         header = [title, "crosstune", *PEERS.values(), "Over the faster peer", "Quartiles"]
-        parts.append(_table(header, rows))
+        parts.append(table(header, rows))
     return "\n\n".join(parts)
 
 
@@ -70,7 +63,7 @@ def _cost_table(latency: dict) -> str:
         for name, case in _members(latency, group).items()
     ]
     header = ["Case", "Budget", "Took", "Trials", "Peak memory", "Of roofline", "Between kernels"]
-    return _table(header, rows)
+    return table(header, rows)
 
 
 def _search_tables(search: dict) -> dict[str, str]:
@@ -91,7 +84,7 @@ def _search_tables(search: dict) -> dict[str, str]:
         rows.append(
             ["Proposed, featurised and scored", f"**{cases['scoring_rate']['per_s']:,.0f}**"]
         )
-        tables["rates"] = f"On {search['cpu']}.\n\n" + _table(["Candidates", "Per second"], rows)
+        tables["rates"] = f"On {search['cpu']}.\n\n" + table(["Candidates", "Per second"], rows)
     if "guidance" in cases:
         titles = {
             "random": "Random candidates",
@@ -109,13 +102,13 @@ def _search_tables(search: dict) -> dict[str, str]:
             for arm, title in titles.items()
         ]
         header = [f"{cases['guidance']['trials']} trials", "Milliseconds, by seed", "Over random"]
-        tables["guidance"] = _table(header, rows)
+        tables["guidance"] = table(header, rows)
     for part, title in (
         ("two_anchor_fusion", "Fused over apart"),
         ("tuning_gain", "Tuned over not"),
     ):
         if gains := cases.get(part):
-            tables[part] = _table(["", *gains], [[title, *(f"{x:.2f}x" for x in gains.values())]])
+            tables[part] = table(["", *gains], [[title, *(f"{x:.2f}x" for x in gains.values())]])
     return tables
 
 
@@ -125,24 +118,18 @@ def _load(name: str) -> dict:
 
 def page_text() -> str:
     """The page with every marked table made anew."""
-    latency, text = _load("latency"), PAGE.read_text()
+    latency = _load("latency")
     tables = {"latency": _latency_tables(latency), "cost": _cost_table(latency)}
-    for name, table in (tables | _search_tables(_load("search"))).items():
-        start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-        text = re.sub(f"(?s){start}.*?{end}", f"{start}\n{table}\n{end}", text)
-    return text
+    return pages.filled(PAGE, tables | _search_tables(_load("search")))
 
 
 def draw_chart() -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
-
     latency = _load("latency")
     cases = {name: case for group in GROUPS for name, case in _members(latency, group).items()}
-    figure = Figure(figsize=(7.5, 1.2 + 0.32 * len(cases)), layout="constrained")
+    figure = pages.new_figure(7.5, 1.2 + 0.32 * len(cases))
     axes = figure.subplots()
     for shift, colour, (peer, title) in zip(
-        (-0.2, 0.2), ("#3b6ea8", "#e0923c"), PEERS.items(), strict=True
+        (-0.2, 0.2), pages.COLOURS[:2], PEERS.items(), strict=True
     ):
         positions = [row + shift for row in range(len(cases))]
         speedups = [case["speedup"][peer] for case in cases.values()]
@@ -152,10 +139,8 @@ def draw_chart() -> None:
     axes.set_yticks(range(len(cases)), list(cases))
     axes.set_ylim(len(cases) - 0.4, -0.6)
     axes.set_xlabel(f"crosstune's speed as a multiple of the peer's, on {latency['cpu']}")
-    axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "crosstune"}):
-        figure.savefig(CHART, metadata={"Date": None, "Creator": None})
+    pages.save(figure, "speedup.svg")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,18 @@
 import re
 from pathlib import Path
 
+import pytest
+
 import crosstune
 from benchmarks import publish
+from benchmarks.study import publish as study
 
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_performance_tables_are_those_of_the_stored_results():
-    assert publish.PAGE.read_text() == publish.page_text()
+@pytest.mark.parametrize("publisher", [publish, study])
+def test_the_tables_are_those_of_the_stored_results(publisher):
+    assert publisher.PAGE.read_text() == publisher.page_text()
 
 
 def test_links_between_pages_lead_somewhere():

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.study.bench import Bench, Scores, judge
-from benchmarks.study.workloads import DEVICES, FOLDS, KINDS
+from benchmarks.study.workloads import DEVICES, FOLDS, HOME, KINDS, LATER
 from crosstune.learn import pruning, sampling, teaching, weights
 from crosstune.learn.evaluation import RANDOM_START, rankable
 from crosstune.learn.models import joint, mamba, tlp
@@ -21,7 +21,6 @@ from crosstune.learn.replay import trials_to_best
 from crosstune.learn.transfer.methods import METHODS, Lesson
 from crosstune.records.types import Device, Record
 
-HOME, *LATER = DEVICES
 SHARE, SMALL_SHARE, KEEP = 0.1, 0.07, 0.55
 # The derived features that are worked out from a device's properties.
 HARDWARE_FEATURES = frozenset(

@@ -12,6 +12,7 @@ from crosstune.records.store import Store
 from crosstune.records.types import Record, Status
 
 DEVICES = ("V100", "K80", "MI50")
+HOME, *LATER = DEVICES
 KINDS = ("conv", "depthwise", "matmul")
 FOLDS = 4
 

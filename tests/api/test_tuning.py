@@ -3,8 +3,10 @@ import onnx
 import pytest
 
 import crosstune
-from crosstune.api import job, peer
+from crosstune.api import job, learning, peer
+from crosstune.learn import teaching
 from crosstune.runtime.artifact import read_artifact
+from crosstune.search import proposals
 from tests.compiling import parse
 
 TEXT = """(float[N,16,10,12] x) => (float[N,16,10,12] y) {
@@ -40,6 +42,21 @@ def test_a_model_is_tuned_and_then_rebuilt_from_the_store(model, tmp_path):
     assert (crosstune.load(again.path).run(None, {"x": x})[0] == y).all()
     other = crosstune.tune(model, out, trials=0, **{**options, "threads": 2})
     assert other.trials_reused == 0
+
+
+@pytest.mark.parametrize("name", ["tenset-mlp", "xgb"])
+def test_a_baseline_is_trained_on_our_own_records_and_then_guides_a_search(
+    name, tmp_path, monkeypatch
+):
+    model, out, trained = tmp_path / "dense.onnx", tmp_path / "out.ct", tmp_path / "trained"
+    onnx.save(parse("(float[8,32] x) => (float[8,48] y) { y = MatMul(x, w) }", w=(32, 48)), model)
+    monkeypatch.setattr(teaching, "STEPS", 20)
+    monkeypatch.setattr(proposals, "_POPULATION", 8)
+    cpu = crosstune.tune(model, out, trials=12, cost_model="random").cpu
+    everything = learning.Sampling("random", 1, 0)
+    assert learning.train([cpu], trained, name, everything, lambda done: None).records == 12
+    assert learning.evaluate(trained, cpu).pairwise > 0.5
+    assert crosstune.tune(model, out, trials=6, cost_model=trained).trials == 6
 
 
 def test_a_mismatch_names_the_output_and_leaves_the_old_file(model, tmp_path, monkeypatch):

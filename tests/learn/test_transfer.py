@@ -57,7 +57,10 @@ def test_it_forgets_less_than_fine_tuning(source, adapted, method):
 
 
 def test_the_knowledge_base_does_not_grow_and_keeps_its_importance(source, adapted, tmp_path):
-    assert len(saved(adapted["ckd"])) == len(saved(source)) < 1e6
+    before, after = (
+        {n: x.shape for n, x in m.state()[1].items()} for m in (source, adapted["ckd"])
+    )
+    assert before == after and len(saved(adapted["ckd"])) < 1e6
     (tmp_path / "m").write_bytes(saved(adapted["ckd"]))
     loaded = weights.load(tmp_path / "m").model.importance
     assert all((loaded[name] >= values).all() for name, values in source.importance.items())

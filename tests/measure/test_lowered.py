@@ -33,8 +33,9 @@ def test_tvm_counts_a_products_arithmetic_and_tells_its_tilings_apart(lowered):
     inputs = Operand.dense((96, 192)), Operand.dense((192, 192), constant=True)
     space, rng = Space(Kernel("matmul", inputs, Operand.dense((96, 192))), DEVICE), random.Random(0)
     programs = lowered([space.features(space.sample(rng)) for _ in range(12)])
-    counts = [2 ** rows[:, MULTIPLICATIONS].max() / (96 * 192 * 192) for rows in programs]
-    assert np.median(counts) == pytest.approx(1, abs=0.15)
+    counts = [(2 ** rows[:, MULTIPLICATIONS]).sum() / (96 * 192 * 192) for rows in programs]
+    # Overlapping tiles and uneven shares count as full ones.
+    assert min(counts) == pytest.approx(1, abs=0.01) and max(counts) < 2.5
     assert len({rows.tobytes() for rows in programs}) == 12
 
 

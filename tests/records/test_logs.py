@@ -45,6 +45,14 @@ def test_both_tuners_give_one_program_the_same_features(line):
         "warp_fill": 1,
         "widest_load": 4,
         "unroll": 64,
+        "input_run": 8,
+        "weight_run": 32,
+        "input_conflicts": 2,  # Four threads read 16 floats apart, on 32 banks.
+        "weight_conflicts": 1,
+        "store_sectors": 2,  # Threads store every other float.
+        "thread_registers": 8 + (2 + 4) + 24,
+        "resident_blocks": 32,
+        "occupancy": 8 * 32 / (80 * 2048),
     }
     assert {name: record.features.derived[name] for name in expected} == pytest.approx(expected)
     assert (record.kernel.op, record.kernel.flops, record.latency_s) == ("matmul", 65536, 0.002)

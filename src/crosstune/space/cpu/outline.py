@@ -20,6 +20,7 @@ from tvm.s_tir import meta_schedule
 
 from crosstune.records.types import Kernel
 from crosstune.space.cpu.builder import Builder, Expr, Pointer, Register
+from crosstune.space.cpu.shares import ceil_div
 from crosstune.space.cpu.tile import TileProduct
 from crosstune.space.sketch import Program
 
@@ -64,6 +65,11 @@ class Outliner(Builder):
         self._scopes.append([])
         yield counter + start
         self.emit(self._for(counter, extent, kind, self._close()))
+
+    def share(self, part: Expr, parts: int, total: int) -> tuple[Expr, Expr]:
+        """Every share is as long as the longest, as after a split that does not divide."""
+        longest = ceil_div(total, parts)
+        return (0, total) if parts == 1 else (part * longest, part * longest + longest)
 
     def _element(self, pointer: Pointer, count: int, stride: int) -> list[Expr]:
         return (pointer + self._lane * stride if count > 1 and stride else pointer).indices()
