@@ -27,7 +27,8 @@ from crosstune.learn.shares import apportion, ranks
 from crosstune.records.types import Features, Record
 
 Indices = NDArray[np.intp]
-Measure = Callable[[list[int]], list[Record]]  # From places in the pool to their records.
+# From places in the pool to their records. By returning only the first few, it ends the sampling.
+Measure = Callable[[list[int]], list[Record]]
 
 # Each sampler's terms. With none, it draws at random.
 SAMPLERS = {
@@ -79,7 +80,10 @@ def choose(
             picks = [place for group, n in zip(groups, wanted, strict=True) for place in group[:n]]
         else:
             picks = _round(pool, groups, wanted, paid, terms, scout, rng)
-        paid |= zip(picks, measure(picks), strict=True)
+        records = measure(picks)
+        paid |= zip(picks, records, strict=False)
+        if len(records) < len(picks):
+            break
         if number + 1 < _ROUNDS:
             part = stretch(on_progress, (number + 0.5) / _ROUNDS, (number + 1) / _ROUNDS)
             scout.train(list(paid.values()), _STEPS_PER_ROUND, part)

@@ -2,23 +2,42 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
-from dataclasses import dataclass
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from crosstune.errors import CrosstuneError, UsageError
 from crosstune.learn.features import FEATURE_VERSION
 from crosstune.learn.model import Learner, Lowering
 from crosstune.learn.models import catalogue
+from crosstune.records import codec
+from crosstune.records.types import Exemplar, Record
 
 VERSION = 1
 
 _KEY = "crosstune.weights"
-_MISFITS = (LookupError, OSError, RuntimeError, TypeError, ValueError, safetensors.SafetensorError)
+_EXEMPLARS = "exemplars"
+_MISFITS = (
+    *(AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError),
+    *(safetensors.SafetensorError, zlib.error),
+)
+
+
+class NewerWeights(UsageError):
+    pass
+
+
+class OutdatedWeights(UsageError):
+    exemplars: tuple[Exemplar, ...] = ()  # These do not depend on the features.
 
 
 @dataclass(frozen=True)
@@ -26,10 +45,28 @@ class TrainedModel:
     model: Learner
     devices: tuple[str, ...]  # By name.
     kernels: frozenset[str]  # The keys of those that it was trained on.
+    exemplars: tuple[Exemplar, ...] = ()  # Oldest first.
+    origin: str = ""  # Names the shipped knowledge base that it grew from, if any.
+
+    def after(self, model: Learner, sample: Sequence[Record]) -> TrainedModel:
+        """With the model that learning this sample has made of it."""
+        devices = tuple(dict.fromkeys([*self.devices, *(r.device.name for r in sample)]))
+        kernels = self.kernels | {record.kernel.key for record in sample}
+        return replace(self, model=model, devices=devices, kernels=kernels)
+
+
+def checksum(arrays: Mapping[str, NDArray[Any]]) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for name in sorted(arrays):
+        digest.update(name.encode() + arrays[name].tobytes())
+    return digest.hexdigest()
 
 
 def to_bytes(trained: TrainedModel) -> bytes:
     layout, arrays = trained.model.state()
+    if trained.exemplars:
+        text = json.dumps(codec.encode_exemplars(trained.exemplars), separators=(",", ":"))
+        arrays[_EXEMPLARS] = np.frombuffer(zlib.compress(text.encode()), np.uint8)
     description = {
         "version": VERSION,
         "feature_version": FEATURE_VERSION,
@@ -37,6 +74,8 @@ def to_bytes(trained: TrainedModel) -> bytes:
         "layout": layout,
         "devices": trained.devices,
         "kernels": sorted(trained.kernels),
+        "origin": trained.origin,
+        "checksum": checksum(arrays),
     }
     return safetensors.numpy.save(arrays, {_KEY: json.dumps(description)})
 
@@ -45,15 +84,25 @@ def load(path: Path, seed: int = 0, lowering: Lowering | None = None) -> Trained
     """`seed` is for any further training, and `lowering` for the models that need one."""
     try:
         with safetensors.safe_open(path, "np") as file:
-            description = json.loads(file.metadata()[_KEY])
-            _check_versions(path, description["version"], description["feature_version"])
+            about = json.loads(file.metadata()[_KEY])
+            if about["version"] > VERSION or about["feature_version"] > FEATURE_VERSION:
+                raise NewerWeights(f"{path}: it was written by a newer release. Upgrade crosstune.")
             names = file.keys()
             arrays = {name: file.get_tensor(name) for name in names}
-        if not all(np.isfinite(array).all() for array in arrays.values()):
-            raise ValueError("a weight is not finite")
-        model = catalogue.create(description["cost_model"], seed, lowering)
-        model.restore(description["layout"], arrays)
-        return TrainedModel(model, tuple(description["devices"]), frozenset(description["kernels"]))
+        finite = all(np.isfinite(array).all() for array in arrays.values())
+        if not finite or checksum(arrays) != about["checksum"]:
+            raise ValueError("the weights are not as they were written")
+        exemplars = _unpacked(arrays.pop(_EXEMPLARS)) if _EXEMPLARS in arrays else ()
+        if (version := about["feature_version"]) != FEATURE_VERSION:
+            old = OutdatedWeights(
+                f"{path}: it reads features of version {version}. Train it again."
+            )
+            old.exemplars = exemplars
+            raise old
+        model = catalogue.create(about["cost_model"], seed, lowering)
+        model.restore(about["layout"], arrays)
+        devices, kernels = tuple(about["devices"]), frozenset(about["kernels"])
+        return TrainedModel(model, devices, kernels, exemplars, about["origin"])
     except CrosstuneError:
         raise
     except _MISFITS as error:
@@ -63,8 +112,5 @@ def load(path: Path, seed: int = 0, lowering: Lowering | None = None) -> Trained
         raise UsageError(f"{path}: {reason}. Name a file that `crosstune train` wrote.") from error
 
 
-def _check_versions(path: Path, version: int, feature_version: int) -> None:
-    if version > VERSION or feature_version > FEATURE_VERSION:
-        raise UsageError(f"{path}: it was written by a newer release. Upgrade crosstune.")
-    if feature_version != FEATURE_VERSION:
-        raise UsageError(f"{path}: it reads features of version {feature_version}. Train it again.")
+def _unpacked(packed: NDArray[np.uint8]) -> tuple[Exemplar, ...]:
+    return codec.decode_exemplars(json.loads(zlib.decompress(packed.tobytes())))

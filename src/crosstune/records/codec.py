@@ -7,11 +7,13 @@ Decoding malformed data raises KeyError, TypeError or ValueError.
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from crosstune.records.types import (
     Candidate,
     Device,
+    Exemplar,
     Features,
     Kernel,
     Operand,
@@ -73,6 +75,22 @@ def encode_candidate(candidate: Candidate) -> Json:
 def decode_candidate(data: Json) -> Candidate:
     decisions = tuple((name, value) for name, value in data["decisions"])
     return Candidate(data["sketch"], data["version"], decisions)
+
+
+def encode_exemplars(exemplars: Sequence[Exemplar]) -> Json:
+    """Each kernel and device stands once, and the winners refer to them by key."""
+    return {
+        "kernels": {x.kernel.key: encode_kernel(x.kernel) for x in exemplars},
+        "devices": {x.device.key: encode_device(x.device) for x in exemplars},
+        "winners": [[x.kernel.key, x.device.key, encode_candidate(x.candidate)] for x in exemplars],
+    }
+
+
+def decode_exemplars(data: Json) -> tuple[Exemplar, ...]:
+    kernels = {key: decode_kernel(kernel) for key, kernel in data["kernels"].items()}
+    devices = {key: decode_device(device) for key, device in data["devices"].items()}
+    winners = data["winners"]
+    return tuple(Exemplar(kernels[k], devices[d], decode_candidate(c)) for k, d, c in winners)
 
 
 def encode_trial(record: Record) -> Json:

@@ -194,3 +194,11 @@ class Winner(NamedTuple):
 
     candidate: Candidate
     best_cost: float  # The lowest `Record.cost` of its kernel at that time.
+
+
+class Exemplar(NamedTuple):
+    """A kernel's best candidate on a device, from which similar kernels' searches start."""
+
+    kernel: Kernel
+    device: Device
+    candidate: Candidate

@@ -1,8 +1,9 @@
 """The tokens before a candidate's primitives: its device, kernel and derived features."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, silu
@@ -10,7 +11,7 @@ from torch.nn.functional import pad, silu
 from crosstune.learn import features
 from crosstune.learn.models.neural import Trunk
 from crosstune.learn.training import Dense
-from crosstune.records.types import Features
+from crosstune.records.types import Device, Features
 
 TOKENS = 3
 SUMMARY_WIDTH = _HIDDEN = 96
@@ -38,6 +39,7 @@ class ContextTrunk(Trunk):
     def __init__(self, generator: torch.Generator, width: int) -> None:
         super().__init__()
         self.slots = features.Slots()
+        self._bounds: list[tuple[int, float, float]] = []  # Columns of the device's token.
         self.register_buffer("origin", torch.zeros(features.DEVICE_WIDTH))
         self.embed_device = nn.Parameter(torch.zeros(features.DEVICE_WIDTH, 3 * _HIDDEN + width))
         self.embed_kernel = Dense(generator, features.KERNEL_WIDTH, _HIDDEN + width, gain=0.5)
@@ -59,13 +61,26 @@ class ContextTrunk(Trunk):
             self.embed_derived = nn.Parameter(grown)
 
     def layout(self) -> dict[str, Any]:
-        return {"derived_features": self.slots.names}
+        return {"derived_features": self.slots.names, "device_bounds": self._bounds}
 
     def lay_out(self, layout: Mapping[str, Any]) -> None:
         self._grow(layout["derived_features"])
+        self._bounds = [(int(c), float(a), float(b)) for c, a, b in layout["device_bounds"]]
+
+    def confine(self, devices: Iterable[Device]) -> None:
+        """From now on, a property that varies among these devices is held within their range.
+
+        What tells one thread from two says nothing of sixty-four. Properties that do not vary
+        have no weights yet, and stay free to tell a new device apart.
+        """
+        tokens = np.array([features.device_token(device) for device in devices])
+        ranges = enumerate(zip(tokens.min(0).tolist(), tokens.max(0).tolist(), strict=True))
+        self._bounds = [(column, low, high) for column, (low, high) in ranges if low < high]
 
     def sequences(self, candidates: Sequence[Features]) -> Sequences:
         batch = features.encode(candidates, self.slots, _PATCH)
+        for column, low, high in self._bounds:
+            batch.device[:, column] = batch.device[:, column].clip(low, high)
         difference = torch.tanh(_DEVICE_GAIN * (torch.from_numpy(batch.device) - self.origin))
         device = difference @ self.embed_device
         shift, first_scale, second_scale, device_token = device.tensor_split(

@@ -2,11 +2,12 @@
 
 The device's, the kernel's and the derived features' tokens each attend to all three and to the
 primitives, twice over. The head reads those three tokens. No weight belongs to one device, so the
-model scores a device that it has not seen from its properties.
+model scores a device that it has not seen from its properties, each held within the range of
+the devices that it has seen: a few devices are too few to extrapolate from.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ from crosstune.learn.models.neural import (
     in_batches,
 )
 from crosstune.learn.training import Dense, uniform
-from crosstune.records.types import Features
+from crosstune.records.types import Device, Features
 
 _WIDTH, _HEADS, _LAYERS = 32, 4, 2
 _HEAD_WIDTH = 64
@@ -57,6 +58,9 @@ class JointTrunk(ContextTrunk):
         super().__init__(generator, _WIDTH)
         self.roles = uniform(generator, 0.5, TOKENS, _WIDTH)
         self.layers = nn.ModuleList(_Attention(generator) for _ in range(_LAYERS))
+
+    def note_devices(self, devices: Iterable[Device]) -> None:
+        self.confine(devices)
 
     def attend(self, candidates: Sequence[Features]) -> tuple[Tensor, Tensor]:
         """The trunk's output, and the attention that each head pays to each of the three tokens."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -48,6 +48,9 @@ class Trunk(nn.Module):
 
     def meet(self, candidates: Sequence[Features]) -> None:
         """Makes room for what is new in training candidates. It changes no score."""
+
+    def note_devices(self, devices: Iterable[Device]) -> None:
+        """Gets all that the model has been trained on, before each step."""
 
     def layout(self) -> dict[str, Any]:
         """What `meet` has added, as JSON data."""
@@ -160,12 +163,14 @@ class NeuralCostModel:
     def optimiser(self, network: nn.Module) -> Adam:
         return Adam(network, self.recipe.learning_rate, self.recipe.weight_decay)
 
-    def untrained(self, seed: int) -> Self:
+    def untrained(self, seed: int, pace: float = 1.0) -> Self:
+        """`pace` multiplies the learning rate."""
+        recipe = replace(self.recipe, learning_rate=pace * self.recipe.learning_rate)
         options = {"use_estimate": self._use_estimate, "own_heads": self.own_heads}
-        return type(self)(self.name, self._build, self.recipe, seed, **options)
+        return type(self)(self.name, self._build, recipe, seed, **options)
 
-    def copy(self, seed: int) -> Self:
-        twin = self.untrained(seed)
+    def copy(self, seed: int, pace: float = 1.0) -> Self:
+        twin = self.untrained(seed, pace)
         twin.restore(*self.state())
         return twin
 
@@ -223,6 +228,7 @@ class NeuralCostModel:
             if self.own_heads and self.devices and key not in self.devices:
                 self.network.add_head(key)
             self.devices[key] = device
+        self.network.trunk.note_devices(self.devices.values())
 
     def loss(self, lists: Lists, outputs: Tensor | None = None) -> Tensor:
         """`outputs` are those for `lists.candidates`, if the caller has them."""

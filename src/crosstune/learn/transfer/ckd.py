@@ -14,7 +14,8 @@ earlier device's records.
        + lambda/2 * sum F * (theta - theta_old)^2
 
    `L_recall` is ours. It presents the same programs as an earlier device's, and is the distance
-   from the old KB's scores for them. The last term alone either forgets or cannot learn.
+   from the old KB's scores for them. The last term alone either forgets or cannot learn. Given
+   other kernels to rehearse, every second step presents those instead.
 
 3. `consolidate` sets `F = gamma * F + this device's mean squared gradient`.
 """
@@ -30,6 +31,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import relu
 
+from crosstune.learn.features import device_token
 from crosstune.learn.lists import Lists
 from crosstune.learn.model import OnProgress, stretch
 from crosstune.learn.models.neural import NeuralCostModel, in_batches
@@ -96,18 +98,23 @@ class ActiveColumn:
 
 
 def learn(
-    base: NeuralCostModel, sample: Sequence[Record], steps: int, on_progress: OnProgress
+    base: NeuralCostModel,
+    sample: Sequence[Record],
+    steps: int,
+    on_progress: OnProgress,
+    rehearsal: Sequence[Sequence[Features]] = (),
 ) -> None:
     """Steps 1 and 2, which share the `steps`."""
     candidates = [record.features for record in sample]
-    new = {candidate.device.key for candidate in candidates}
-    earlier = [device for key, device in base.devices.items() if key not in new]
+    # A device with the same properties as a new one cannot be told from it.
+    new = {device_token(device).tobytes() for device in {c.device for c in candidates}}
+    earlier = [d for d in base.devices.values() if device_token(d).tobytes() not in new]
     first = int(_PROGRESS_SHARE * steps)
     with one_thread(), torch.enable_grad():
         base.meet(candidates)
         teacher = _progress(base, sample, first, stretch(on_progress, 0, 0.25))
         course = base.course(sample, steps - first, stretch(on_progress, 0.25, 1))
-        _compress(base, course, teacher, earlier)
+        _compress(base, course, teacher, earlier, rehearsal)
 
 
 def _progress(
@@ -128,6 +135,7 @@ def _compress(
     course: Iterator[tuple[Lists, float]],
     teacher: dict[int, float],
     earlier: Sequence[Device],
+    rehearsal: Sequence[Sequence[Features]],
 ) -> None:
     old = base.copy(0)
     anchors = {name: weight.detach() for name, weight in old.network.named_parameters()}
@@ -137,13 +145,19 @@ def _compress(
     for step, (lists, factor) in enumerate(course):
         outputs = base.outputs(lists.candidates)
         taught = torch.tensor([teacher[id(candidate)] for candidate in lists.candidates])
-        loss = _BETA * base.loss(lists, outputs) + (1 - _BETA) * _distance(outputs - taught, lists)
-        if earlier:
-            device = earlier[step % len(earlier)]
-            moved = [dataclasses.replace(c, device=device) for c in lists.candidates]
+        sizes = lists.mask.sum(1).tolist()
+        loss = _BETA * base.loss(lists, outputs) + (1 - _BETA) * _distance(outputs - taught, sizes)
+        recalled = []
+        if rehearsal and (step % 2 or not earlier):
+            pools = [rehearsal[at] for at in base.rng.integers(len(rehearsal), size=len(sizes))]
+            recalled, sizes = [c for pool in pools for c in pool], list(map(len, pools))
+        elif earlier:
+            device = earlier[(step // 2 if rehearsal else step) % len(earlier)]
+            recalled = [dataclasses.replace(c, device=device) for c in lists.candidates]
+        if recalled:
             with torch.no_grad():
-                remembered = old.outputs(moved)
-            loss = loss + _MU * _distance(base.outputs(moved) - remembered, lists)
+                remembered = old.outputs(recalled)
+            loss = loss + _MU * _distance(base.outputs(recalled) - remembered, sizes)
         slopes = gradients(base.network, loss)
         for name, weight in base.network.named_parameters():
             if name in slopes:
@@ -152,10 +166,9 @@ def _compress(
         optimiser.apply(slopes, factor)
 
 
-def _distance(errors: Tensor, lists: Lists) -> Tensor:
+def _distance(errors: Tensor, sizes: list[int]) -> Tensor:
     """The variance of the errors within each list: an offset changes no order."""
-    parts = errors.split(lists.mask.sum(1).tolist())
-    return torch.stack([part.var(correction=0) for part in parts]).mean()
+    return torch.stack([part.var(correction=0) for part in errors.split(sizes)]).mean()
 
 
 def consolidate(model: NeuralCostModel, records: Sequence[Record], trained_steps: int) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from crosstune.learn.model import OnProgress, unwatched
 from crosstune.learn.models.neural import NeuralCostModel
 from crosstune.learn.transfer import ckd, moses
-from crosstune.records.types import Record
+from crosstune.records.types import Features, Record
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,13 @@ class Lesson:
     seed: int = 0
     earlier: Sequence[Record] = ()  # Of the model's own devices. Only `mtl` reads them.
     on_progress: OnProgress = unwatched
+    # Unmeasured candidates by kernel, whose scores `ckd` keeps as they are.
+    rehearsal: Sequence[Sequence[Features]] = ()
 
 
 def _ckd(source: NeuralCostModel, lesson: Lesson) -> NeuralCostModel:
     base = source.copy(lesson.seed)
-    ckd.learn(base, lesson.sample, lesson.steps, lesson.on_progress)
+    ckd.learn(base, lesson.sample, lesson.steps, lesson.on_progress, lesson.rehearsal)
     return base
 
 
