@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup lint test demo bench bench-search study
+.PHONY: setup lint test demo bench bench-search bench-tuning study corpus knowledge
 
 setup: .venv/.installed
 
@@ -41,3 +41,16 @@ LOGS ?= ../shared/data/roller
 study: setup
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.study --logs $(LOGS) $(PART)
 	$(BIN)/python -m benchmarks.study.publish
+
+bench-tuning: setup
+	$(BIN)/python -m benchmarks.tuning $(PART)
+	$(BIN)/python -m benchmarks.tuning.publish
+
+# TIME gives each of this CPU's platforms its budget: the widest first, on two threads and then one.
+TIME ?= 20m 5m 10m 5m 5m 5m
+corpus: setup
+	$(BIN)/python -m benchmarks.corpus $(TIME)
+	$(BIN)/python -m benchmarks.corpus.card
+
+knowledge: setup
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.corpus.knowledge

@@ -89,7 +89,7 @@ def _search_tables(search: dict) -> dict[str, str]:
         titles = {
             "random": "Random candidates",
             "mamba-alone": "Mamba, learning from nothing",
-            "mamba": "Mamba, correcting the estimate (the default)",
+            "mamba": "Mamba, correcting the estimate",
             "estimate": "The estimate alone, with no trials",
         }
         arms = cases["guidance"]["arms"]

@@ -3,8 +3,6 @@
 import argparse
 import random
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from functools import partial
@@ -12,10 +10,10 @@ from pathlib import Path
 from unittest import mock
 
 import crosstune
-from benchmarks import latency, results
+from benchmarks import latency, results, stock_metaschedule
 from benchmarks.cases import CASES, Case
 from crosstune.api.assemble import write_artifact
-from crosstune.api.job import import_network
+from crosstune.api.kernels import import_network
 from crosstune.frontend.samples import sample_inputs
 from crosstune.frontend.source import open_model
 from crosstune.graph import fusion
@@ -27,6 +25,7 @@ from crosstune.records.store import Store
 from crosstune.search import proposals
 from crosstune.search.task import Task
 from crosstune.search.tuner import Tuner
+from crosstune.space.candidates import Space
 
 CASE = CASES["resnet18"]
 STOCK_TRIALS = 256
@@ -38,12 +37,10 @@ def timing_rate() -> dict:
     """Candidates timed per second of the whole command, ours and stock MetaSchedule's."""
     ours = latency.tune(CASE, CASE.model, results.WORK / "rate.ct", "1m")
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "benchmarks.stock_metaschedule"]
-        start = time.monotonic()
-        command += [open_model(CASE.model).path, str(STOCK_TRIALS), folder]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        stock_s = time.monotonic() - start
-        trials = len(Path(folder, "database_tuning_record.json").read_text().splitlines())
+        batches = stock_metaschedule.run(
+            open_model(CASE.model).path, STOCK_TRIALS, "xgb", Path(folder)
+        )
+    trials, stock_s = batches[-1]
     return {
         "crosstune": {"trials": ours["trials"], "wall_s": ours["wall_s"]},
         "stock": {"trials": trials, "wall_s": stock_s},
@@ -53,7 +50,9 @@ def timing_rate() -> dict:
 def scoring_rate() -> dict:
     """Distinct candidates that evolution proposes, featurises and scores per second."""
     network, rng = import_network(open_model(CASE.model)), random.Random(0)
-    tasks = [Task(kernel, 1, host_device(), []) for kernel in network.kernels if kernel.flops]
+    tasks = [
+        Task(Space(kernel, host_device()), 1, []) for kernel in network.kernels if kernel.flops
+    ]
     model = mamba()
     with mock.patch.object(model, "score", wraps=model.score) as score:
         start = time.perf_counter()

@@ -1,17 +1,25 @@
-"""Runs TVM's own tuner on an ONNX model, with its default search and XGBoost.
+"""Runs TVM's own tuner on an ONNX model, with its default search.
 
-    python -m benchmarks.stock_metaschedule MODEL.onnx TRIALS WORK_DIR
+    python -m benchmarks.stock_metaschedule MODEL.onnx TRIALS WORK_DIR [xgb|mamba]
 
 It has two repairs, without which it uses half the cores and can time out every build.
 """
 
 import importlib
+import json
 import os
+import subprocess
 import sys
+import time
 import types
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 THREADS = len(os.sched_getaffinity(0))
+
+_RECORDS, _TIMES = "database_tuning_record.json", "times.json"
+_CHECKED = (0.35, 0.42, 0.5, 0.6, 0.7, 0.8, 0.9, 1)  # Shares of a run's batches.
 
 
 def load_only_x86_intrinsics():
@@ -24,13 +32,13 @@ def load_only_x86_intrinsics():
     importlib.import_module("tvm.s_tir.tensor_intrin.x86")
 
 
-def main(path: str, trials: str, work_dir: str) -> None:
+def _prepared(path: str | Path):
+    """The module of fused kernels, and the target."""
     os.environ["TVM_NUM_THREADS"] = str(THREADS)
     import onnx
     import tvm
     from tvm import relax
     from tvm.relax.frontend.onnx import from_onnx
-    from tvm.s_tir import meta_schedule as ms
 
     load_only_x86_intrinsics()
     cpu = tvm.target.codegen.llvm_get_system_cpu()
@@ -39,11 +47,74 @@ def main(path: str, trials: str, work_dir: str) -> None:
     with target:
         mod = passes.DecomposeOpsForInference()(from_onnx(onnx.load(path)))
         mod = relax.get_pipeline("zero")(passes.CanonicalizeBindings()(mod))
-        mod = passes.AttachAttrLayoutFreeBuffers()(mod)
-        builder = ms.builder.LocalBuilder(max_workers=THREADS, initializer=load_only_x86_intrinsics)
+        return passes.AttachAttrLayoutFreeBuffers()(mod), target
+
+
+def main(path: str, trials: str, work_dir: str, cost_model: str = "xgb") -> None:
+    """After each batch, it adds the trials so far and the `time.monotonic()` to a file."""
+    mod, target = _prepared(path)
+    from tvm.ir.utils import derived_object
+    from tvm.s_tir import meta_schedule as ms
+
+    @derived_object
+    class Clock(ms.measure_callback.PyMeasureCallback):
+        def apply(self, *_) -> None:
+            made = len(Path(work_dir, _RECORDS).read_text().splitlines())
+            with Path(work_dir, _TIMES).open("a") as file:
+                print(json.dumps([made, time.monotonic()]), file=file)
+
+    if cost_model == "mamba":
+        from crosstune.integrations.metaschedule import MambaModel
+
+        cost_model = MambaModel()
+    with target:
         ms.relax_integration.tune_relax(
-            mod, {}, target, work_dir, int(trials), builder=builder, seed=0
+            *(mod, {}, target, work_dir, int(trials)),
+            builder=ms.builder.LocalBuilder(
+                max_workers=THREADS, initializer=load_only_x86_intrinsics
+            ),
+            cost_model=cost_model,
+            measure_callbacks=[*ms.MeasureCallback.create("default"), Clock()],
+            seed=0,
         )
+
+
+def run(path: Path, trials: int, cost_model: str, folder: Path) -> list[tuple[int, float]]:
+    """In a process of its own. Gives the trials and the seconds after each batch."""
+    start = time.monotonic()
+    command = [sys.executable, "-m", __name__, path, str(trials), folder, cost_model]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    batches = map(json.loads, (folder / _TIMES).read_text().splitlines())
+    return [(made, clock - start) for made, clock in batches]
+
+
+def checkpoints(
+    source, trials: int, cost_model: str, folder: Path
+) -> Iterator[tuple[int, float, Callable[[], object]]]:
+    """The trials, the seconds with the build, and a checked call, at points along one run."""
+    batches = run(source.path, trials, cost_model, folder)
+    mod, target = _prepared(source.path)
+    import tvm
+
+    from crosstune.api import peer
+    from crosstune.frontend.samples import sample_inputs
+
+    inputs, passes = sample_inputs(source, 0), tvm.relax.transform
+    expected = peer.onnxruntime_call(source, inputs, THREADS)()
+    lines = (folder / _RECORDS).read_text().splitlines(keepends=True)
+    for made, seconds in dict.fromkeys(batches[round(s * (len(batches) - 1))] for s in _CHECKED):
+        (folder / _RECORDS).write_text("".join(lines[:made]))
+        start = time.monotonic()
+        with target:
+            tuned = passes.MetaScheduleApplyDatabase(str(folder))(mod)
+            tuned = passes.FoldConstant()(passes.SplitLayoutRewritePreproc()(tuned))
+        machine = tvm.relax.VirtualMachine(tvm.compile(tuned, target), tvm.cpu())
+        seconds += time.monotonic() - start
+        call = partial(machine["main"], *map(tvm.runtime.tensor, inputs.values()))
+        outputs = [x.numpy() for x in (call() if len(expected) > 1 else [call()])]
+        if mismatch := peer.first_mismatch(source.output_names, outputs, expected):
+            sys.exit(f"MetaSchedule's {source.name}: {mismatch}")
+        yield made, seconds, call
 
 
 if __name__ == "__main__":

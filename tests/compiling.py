@@ -9,7 +9,7 @@ import onnx.parser
 import crosstune
 from crosstune.api import peer
 from crosstune.api.assemble import write_artifact
-from crosstune.api.job import import_network
+from crosstune.api.kernels import import_network
 from crosstune.frontend.samples import sample_inputs
 from crosstune.frontend.source import open_model
 from crosstune.measure.build import Compiler

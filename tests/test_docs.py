@@ -5,18 +5,20 @@ import pytest
 
 import crosstune
 from benchmarks import publish
+from benchmarks.corpus import card
 from benchmarks.study import publish as study
+from benchmarks.tuning import publish as tuning
 
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("publisher", [publish, study])
+@pytest.mark.parametrize("publisher", [publish, study, tuning, card])
 def test_the_tables_are_those_of_the_stored_results(publisher):
     assert publisher.PAGE.read_text() == publisher.page_text()
 
 
 def test_links_between_pages_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [ROOT / "README.md", card.PAGE, *(ROOT / "docs").glob("*.md")]
     links = [
         (page, link)
         for page in pages

@@ -8,11 +8,9 @@ import safetensors.numpy
 from typer.testing import CliRunner
 
 import crosstune
-from crosstune.api import learning
 from crosstune.cli.main import app
 from crosstune.learn import evaluation, pruning, sampling, teaching, weights
 from crosstune.learn.models.mamba import mamba
-from crosstune.measure.lowered import LoweredFeatures
 from crosstune.records import parquet
 from crosstune.records.store import Store
 from crosstune.records.types import Status
@@ -155,7 +153,7 @@ def saved(tmp_path):
 
 def test_a_saved_model_scores_as_it_did(saved):
     path, model, candidates = saved
-    loaded = learning.open_cost_model(str(path), 0, LoweredFeatures())
+    loaded = weights.load(path).model
     assert np.array_equal(loaded.score(candidates), model.score(candidates))
 
 

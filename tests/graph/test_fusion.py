@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.networks import NETWORKS
-from crosstune.api.job import import_network
+from crosstune.api.kernels import import_network
 from crosstune.frontend import zoo
 from crosstune.frontend.source import open_model
 from tests.compiling import Built, parse

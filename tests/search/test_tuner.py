@@ -1,6 +1,3 @@
-"""The search, on a made-up machine whose timings are arithmetic."""
-
-import math
 import time
 
 import pytest
@@ -10,38 +7,10 @@ from crosstune.graph.network import KernelCall, Network
 from crosstune.graph.views import View
 from crosstune.learn.models.mamba import mamba
 from crosstune.records.store import Store
-from crosstune.records.types import Device, Kernel, Operand, Record, Status
+from crosstune.records.types import Record, Status
 from crosstune.search.finals import tournament
 from crosstune.search.tuner import Tuner
-
-DEVICE = Device("made up", "cpu", "x86-64-v4", 512, 32, 2, 2, 32 << 10, 1 << 20, 16 << 20)
-
-
-def matmul(m, k, n):
-    inputs = Operand.dense((m, k)), Operand.dense((k, n), constant=True)
-    return Kernel("matmul", inputs, Operand.dense((m, n)), flops=2 * m * k * n)
-
-
-LARGE, SMALL = matmul(128, 768, 768), matmul(32, 64, 64)
-
-
-class MadeUpRunner:
-    """It favours decisions that the analytical estimate does not."""
-
-    def __init__(self, wrong=lambda decisions: False):
-        self.wrong, self.timed = wrong, []
-
-    def measure(self, trials, stop):
-        for features, _ in trials:
-            candidate = features.candidate
-            d = dict(candidate.decisions)
-            self.timed.append((features.kernel, candidate))
-            if self.wrong(d):
-                yield Record(features, Status.WRONG)
-                continue
-            penalty = abs(math.log2(d["rows"] / 4)) + abs(d["vectors"] - 3) + d["unroll"] - 1
-            time_s = features.derived["estimate_us"] * 1e-6 * (1 + 0.3 * penalty)
-            yield Record(features, Status.OK, (time_s,), 1e-4)
+from tests.search.machine import DEVICE, LARGE, SMALL, MadeUpRunner, matmul
 
 
 def search(store, trials, model=None, seed=0, kernels=None, runner=None):

@@ -4,6 +4,7 @@ import pytest
 from crosstune.measure.host import host_device
 from crosstune.records.types import Kernel, Operand, Step
 from crosstune.runtime import cpu
+from crosstune.search.openings import by_estimate
 from crosstune.space import steps
 from crosstune.space.candidates import Space
 from tests.space import guarded
@@ -16,7 +17,7 @@ def compiled(op, x, target):
     x, device = np.asarray(x, np.float32), host_device(target, 1)
     vector, attrs = Operand.dense(x.shape), (("axes", ()), ("shape", x.shape))
     kernel = Kernel("rows", (vector,), vector, attrs, (Step("input"), Step(op, (0,))))
-    _, run = guarded.build(kernel, device, Space(kernel, device).first_choice("rows")[1])
+    _, run = guarded.build(kernel, device, by_estimate(Space(kernel, device))[0])
     return run([x], x)
 
 

@@ -46,6 +46,10 @@ class Destination:
         with self._explained(), tempfile.TemporaryFile(dir=self._real.parent) as file:
             yield file
 
+    def write(self, content: bytes) -> None:
+        with self._explained(), replacing(self._real) as file:
+            file.write(content)
+
     def publish(self, draft: IO[bytes]) -> None:
         draft.seek(0)
         with replacing(self._real) as file:

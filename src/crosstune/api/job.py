@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import os
-import signal
-import threading
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from pathlib import Path
 
 from crosstune.api import peer
 from crosstune.api.assemble import write_artifact
+from crosstune.api.budget import Budget
 from crosstune.api.destination import Destination
+from crosstune.api.kernels import import_network
 from crosstune.api.progress import KernelProgress, Observer, Progress
 from crosstune.api.tuning import Settings, TuneResult
-from crosstune.errors import MismatchError, ModelError, UsageError
+from crosstune.errors import MismatchError, UsageError
 from crosstune.frontend.samples import sample_inputs
 from crosstune.frontend.source import Source
 from crosstune.graph.network import Network
@@ -38,16 +37,9 @@ _EXIT_S = 0.7
 _LESS_EXACT = ("winograd",)
 
 
-def import_network(source: Source) -> Network:
-    from crosstune.frontend.importer import import_model
-    from crosstune.graph.from_relax import read_module
-    from crosstune.graph.lowering import lower
-
-    module = import_model(source)
-    try:
-        return lower(read_module(module))
-    except ModelError as error:
-        raise ModelError(f"{source.name}: {error}") from None
+def _closing_s(tuner: Tuner, peer_s: float) -> float:
+    """What the last comparison with ONNX Runtime and the exit take."""
+    return peer_s + least_seconds(tuner.latency_s(), 2) + _EXIT_S
 
 
 class Job:
@@ -58,35 +50,37 @@ class Job:
         device: Device,
         settings: Settings,
         observer: Observer,
-        started: float,
+        budget: Budget,
     ) -> None:
         self._source, self._destination, self._device = source, destination, device
-        self._settings, self._observer, self._started = settings, observer, started
-        self._deadline = started + settings.budget_s
-        self._stage, self._interrupted, self._abort_from = "", False, 0.0
+        self._settings, self._observer, self._budget = settings, observer, budget
+        self._stage, self._learning_s = "", 0.0
         self._tuner: Tuner | None = None
         self._samples = sample_inputs(source, settings.seed)
         self._expected: list[Array] = []
 
     def run(self, store: Store) -> TuneResult:
-        settings, device = self._settings, self._device
+        settings, device, budget = self._settings, self._device, self._budget
         with (
-            self._deferred_interrupt(),
+            budget.deferring_interrupt(),
             LocalRunner(device) as runner,
             LoweredFeatures() as lowered,
         ):
             self._report("importing")
             if settings.trials != 0:
                 runner.start_timer()
-            from crosstune.api.learning import open_cost_model  # While the workers start.
+            from crosstune.api import guidance, knowledge  # While the workers start.
 
-            cost_model = open_cost_model(os.fspath(settings.cost_model), settings.seed, lowered)
+            seed, name = settings.seed, os.fspath(settings.cost_model)
+            base = knowledge.KnowledgeBase(store, seed, settings.learn, budget.was_interrupted)
+            cost_model, opening = guidance.open_guide(name, base, budget.seconds, seed, lowered)
+            self._learning_s = knowledge.learning_seconds(budget.seconds) * base.learns
             network = import_network(self._source)
             start = time.monotonic()
             self._expected = peer.onnxruntime_call(self._source, self._samples, device.threads)()
             peer_s = time.monotonic() - start
             self._tuner = tuner = Tuner(
-                network.kernels, device, runner, store, settings.trials, settings.seed, self._report
+                network.kernels, device, runner, store, settings.trials, seed, self._report, opening
             )
             if tuner.trials_left():
                 self._search(network, runner, tuner, cost_model, peer_s)
@@ -94,27 +88,32 @@ class Job:
             model = self._checked_model(network, runner, tuner, publish=True)
             kernels = len(network.kernels)
             del network  # ONNX Runtime is about to load its own copy of the weights.
+            if base.learns and tuner.trials:
+                self._report("learning")
+            left_s = min(self._learning_s, budget.remaining_s() - _closing_s(tuner, peer_s))
+            learned = base.learn(tuner.earlier, tuner.fresh, tuner.winners(), left_s)
 
         self._report("comparing")
         calls = {
             "ours": lambda: model.run(None, self._samples),
             "theirs": peer.onnxruntime_call(self._source, self._samples, device.threads),
         }
-        spare_s = 0.0 if self._interrupted or settings.trials == 0 else self._remaining_s()
+        spare_s = 0.0 if budget.interrupted or settings.trials == 0 else budget.remaining_s()
         comparison = compare(calls, rounds=11, seconds=min(spare_s - _EXIT_S, 5.0))
         return TuneResult(
             path=self._destination.path,
             latency_s=comparison.latency_s("ours"),
             onnxruntime_latency_s=comparison.latency_s("theirs"),
             speedup=comparison.speedup("ours", "theirs"),
-            elapsed_s=time.monotonic() - self._started,
+            elapsed_s=budget.elapsed_s(),
             trials=tuner.trials,
             trials_reused=tuner.trials_reused,
             kernels=kernels,
             cpu=device.name,
             target=device.isa,
             threads=device.threads,
-            interrupted=self._interrupted,
+            interrupted=budget.interrupted,
+            learned=learned,
         )
 
     def _search(
@@ -127,29 +126,27 @@ class Job:
     ) -> None:
         """Spends what the budget leaves after the last steps, whose length a trial build shows."""
         self._report("measuring")
+        budget = self._budget
         guess_s = 3 * peer_s + least_seconds(0, 2) + 1 + _EXIT_S
-        tuner.start(lambda: self._interrupted or self._remaining_s() < guess_s)
-        if self._interrupted or self._remaining_s() < 2 * guess_s:
+        tuner.start(lambda: budget.spent(guess_s))
+        if budget.spent(2 * guess_s):
             return
         # A model that cannot match is refused now, and not when the budget is spent.
         self._report("checking")
         start = time.monotonic()
         self._checked_model(network, runner, tuner, publish=False)
         build_s = time.monotonic() - start
-        latency_s = sum(task.calls * task.latency_s() for task in tuner.tasks.values())
-        end = self._deadline - (1.3 * build_s + peer_s + least_seconds(latency_s, 2) + _EXIT_S)
-        finals_s = min(_FINALS_SHARE * self._settings.budget_s, _LONGEST_FINALS_S)
-        finals_s = min(finals_s, useful_seconds(latency_s))
+        end = budget.deadline - (1.3 * build_s + self._learning_s + _closing_s(tuner, peer_s))
+        finals_s = min(_FINALS_SHARE * budget.seconds, _LONGEST_FINALS_S)
+        finals_s = min(finals_s, useful_seconds(tuner.latency_s()))
 
         if tuner.trials_left() and end - time.monotonic() > _SHORTEST_SEARCH_S + finals_s:
             self._report("searching")
-            tuner.search(cost_model, end - finals_s, lambda: self._interrupted)
+            tuner.search(cost_model, end - finals_s, budget.was_interrupted)
         finals_s = min(finals_s, end - time.monotonic())
-        if not self._interrupted and finals_s > 0.5:
+        if not budget.interrupted and finals_s > 0.5:
             self._report("re-timing the finalists")
-            tuner.crown(
-                tournament(network, tuner.tasks, runner, finals_s, lambda: self._interrupted)
-            )
+            tuner.crown(tournament(network, tuner.tasks, runner, finals_s, budget.was_interrupted))
 
     def _checked_model(
         self, network: Network, runner: LocalRunner, tuner: Tuner, publish: bool
@@ -186,9 +183,6 @@ class Job:
             )
         return outcome
 
-    def _remaining_s(self) -> float:
-        return self._deadline - time.monotonic()
-
     def _report(self, stage: str = "") -> None:
         self._stage = stage or self._stage
         tasks = self._tuner.tasks.values() if self._tuner else ()
@@ -203,24 +197,4 @@ class Job:
             for task in tasks
         )
         trials = self._tuner.trials if self._tuner else 0
-        self._observer(Progress(self._stage, max(self._remaining_s(), 0), trials, rows))
-
-    @contextmanager
-    def _deferred_interrupt(self) -> Iterator[None]:
-        """The first Ctrl-C ends the search, and a second one the run."""
-        before = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is not threading.main_thread() or before is None:
-            yield
-            return
-
-        def note(*_: object) -> None:
-            if self._interrupted and time.monotonic() > self._abort_from:
-                raise KeyboardInterrupt
-            # A wrapper such as `timeout` may pass on a signal that this process also got itself.
-            self._interrupted, self._abort_from = True, time.monotonic() + 0.2
-
-        signal.signal(signal.SIGINT, note)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, before)
+        self._observer(Progress(self._stage, max(self._budget.remaining_s(), 0), trials, rows))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +13,8 @@ from crosstune.api.stored import stored_records
 from crosstune.errors import UsageError
 from crosstune.learn import evaluation, sampling, teaching, weights
 from crosstune.learn.lists import labelled
-from crosstune.learn.model import CostModel, Learner, OnProgress, stretch
+from crosstune.learn.model import Learner, OnProgress, stretch
 from crosstune.learn.models import catalogue
-from crosstune.learn.models.chance import RandomCostModel
 from crosstune.learn.models.neural import NeuralCostModel
 from crosstune.learn.transfer.methods import METHODS, Lesson
 from crosstune.measure.lowered import LoweredFeatures
@@ -54,19 +53,6 @@ class EvaluateResult(evaluation.Evaluation):
     random_start: evaluation.Evaluation | None
     kernels: int
     trained_kernels: int  # Those of them that the model has seen, on any device.
-
-
-def open_cost_model(name_or_file: str, seed: int, lowered: LoweredFeatures) -> CostModel:
-    if name_or_file == "random":
-        return RandomCostModel(seed)
-    if name_or_file in catalogue.LEARNERS:
-        return catalogue.create(name_or_file, seed, lowered)
-    if not Path(name_or_file).exists():
-        raise UsageError(
-            f"{name_or_file}: there is no such cost model or file. Use "
-            f"{', '.join(catalogue.LEARNERS)}, random, or a file that `crosstune train` wrote."
-        )
-    return weights.load(Path(name_or_file), seed, lowered).model
 
 
 def train(
@@ -114,9 +100,7 @@ def adapt(
         model = teaching.adapt(
             model, method, Lesson(sample, steps, choice.seed, earlier, on_progress)
         )
-    if cold:
-        return _save(destination, model, sample)
-    return _save(destination, model, sample, trained.devices, trained.kernels)
+    return _save(destination, model, sample, None if cold else trained)
 
 
 def evaluate(path: Path, device_name: str) -> EvaluateResult:
@@ -200,14 +184,10 @@ def _save(
     destination: Destination,
     model: Learner,
     sample: Sequence[Record],
-    earlier_devices: Sequence[str] = (),
-    earlier_kernels: Collection[str] = (),
+    source: weights.TrainedModel | None = None,
 ) -> TrainResult:
     devices = tuple(dict.fromkeys(record.device.name for record in sample))
     kernels = frozenset(record.kernel.key for record in sample)
-    all_devices = tuple(dict.fromkeys([*earlier_devices, *devices]))
-    trained = weights.TrainedModel(model, all_devices, kernels.union(earlier_kernels))
-    with destination.draft() as draft:
-        draft.write(weights.to_bytes(trained))
-        destination.publish(draft)
+    trained = (source or weights.TrainedModel(model, (), frozenset())).after(model, sample)
+    destination.write(weights.to_bytes(trained))
     return TrainResult(destination.path, model.name, devices, len(kernels), len(sample))

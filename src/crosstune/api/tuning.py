@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Integral
 from pathlib import Path
 
+from crosstune.api.budget import Budget
 from crosstune.api.destination import Destination
 from crosstune.api.progress import Observer
 from crosstune.errors import UsageError
@@ -29,6 +29,7 @@ class TuneResult:
     target: str
     threads: int
     interrupted: bool  # Ctrl-C ended the search early.
+    learned: bool  # The knowledge base has new weights from this run.
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,9 @@ class Settings:
     target: str | None = None
     seed: int = 0
     cost_model: str | os.PathLike[str] = "mamba"
+    learn: bool = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.budget_s, Real) or not 0 < self.budget_s < math.inf:
-            raise UsageError(f"The budget must be a positive number of seconds: {self.budget_s!r}.")
         shapes = {} if self.shapes is None else self.shapes
         if not isinstance(shapes, Mapping) or not all(
             isinstance(shape, Iterable) and all(isinstance(n, Integral) for n in shape)
@@ -66,17 +66,19 @@ def tune(
     target: str | None = None,
     seed: int = 0,
     cost_model: str | os.PathLike[str] = "mamba",
+    learn: bool = True,
 ) -> TuneResult:
     """Tunes `model` for this machine and writes it to `out`, if it matches ONNX Runtime.
 
     `model` is an ONNX file, `hf:OWNER/NAME` or `zoo:NAME`. `budget_s` is wall-clock time for the
     whole call, and `trials` caps the candidates that it times. `shapes` fixes dynamic inputs by
-    name. `cost_model` is a cost model's name, or a file that `crosstune train` wrote.
+    name. `cost_model` is a cost model's name, or a file that `crosstune train` wrote. With
+    `learn`, the default model is taught what this run measures, for later runs to start from.
 
     Ctrl-C ends the search and writes the best model so far. Every refusal is a `CrosstuneError`,
     and leaves `out` as it was.
     """
-    settings = Settings(budget_s, trials, shapes, threads, target, seed, cost_model)
+    settings = Settings(budget_s, trials, shapes, threads, target, seed, cost_model, learn)
     return run_tuning(model, out, settings, lambda progress: None, time.monotonic())
 
 
@@ -94,6 +96,7 @@ def run_tuning(
     from crosstune.measure.host import host_device
     from crosstune.records.store import Store
 
+    budget = Budget(settings.budget_s, started)
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"The model is a {type(model).__name__}. Pass the path of an ONNX file.")
     device = host_device(settings.target, settings.threads)
@@ -106,4 +109,4 @@ def run_tuning(
     with Store() as store:
         from crosstune.api.job import Job
 
-        return Job(source, destination, device, settings, observer, started).run(store)
+        return Job(source, destination, device, settings, observer, budget).run(store)

@@ -8,7 +8,10 @@ from typing import Annotated
 
 import typer
 
+from crosstune.cli import options
 from crosstune.cli.options import AsJson, OutFile, Seed, print_json
+from crosstune.cli.values import parse_budget
+from crosstune.errors import UsageError
 from crosstune.report import learning as report
 
 Sampler = Annotated[
@@ -48,24 +51,51 @@ def train(
 
 def adapt(
     source: Annotated[
-        Path, typer.Option("--from", metavar="FILE", help="A file that `train` or `adapt` wrote.")
-    ],
-    device: Annotated[str, typer.Option(metavar="NAME", help="The device to learn.")],
-    out: OutFile,
+        Path | None,
+        typer.Option("--from", metavar="FILE", help="Default: your knowledge base."),
+    ] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Whose records to learn. Default: measure this machine."),
+    ] = None,
+    out: Annotated[
+        str | None,
+        typer.Option("-o", "--out", metavar="FILE", help="For this machine: your knowledge base."),
+    ] = None,
     method: Annotated[
         str, typer.Option(metavar="NAME", help="ckd, moses, mtl, finetune or scratch.")
     ] = "ckd",
     sampler: Sampler = _USUAL_SAMPLER,
-    share: Annotated[float, typer.Option(help="Of the device's records.")] = _USUAL_SHARE,
+    share: Annotated[
+        float, typer.Option(help="Of the device's records, or of the candidates drawn.")
+    ] = _USUAL_SHARE,
+    budget: Annotated[
+        str | None, typer.Option(metavar="TIME", help="For this machine. Default: 10m.")
+    ] = None,
+    threads: options.Threads = None,
+    target: options.Target = None,
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Teach a trained cost model another device, from a share of its stored records."""
-    from crosstune.api import learning
+    """Teach a trained cost model this machine, or another device from its stored records."""
+    if device is not None and (budget, threads, target) != (None, None, None):
+        raise UsageError("--budget, --threads and --target are for this machine. Drop --device.")
+    if device is not None and out is None:
+        raise UsageError("With --device, name the file to write with -o.")
+    from crosstune.api import calibration, knowledge, learning
+    from crosstune.api.budget import Budget
+    from crosstune.measure.host import host_device
 
     choice = learning.Sampling(str(sampler), share, seed)
-    result = learning.adapt(source, device, out, method, choice, report.percentages("adapting"))
-    (print_json if as_json else report.print_training)(result)
+    if device is None or out is None:
+        time = Budget(parse_budget("10m" if budget is None else budget), options.STARTED)
+        here, watcher = host_device(target, threads), report.trial_counts("measuring")
+        outcome = calibration.calibrate(source, out, method, choice, here, time, watcher)
+        (print_json if as_json else report.print_calibration)(outcome)
+    else:
+        source = source or knowledge.current_path()
+        result = learning.adapt(source, device, out, method, choice, report.percentages("adapting"))
+        (print_json if as_json else report.print_training)(result)
 
 
 def evaluate(

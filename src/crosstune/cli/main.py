@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import sys
-import time
+import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from crosstune import __version__
-from crosstune.cli import data, learning
+from crosstune.cli import collecting, data, learning, options
 from crosstune.cli.options import AsJson, print_json
 from crosstune.cli.values import parse_budget, parse_shapes
 from crosstune.errors import CrosstuneError
 from crosstune.report import results
-
-_STARTED = time.monotonic()
 
 app = typer.Typer(
     help="Tune a trained network into a checked native model.",
@@ -50,26 +48,21 @@ def tune(
         str, typer.Argument(metavar="MODEL", help="An ONNX file, hf:OWNER/NAME or zoo:NAME.")
     ],
     out: Annotated[str, typer.Option("-o", "--out", metavar="OUT", help="The file to write.")],
-    budget: Annotated[
-        str, typer.Option(metavar="TIME", help="Time for the whole command: 90, 90s, 5m or 1h.")
-    ] = "5m",
+    budget: options.Budget = "5m",
     trials: Annotated[
         int | None, typer.Option(help="The most candidates to time. 0 uses only what is known.")
     ] = None,
-    shape: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=1x128", help="Fix a dynamic input's shape.")
-    ] = None,
-    threads: Annotated[int | None, typer.Option(help="Default: the usable cores.")] = None,
-    target: Annotated[
-        str | None, typer.Option(help="x86-64-v2, x86-64-v3 or x86-64-v4. Default: this CPU's.")
-    ] = None,
+    shape: options.Shapes = None,
+    threads: options.Threads = None,
+    target: options.Target = None,
     cost_model: Annotated[
         str,
         typer.Option(
             metavar="NAME_OR_FILE",
-            help="As for `train`, or random, or a file that `train` wrote.",
+            help="mamba is the knowledge base. Or a file from `train`, or an untrained model.",
         ),
     ] = "mamba",
+    learn: options.Learn = True,
     seed: Annotated[int, typer.Option(help="Seeds the search and the check's inputs.")] = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -78,9 +71,11 @@ def tune(
     from crosstune.report.live import watch
 
     shapes = parse_shapes(shape or [])
-    settings = Settings(parse_budget(budget), trials, shapes, threads, target, seed, cost_model)
+    settings = Settings(
+        parse_budget(budget), trials, shapes, threads, target, seed, cost_model, learn
+    )
     with watch() as observer:
-        result = run_tuning(model, out, settings, observer, _STARTED)
+        result = run_tuning(model, out, settings, observer, options.STARTED)
     print(results.tuning_summary(result), file=sys.stderr if as_json else sys.stdout)
     if as_json:
         print_json(result)
@@ -127,6 +122,7 @@ def zoo() -> None:
     results.print_table(table)
 
 
+app.command()(collecting.collect)
 app.command()(learning.train)
 app.command()(learning.adapt)
 app.command()(learning.evaluate)
@@ -134,6 +130,7 @@ app.add_typer(data.app, name="data")
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app(prog_name="crosstune")
     except CrosstuneError as error:

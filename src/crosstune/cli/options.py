@@ -4,13 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import time
 from typing import Annotated, Any
 
 import typer
 
+STARTED = time.monotonic()  # A budget counts from here.
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 OutFile = Annotated[str, typer.Option("-o", "--out", metavar="FILE", help="The file to write.")]
 Seed = Annotated[int, typer.Option(min=0, help="It fixes the result.")]
+Budget = Annotated[
+    str, typer.Option(metavar="TIME", help="Time for the whole command: 90, 90s, 5m or 1h.")
+]
+Shapes = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=1x128", help="Fix a dynamic input's shape.")
+]
+Threads = Annotated[int | None, typer.Option(help="Default: the usable cores.")]
+Target = Annotated[
+    str | None, typer.Option(help="x86-64-v2, x86-64-v3 or x86-64-v4. Default: this CPU's.")
+]
+Learn = Annotated[bool, typer.Option(help="Teach what is measured to your knowledge base.")]
 
 
 def print_json(result: Any) -> None:

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from crosstune.api.progress import Observer, Progress
 from crosstune.records.labels import kernel_label
-from crosstune.report.results import duration, plain_table
+from crosstune.report.results import clock, duration, plain_table
 
 _REDRAW_S = 0.5
 _LINE_S = 10.0
@@ -45,9 +45,10 @@ def _paced(show: Observer, interval_s: float) -> Observer:
 
 
 def _line(progress: Progress) -> str:
-    minutes, seconds = divmod(round(progress.remaining_s), 60)
     estimate = f", about {duration(progress.latency_s)} a run" if progress.latency_s else ""
-    return f"{progress.stage}: {progress.trials} trials{estimate}, {minutes}:{seconds:02} left"
+    return (
+        f"{progress.stage}: {progress.trials} trials{estimate}, {clock(progress.remaining_s)} left"
+    )
 
 
 def _table(progress: Progress, height: int) -> Table:

@@ -36,16 +36,8 @@ def useful_seconds(latency_s: float) -> float:
     return len(_FIELD_SIZES) + sum(_FIELD_SIZES) * MOST_ROUNDS * latency_s
 
 
-def tournament(
-    network: Network,
-    tasks: Mapping[Kernel, Task],
-    runner: LocalRunner,
-    seconds: float,
-    stop: Callable[[], bool],
-) -> dict[Kernel, Candidate]:
-    """Winners for the kernels that have been measured."""
-    deadline = time.monotonic() + seconds
-    fields = {k: _finalists(task) for k, task in tasks.items() if task.best}
+def placed_calls(network: Network) -> tuple[list[tuple[Kernel, tuple[int | None, ...]]], int]:
+    """Each call's kernel with a `Performer`'s offsets, and the bytes that those lie in."""
     offsets, arena_bytes = network.plan_memory(("arena", "input", "output"))
     calls = [
         (
@@ -56,8 +48,22 @@ def tournament(
             ),
         )
         for call in network.calls
-        if call.kernel in fields
     ]
+    return calls, arena_bytes
+
+
+def tournament(
+    network: Network,
+    tasks: Mapping[Kernel, Task],
+    runner: LocalRunner,
+    seconds: float,
+    stop: Callable[[], bool],
+) -> dict[Kernel, Candidate]:
+    """Winners for the kernels that have been measured."""
+    deadline = time.monotonic() + seconds
+    fields = {k: _finalists(task) for k, task in tasks.items() if task.best}
+    placed, arena_bytes = placed_calls(network)
+    calls = [(kernel, places) for kernel, places in placed if kernel in fields]
     run_s = sum(tasks[kernel].latency_s() for kernel, _ in calls)
     for number, size in enumerate(_FIELD_SIZES if calls else ()):
         share_s = (deadline - time.monotonic()) / (len(_FIELD_SIZES) - number)

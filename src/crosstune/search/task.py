@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterable, Iterator
 
 from crosstune.errors import CrosstuneError
 from crosstune.measure.probes import REFERENCE_VECTOR_OPS
-from crosstune.records.types import Candidate, Device, Kernel, Record, Status, Winner
+from crosstune.records.types import Candidate, Record, Status, Winner
+from crosstune.search.openings import Opening, by_estimate
 from crosstune.space.candidates import Space, plan_for
 
 _RECENT_TRIALS = 24
@@ -22,14 +23,15 @@ _UNSEARCHED = "generic"
 
 class Task:
     def __init__(
-        self, kernel: Kernel, calls: int, device: Device, stored: Iterable[Record]
+        self, space: Space, calls: int, stored: Iterable[Record], opening: Opening = by_estimate
     ) -> None:
-        self.kernel, self.calls, self.space = kernel, calls, Space(kernel, device)
+        self.kernel, self.calls, self.space = space.kernel, calls, space
+        self._opening = by_estimate if self.kernel.op == _UNSEARCHED else opening
         self.valid: dict[Candidate, Record] = {}
         self.failed: set[Candidate] = set()
         self.best: Record | None = None
         self.winner: Winner | None = None
-        self.exhausted = kernel.op == _UNSEARCHED
+        self.exhausted = self.kernel.op == _UNSEARCHED
         self._best_costs: list[float] = []  # After each trial.
         self._first_choices: list[Candidate] | None = None
         for record in stored:
@@ -89,11 +91,9 @@ class Task:
         )
 
     def first_choices(self) -> list[Candidate]:
-        """Each sketch's best by the analytical estimate, best first."""
         if self._first_choices is None:
-            choices = (self.space.first_choice(sketch) for sketch in self.space.sketches)
-            self._first_choices = [c for _, c in sorted(choices, key=lambda pair: pair[0])]
-        return self._first_choices
+            self._first_choices = self._opening(self.space)
+        return list(self._first_choices)
 
     def latency_s(self) -> float:
         """One call's time: measured if possible, else estimated."""

@@ -10,15 +10,19 @@ from collections.abc import Callable, Mapping, Sequence
 from crosstune.learn.model import CostModel
 from crosstune.measure.runner import Runner, Trial
 from crosstune.records.store import Store
-from crosstune.records.types import Candidate, Device, Kernel, Record, Winner
+from crosstune.records.types import Candidate, Device, Exemplar, Kernel, Record, Winner
 from crosstune.search import proposals
+from crosstune.search.openings import Opening, by_estimate
 from crosstune.search.task import Task
+from crosstune.space.candidates import Space
+
+TRAINING_STEPS = 14  # After each batch.
 
 _PER_KERNEL = 6  # Trials that a kernel gets at a time.
 _KERNELS_PER_BATCH = 4
 _FIRST_BATCH = 12  # Small, so that the first records are stored soon.
-_TRAINING_STEPS = 14
 _CATCHING_UP_STEPS = 150  # On a store's records, before the first proposal.
+_FEWEST_FOR_A_WINNER = 4
 _DESCENT_FROM = 0.75  # The share of the budget after which coordinate descent takes over.
 
 
@@ -32,19 +36,35 @@ class Tuner:
         most_trials: int | None = None,
         seed: int = 0,
         on_record: Callable[[], None] = lambda: None,
+        opening: Opening = by_estimate,
+        spaces: Callable[[Kernel, Device], Space] = Space,
     ) -> None:
         """`kernels` gives how often the model calls each. `on_record` runs between timings."""
         self._runner, self._store, self._on_record = runner, store, on_record
         self._most_trials, self._rng = most_trials, random.Random(seed)
-        self._records: list[Record] = []
+        self.records: list[Record] = []
         self.tasks: dict[Kernel, Task] = {}
         for kernel, calls in kernels.items():
             stored = store.records(kernel, device)
-            self._records += stored
-            self.tasks[kernel] = Task(kernel, calls, device, stored)
+            self.records += stored
+            self.tasks[kernel] = Task(spaces(kernel, device), calls, stored, opening)
             self.tasks[kernel].winner = store.winner(kernel, device)
+        self.earlier = list(self.records)  # From the store. `records` has this run's after them.
         self.trials = 0
         self.trials_reused = sum(task.trials for task in self.tasks.values())
+
+    @property
+    def fresh(self) -> list[Record]:
+        return self.records[len(self.earlier) :]
+
+    def latency_s(self) -> float:
+        """The whole model's, as the sum of its kernels'."""
+        return sum(task.calls * task.latency_s() for task in self.tasks.values())
+
+    def winners(self) -> list[Exemplar]:
+        """The leaders of the kernels that have had more than a glance."""
+        tasks = (task for task in self.tasks.values() if len(task.valid) >= _FEWEST_FOR_A_WINNER)
+        return [Exemplar(task.kernel, task.space.device, task.leader()) for task in tasks]
 
     def trials_left(self) -> int:
         if all(task.exhausted for task in self.tasks.values()):
@@ -52,14 +72,14 @@ class Tuner:
         return 1 << 62 if self._most_trials is None else self._most_trials - self.trials
 
     def start(self, stop: Callable[[], bool]) -> None:
-        """Measures each kernel's first choices, costliest kernel first. It needs no cost model."""
+        """Measures each kernel's first choices, costliest kernel first."""
         tasks = [task for task in self.tasks.values() if not task.exhausted and not task.best]
         tasks.sort(key=lambda task: -task.calls * task.latency_s())
         ranked = [(n, task, c) for task in tasks for n, c in enumerate(task.first_choices())]
         ranked.sort(key=lambda entry: entry[0])
         picks = [(task, candidate) for _, task, candidate in ranked if task.is_new(candidate)]
         for first in range(0, len(picks), _FIRST_BATCH):
-            self._measure(picks[first : first + _FIRST_BATCH], stop)
+            self.measure(picks[first : first + _FIRST_BATCH], stop)
 
     def search(self, model: CostModel | None, deadline: float, stop: Callable[[], bool]) -> None:
         """Runs until the `time.monotonic()` deadline. With no model, candidates are random."""
@@ -69,9 +89,9 @@ class Tuner:
             return stop() or time.monotonic() > deadline
 
         if model:
-            for _ in range(0, min(_CATCHING_UP_STEPS, len(self._records) // 2), _TRAINING_STEPS):
+            for _ in range(0, min(_CATCHING_UP_STEPS, len(self.records) // 2), TRAINING_STEPS):
                 if time.monotonic() < start + (deadline - start) / 5:
-                    model.fit(self._records, _TRAINING_STEPS)
+                    model.fit(self.records, TRAINING_STEPS)
         while self.trials_left() and not over():
             spent = (time.monotonic() - start) / (deadline - start)
             spent = max(spent, self.trials / (self.trials + self.trials_left()))
@@ -80,9 +100,9 @@ class Tuner:
                 for task, count in self._share().items()
                 for candidate in self._propose(task, model, count, spent >= _DESCENT_FROM)
             ]
-            self._measure(picks, over)
-            if model and self._records and not over():
-                model.fit(self._records, _TRAINING_STEPS)
+            self.measure(picks, over)
+            if model and self.records and not over():
+                model.fit(self.records, TRAINING_STEPS)
 
     def crown(self, winners: Mapping[Kernel, Candidate]) -> None:
         """Keeps a tournament's result, for this run and for later ones."""
@@ -112,14 +132,19 @@ class Tuner:
         task.exhausted |= not picks
         return picks
 
-    def _measure(self, picks: Sequence[tuple[Task, Candidate]], stop: Callable[[], bool]) -> None:
+    def measure(
+        self, picks: Sequence[tuple[Task, Candidate]], stop: Callable[[], bool]
+    ) -> list[Record]:
+        """Their records, which end early if `stop` or the cap on trials says so."""
+        first = len(self.records)
         trials = [
             Trial(task.space.features(candidate), task.best_cost)
             for task, candidate in picks[: self.trials_left()]
         ]
         for record in self._runner.measure(trials, stop):
             self._store.add([record])
-            self._records.append(record)
+            self.records.append(record)
             self.tasks[record.kernel].add(record)
             self.trials += 1
             self._on_record()
+        return self.records[first:]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Iterator
+from functools import partial
 
 from crosstune.records.types import Candidate, Device, Features, Kernel
 from crosstune.space.cpu.attention import Attention
@@ -92,6 +94,20 @@ class Space:
         mixed = dict(rng.choice(pair) for pair in zip(a.decisions, b.decisions, strict=True))
         return self._make(a.sketch, mixed) or a
 
+    def nearest(self, other: Candidate) -> Candidate | None:
+        """A candidate of another kernel or device, with as few changes as make it fit this one."""
+        if other.sketch not in self._choices or other.version != _BY_NAME[other.sketch].version:
+            return None
+        wanted, choices = dict(other.decisions), self._choices[other.sketch]
+
+        def gap(name: str, value: int) -> float:
+            return abs(math.log((value + 1) / (wanted.get(name, value) + 1)))
+
+        snapped = {name: min(vs, key=partial(gap, name)) for name, vs in choices.items()}
+        changes = sorted(((n, v) for n, vs in choices.items() for v in vs), key=lambda c: gap(*c))
+        fitted = (self._make(other.sketch, snapped | {name: value}) for name, value in changes)
+        return self._make(other.sketch, snapped) or next(filter(None, fitted), None)
+
     def neighbours(self, centre: Candidate) -> Iterator[Candidate]:
         """Every plausible candidate that differs in one decision.
 
@@ -108,21 +124,3 @@ class Space:
         plan = plan_for(self.kernel, self.device, candidate)
         derived = derived_features(plan.work(), self.device)
         return Features(self.kernel, self.device, candidate, tuple(plan.primitives()), derived)
-
-    def first_choice(self, sketch: str) -> tuple[float, Candidate]:
-        """A sketch's best candidate by the analytical estimate alone, with that estimate in us."""
-        rng = random.Random(0)
-        estimates: dict[Candidate, float] = {}
-
-        def estimate(candidate: Candidate) -> float:
-            if candidate not in estimates:
-                work = plan_for(self.kernel, self.device, candidate).work()
-                estimates[candidate] = derived_features(work, self.device)["estimate_us"]
-            return estimates[candidate]
-
-        population = [self.sample(rng, sketch) for _ in range(60)]
-        for _ in range(6):
-            population = sorted(dict.fromkeys(population), key=estimate)[:8]
-            population += [self.mutate(parent, rng) for parent in population * 8]
-        best = min(population, key=estimate)
-        return estimate(best), best

@@ -32,13 +32,9 @@ def bert(
     x = net.node("Add", embed(_VOCABULARY, ids, 1.0), embed(_TOKEN_TYPES, types, 0.3))
     x = net.node("Add", x, embed(positions, net.integers(np.arange(tokens)[None]), 0.5))
     x = net.layer_norm(x, width, _EPSILON)
-    penalty = _mask_penalty(net, mask)
+    penalty = mask_penalty(net, mask)
     for _ in range(layers):
-        attended = _attention(net, x, penalty, width, heads)
-        x = net.layer_norm(net.node("Add", attended, x), width, _EPSILON)
-        hidden = net.gelu(net.linear(x, width, 4 * width))
-        mixed = net.linear(hidden, 4 * width, width, _BRANCH_GAIN)
-        x = net.layer_norm(net.node("Add", mixed, x), width, _EPSILON)
+        x = encoder_layer(net, x, penalty, width, heads)
     first = net.node("Gather", x, net.integers(0), axis=1)
     pooled = net.node("Tanh", net.gemm(first, width, width))
     return net.finish(
@@ -49,7 +45,15 @@ def bert(
     )
 
 
-def _mask_penalty(net: GraphBuilder, mask: str) -> str:
+def encoder_layer(net: GraphBuilder, x: str, penalty: str, width: int, heads: int) -> str:
+    attended = _attention(net, x, penalty, width, heads)
+    x = net.layer_norm(net.node("Add", attended, x), width, _EPSILON)
+    hidden = net.gelu(net.linear(x, width, 4 * width))
+    mixed = net.linear(hidden, 4 * width, width, _BRANCH_GAIN)
+    return net.layer_norm(net.node("Add", mixed, x), width, _EPSILON)
+
+
+def mask_penalty(net: GraphBuilder, mask: str) -> str:
     """Zero for a real token and the lowest float for padding, shaped [batch, 1, 1, tokens]."""
     for axis in (1, 2):
         mask = net.node("Unsqueeze", mask, net.integers([axis]))

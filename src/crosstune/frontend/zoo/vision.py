@@ -33,7 +33,7 @@ def resnet(
             if inner is None:
                 x = basic_block(net, x, 64 << stage, stride)
             else:
-                x = _bottleneck(net, x, inner << stage, 256 << stage, stride, groups)
+                x = bottleneck(net, x, inner << stage, 256 << stage, stride, groups)
     return net.classify(x)
 
 
@@ -42,7 +42,7 @@ def basic_block(net: ConvNet, x: FeatureMap, channels: int, stride: int) -> Feat
     return _join(net, x, net.conv_norm(y, channels, 3, gain=BRANCH_GAIN), stride)
 
 
-def _bottleneck(
+def bottleneck(
     net: ConvNet, x: FeatureMap, inner: int, channels: int, stride: int, groups: int
 ) -> FeatureMap:
     y = net.conv_norm(x, inner, activation="relu")

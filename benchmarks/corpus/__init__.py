@@ -1,0 +1,1 @@
+"""The CPU corpus, and the knowledge base that is trained on it."""

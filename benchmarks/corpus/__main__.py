@@ -1,0 +1,63 @@
+"""Adds this CPU's records to the corpus: `crosstune collect` on each of its platforms."""
+
+import argparse
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.corpus import files
+from benchmarks.corpus.networks import NETWORKS
+from crosstune.api import collecting
+from crosstune.api.budget import Budget
+from crosstune.cli.values import parse_budget
+from crosstune.measure.host import host_device
+from crosstune.records import parquet
+from crosstune.records.store import Store
+from crosstune.records.types import Device, Kernel
+from crosstune.report.learning import print_collection, trial_counts
+from crosstune.runtime import cpu
+
+_WORK = files.ROOT / "build" / "corpus"
+
+
+def platforms() -> list[Device]:
+    """The widest instructions on two threads come first."""
+    targets = [
+        name for name in reversed(cpu.INSTRUCTION_SETS) if not cpu.missing_instructions(name)
+    ]
+    return [host_device(target, threads) for target in targets for threads in (2, 1)]
+
+
+def practice_kernels() -> list[Kernel]:
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"{name}.onnx") for name in NETWORKS]
+        for path, build in zip(paths, NETWORKS.values(), strict=True):
+            path.write_bytes(build().SerializeToString())
+        return collecting.kernels_of(list(map(str, paths)), {}, host_device())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "budgets", nargs="+", metavar="TIME", help="for each platform in turn; 0 passes one over"
+    )
+    budgets = [0 if text == "0" else parse_budget(text) for text in parser.parse_args().budgets]
+    os.environ["CROSSTUNE_HOME"] = str(_WORK)
+    name = cpu.processor_name()
+    path, kernels = files.path_for(name), practice_kernels()
+    with Store() as store:
+        store.add(parquet.read(path) if path.exists() else [])
+    for device, seconds in zip(platforms(), budgets, strict=False):
+        if not seconds:
+            continue
+        budget, watcher = Budget(seconds, time.monotonic()), trial_counts(files.title(device))
+        print_collection(collecting.collect(kernels, device, budget, None, 0, True, watcher))
+        with Store() as store:
+            files.write(path, (r for r in store.all_records() if r.device.name == name))
+        if budget.interrupted:
+            break
+
+
+if __name__ == "__main__":
+    main()

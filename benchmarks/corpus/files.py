@@ -1,0 +1,36 @@
+"""Where the corpus is kept: one Parquet file for each CPU model."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from crosstune.files import replacing
+from crosstune.records import parquet
+from crosstune.records.types import Device, Record
+
+ROOT = Path(__file__).parents[2]
+FOLDER = ROOT / "corpus"
+
+
+def path_for(cpu: str, folder: Path = FOLDER) -> Path:
+    return folder / f"{re.sub('[^a-z0-9]+', '-', cpu.lower()).strip('-')}.parquet"
+
+
+def read(folder: Path = FOLDER) -> dict[Device, list[Record]]:
+    """Each platform's records, the platform with the most first."""
+    platforms: dict[Device, list[Record]] = {}
+    for path in sorted(folder.glob("*.parquet")):
+        for record in parquet.read(path):
+            platforms.setdefault(record.device, []).append(record)
+    return dict(sorted(platforms.items(), key=lambda item: -len(item[1])))
+
+
+def write(path: Path, records: Iterable[Record]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        parquet.write(file, records)
+
+
+def title(device: Device) -> str:
+    instructions = {128: "SSE4.2", 256: "AVX2", 512: "AVX-512"}[device.vector_bits]
+    return f"{device.name}, {instructions}, {device.threads} thread{'s' * (device.threads > 1)}"

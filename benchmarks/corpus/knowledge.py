@@ -1,0 +1,45 @@
+"""Trains the shipped knowledge base on the corpus, platform after platform."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from benchmarks.corpus import files
+from crosstune.api import distilling, knowledge
+from crosstune.files import replacing
+from crosstune.learn import evaluation, sampling, teaching, weights
+from crosstune.learn.models.mamba import mamba
+from crosstune.learn.transfer.methods import Lesson
+from crosstune.learn.weights import TrainedModel
+from crosstune.records.types import Device, Exemplar, Record
+
+STEPS = 6000  # On the first platform, with all its records.
+LATER_STEPS, LATER_SHARE, LATER_PACE = 1500, 0.7, 0.6
+
+
+def winners(records: Sequence[Record]) -> list[Exemplar]:
+    fastest = (min(group, key=lambda r: r.cost) for group in evaluation.rankable(records))
+    return [Exemplar(record.kernel, record.device, record.candidate) for record in fastest]
+
+
+def chosen(known: TrainedModel, records: Sequence[Record], share: float) -> list[Record]:
+    scout = known.model.copy(0, distilling.PACE)
+    return sampling.from_log(records, share, "rdu", scout, 0, cold=False)
+
+
+def build(platforms: Mapping[Device, Sequence[Record]]) -> TrainedModel:
+    first, *later = platforms.values()
+    model = teaching.train(mamba(), first, STEPS)
+    known = TrainedModel(model, (), frozenset(), tuple(winners(first))).after(model, first)
+    for records in later:
+        lesson = Lesson(chosen(known, records, LATER_SHARE), LATER_STEPS)
+        known = distilling.taught(known, "ckd", lesson, LATER_PACE)
+        known = distilling.with_winners(known, winners(records))
+    known.model.network.trunk.confine(platforms)
+    return dataclasses.replace(known, origin=weights.checksum(known.model.state()[1]))
+
+
+if __name__ == "__main__":
+    content = weights.to_bytes(build(files.read()))
+    with replacing(knowledge.SHIPPED) as file:
+        file.write(content)
+    print(f"Wrote {knowledge.SHIPPED}: {len(content):,} bytes.")

@@ -1,0 +1,1 @@
+"""How much sooner crosstune tunes, and what each of its parts adds."""

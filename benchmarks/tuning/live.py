@@ -1,0 +1,66 @@
+"""Arms that search a network on this machine, whose checkpoints are then timed in alternation."""
+
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from benchmarks.cases import CASES
+from benchmarks.tuning import arms, searching
+from benchmarks.tuning.curves import Point
+from crosstune.api.kernels import import_network
+from crosstune.frontend.source import open_model
+from crosstune.graph.network import Network
+from crosstune.measure.host import host_device
+from crosstune.measure.lowered import LoweredFeatures
+from crosstune.measure.rehearsal import Performer
+from crosstune.measure.runner import LocalRunner
+from crosstune.search.finals import placed_calls
+
+_REHEARSALS, _REHEARSAL_S = 5, 20.0
+
+
+def network(name: str) -> Network:
+    return import_network(open_model(CASES[name].model, CASES[name].shapes))
+
+
+def comparison(name: str, contenders: Sequence[str], trials: int) -> dict:
+    """Each arm's clock starts before its import, and leaves out its pretraining."""
+    device, runs = host_device(threads=CASES[name].threads), {}
+    network(name)  # So that the first arm does not pay alone for loading TVM.
+    for contender in contenders:
+        with LoweredFeatures() as lowered:
+            arm = arms.make(contender, 0, lowered)
+            with LocalRunner(device) as runner:
+                started = time.monotonic()
+                kernels = network(name).kernels
+                runs[contender] = searching.search(
+                    arm, kernels, device, runner, trials, started=started
+                )
+    with LocalRunner(device) as runner:
+        return {"curves": _retimed(network(name), runs, runner)}
+
+
+def _retimed(
+    whole: Network, runs: Mapping[str, Sequence[searching.Checkpoint]], runner: LocalRunner
+) -> dict[str, list[Point]]:
+    calls, arena_bytes = placed_calls(whole)
+    calls = [(kernel, places) for kernel, places in calls if kernel.op != "generic"]
+
+    def cast(checkpoint: searching.Checkpoint) -> tuple[Performer, ...]:
+        return tuple(Performer(k, checkpoint.leaders[k], places) for k, places in calls)
+
+    casts = list(dict.fromkeys(cast(point) for run in runs.values() for point in run))
+    totals_s = []
+    for _ in range(_REHEARSALS):
+        if not (times_s := runner.rehearse(casts, arena_bytes, _REHEARSAL_S)):
+            raise RuntimeError("the timing worker failed on the checkpoints")
+        totals_s.append(np.sum(times_s, axis=1))
+    latency_s = dict(
+        zip(casts, map(statistics.median, np.transpose(totals_s).tolist()), strict=True)
+    )
+    return {
+        name: [Point(point.trials, point.seconds, latency_s[cast(point)]) for point in run]
+        for name, run in runs.items()
+    }

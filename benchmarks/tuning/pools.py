@@ -1,0 +1,82 @@
+"""Stored timings of the test networks' kernels, for judging rankers and for replay.
+
+No shipped model is trained on them. Each kernel has up to 256 random candidates, and then some that
+a search from nothing found.
+"""
+
+import json
+import random
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from benchmarks import results
+from benchmarks.corpus import files
+from benchmarks.tuning import live
+from crosstune.learn.lists import grouped
+from crosstune.learn.models.mamba import mamba
+from crosstune.measure.host import host_device
+from crosstune.measure.runner import LocalRunner
+from crosstune.records import parquet
+from crosstune.records.store import Store
+from crosstune.records.types import Device, Kernel, Record, Status
+from crosstune.search import proposals
+from crosstune.search.tuner import TRAINING_STEPS, Tuner
+
+FOLDER = results.FOLDER / "pools"
+NETWORKS = ("resnet18", "resnet50", "mobilenetv2", "bert-tiny")
+RANDOM = 256
+
+_SEARCHED, _VISIT, _BATCH = 48, 12, 64
+
+
+class Pools(NamedTuple):
+    device: Device
+    networks: dict[str, dict[Kernel, int]]  # Each kernel's calls.
+    records: dict[Kernel, list[Record]]  # The valid ones, random first.
+    drawn: dict[Kernel, list[Record]]  # The random ones, where there are 256.
+
+
+def load() -> Pools:
+    calls = json.loads((FOLDER / "calls.json").read_text())
+    groups = {
+        group[0].kernel.key: group for group in grouped(parquet.read(FOLDER / "trials.parquet"))
+    }
+    kernels = {key: group[0].kernel for key, group in groups.items()}
+
+    def valid(records: Sequence[Record]) -> list[Record]:
+        return [record for record in records if record.status is Status.OK]
+
+    return Pools(
+        next(iter(groups.values()))[0].device,
+        {
+            name: {kernels[key]: count for key, count in own.items() if key in kernels}
+            for name, own in calls.items()
+        },
+        {kernels[key]: valid(group) for key, group in groups.items()},
+        {kernels[key]: valid(g[:RANDOM]) for key, g in groups.items() if len(g) >= RANDOM},
+    )
+
+
+def measure() -> dict:
+    """It continues from its store after a stop."""
+    networks: Mapping[str, Mapping[Kernel, int]] = {n: live.network(n).kernels for n in NETWORKS}
+    kernels = {kernel: 1 for own in networks.values() for kernel in own}
+    device, model = host_device(threads=2), mamba()
+    with Store(results.WORK / "pools.sqlite") as store, LocalRunner(device) as runner:
+        tuner = Tuner(kernels, device, runner, store)
+        rng = random.Random(tuner.trials_reused)
+        while tasks := [
+            t for t in tuner.tasks.values() if not t.exhausted and t.trials < RANDOM + _SEARCHED
+        ]:
+            task = min(tasks, key=lambda task: task.trials)
+            if task.trials < RANDOM:
+                picks = proposals.sample(task, min(_BATCH, RANDOM - task.trials), rng)
+            else:
+                model.fit(tuner.records, TRAINING_STEPS)
+                picks = proposals.evolve(task, model, _VISIT, rng)
+            task.exhausted |= not picks
+            tuner.measure([(task, candidate) for candidate in picks], lambda: False)
+    files.write(FOLDER / "trials.parquet", tuner.records)
+    calls = {name: {k.key: count for k, count in own.items()} for name, own in networks.items()}
+    (FOLDER / "calls.json").write_text(json.dumps(calls, indent=1) + "\n")
+    return {"kernels": len(kernels), "trials": len(tuner.records)}

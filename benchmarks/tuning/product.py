@@ -1,0 +1,63 @@
+"""The whole command at short budgets, against a long one, the peers and stock MetaSchedule."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import crosstune
+from benchmarks import latency, results, stock_metaschedule
+from benchmarks.cases import CASES
+from benchmarks.tuning.curves import Point
+from crosstune.frontend.samples import sample_inputs
+from crosstune.frontend.source import open_model
+from crosstune.measure.compare import compare
+
+BUDGETS = {"0 trials": ("5m", "--trials", "0"), "1m": ("1m",), "10m": ("10m",)}
+STOCK_TRIALS = 3000
+
+
+def first_run() -> dict:
+    """`--trials 0` beside the peers."""
+    found = {}
+    for name, case in CASES.items():
+        if case.group != "variants":
+            spec, artifact = case.spec(results.WORK), results.WORK / "first.ct"
+            wall_s = latency.tune(case, spec, artifact, *BUDGETS["0 trials"])["wall_s"]
+            speedup = min(latency.measure(case, spec, artifact)["speedup"].values())
+            found[name] = {"wall_s": wall_s, "speedup": speedup}
+    return {"cases": found}
+
+
+def _tuned(name: str, budgets: list[str]) -> tuple[dict, dict]:
+    """What each run took, and a call of its artifact."""
+    case, artifact, runs, calls = CASES[name], results.WORK / "budget.ct", {}, {}
+    inputs = sample_inputs(open_model(case.model, case.shapes), 0)
+    for budget in budgets:
+        runs[budget] = latency.tune(case, case.model, artifact, *BUDGETS[budget])
+        calls[budget] = partial(crosstune.load(artifact).run, None, inputs)
+    return runs, calls
+
+
+def budgets(name: str) -> dict:
+    runs, calls = _tuned(name, list(BUDGETS))
+    comparison = compare(calls, 2 * latency.ROUNDS)
+    return {"runs": {b: run | {"speed": comparison.speedup(b, "10m")} for b, run in runs.items()}}
+
+
+def stock(name: str, trials: int = STOCK_TRIALS) -> dict:
+    """MetaSchedule with XGBoost, then with our model in its place, and our shortest runs."""
+    source = open_model(CASES[name].model, CASES[name].shapes)
+    runs, calls = _tuned(name, ["0 trials", "1m"])
+    points = {b: ("crosstune", run["trials"], run["wall_s"]) for b, run in runs.items()}
+    for model, count in (("xgb", trials), ("mamba", trials // 2)):
+        with tempfile.TemporaryDirectory() as folder:
+            for made, seconds, call in stock_metaschedule.checkpoints(
+                source, count, model, Path(folder)
+            ):
+                points[f"{model} {made}"] = f"metaschedule-{model}", made, seconds
+                calls[f"{model} {made}"] = call
+    comparison, curves = compare(calls, latency.ROUNDS), {}
+    for key, (arm, made, seconds) in points.items():
+        latency_s = comparison.latency_s("1m") / comparison.speedup(key, "1m")
+        curves.setdefault(arm, []).append(Point(made, seconds, latency_s))
+    return {"curves": curves}

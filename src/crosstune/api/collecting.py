@@ -1,0 +1,88 @@
+"""`collect`: measures a spread of candidates for training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from crosstune.api import knowledge
+from crosstune.api.budget import Budget
+from crosstune.api.guidance import trained_guide
+from crosstune.api.kernels import import_network
+from crosstune.errors import UsageError
+from crosstune.frontend.source import open_model
+from crosstune.measure.runner import LocalRunner
+from crosstune.records.store import Store
+from crosstune.records.types import Device, Kernel, Shape, Status
+from crosstune.search import survey
+from crosstune.search.tuner import Tuner
+from crosstune.space.candidates import Space
+
+_EXIT_S = 1.0
+
+
+@dataclass(frozen=True)
+class CollectResult:
+    records: int  # New and valid.
+    failed: int
+    trials_reused: int  # Found in the store for these kernels and this device.
+    kernels: int  # Those that have a record.
+    noise: float | None  # The median share by which two timings of one candidate differ.
+    learned: bool
+    elapsed_s: float
+    cpu: str
+    target: str
+    threads: int
+    interrupted: bool
+
+
+def kernels_of(models: Sequence[str], shapes: Mapping[str, Shape], device: Device) -> list[Kernel]:
+    """With no models, those of the varied networks that the shipped knowledge base learnt from."""
+    if not models:
+        if shapes:
+            raise UsageError("--shape fixes a model's input. Name the model too.")
+        known = dict.fromkeys(exemplar.kernel for exemplar in knowledge.shipped().exemplars)
+        return [kernel for kernel in known if Space(kernel, device).sketches]
+    sources = [open_model(model, shapes) for model in models]
+    return list(dict.fromkeys(k for source in sources for k in import_network(source).kernels))
+
+
+def collect(
+    kernels: Iterable[Kernel],
+    device: Device,
+    budget: Budget,
+    most_trials: int | None,
+    seed: int,
+    learns: bool,
+    on_progress: Callable[[int, float], None],
+) -> CollectResult:
+    """`on_progress` gets the trials made and the seconds left."""
+    with budget.deferring_interrupt(), Store() as store:
+        base = knowledge.KnowledgeBase(store, seed, learns, budget.was_interrupted)
+        with LocalRunner(device) as runner:
+            runner.start_timer()
+            model, opening = trained_guide(base.open(budget.seconds), seed)
+
+            def report() -> None:
+                on_progress(tuner.trials, budget.remaining_s())
+
+            calls = dict.fromkeys(kernels, 1)
+            tuner: Tuner = Tuner(calls, device, runner, store, most_trials, seed, report, opening)
+            learning_s = knowledge.learning_seconds(budget.seconds) * base.learns
+            survey.survey(tuner, model, seed, lambda: budget.spent(learning_s + _EXIT_S))
+        left_s = min(learning_s, budget.remaining_s() - _EXIT_S)
+        learned = base.learn(tuner.earlier, tuner.fresh, tuner.winners(), left_s)
+    valid = sum(record.status is Status.OK for record in tuner.fresh)
+    return CollectResult(
+        records=valid,
+        failed=tuner.trials - valid,
+        trials_reused=tuner.trials_reused,
+        kernels=sum(task.trials > 0 for task in tuner.tasks.values()),
+        noise=survey.noise(tuner.records),
+        learned=learned,
+        elapsed_s=budget.elapsed_s(),
+        cpu=device.name,
+        target=device.isa,
+        threads=device.threads,
+        interrupted=budget.interrupted,
+    )

@@ -1,0 +1,125 @@
+"""Folds new records into a knowledge base within a given time, and judges the result."""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from crosstune.learn import teaching
+from crosstune.learn.evaluation import rankable
+from crosstune.learn.lists import labelled
+from crosstune.learn.metrics import pairwise_accuracy
+from crosstune.learn.model import CostModel
+from crosstune.learn.models.neural import NeuralCostModel
+from crosstune.learn.transfer.methods import Lesson
+from crosstune.learn.weights import TrainedModel
+from crosstune.records.types import Exemplar, Features, Record
+from crosstune.search.seeds import around
+from crosstune.space.candidates import Space
+
+PACE = 0.3  # Of the learning rate, for a model that has less to learn than to keep.
+
+_MOST_EXEMPLARS = 6000
+_HELD_BACK = 0.2
+_PROBE_STEPS = 4
+# In plain training steps: one of CKD's with its rehearsal, and a record's passes outside them.
+_STEP_COST, _RECORD_COST = 3.5, 0.02
+_FEWEST_STEPS = 20
+_RECORDS_PER_STEP = 4  # More steps than this allows would learn the records by heart.
+_REHEARSED = 16  # Candidates of one kernel.
+
+
+class _Stopped(Exception):
+    pass
+
+
+def with_winners(known: TrainedModel, winners: Iterable[Exemplar]) -> TrainedModel:
+    """One for each kernel and device. Past a limit, the oldest go."""
+    latest = {(x.kernel.key, x.device.key): x for x in (*known.exemplars, *winners)}
+    return dataclasses.replace(known, exemplars=tuple(latest.values())[-_MOST_EXEMPLARS:])
+
+
+def rehearsal(
+    known: TrainedModel, sample: Sequence[Record], count: int, rng: random.Random
+) -> list[list[Features]]:
+    """Made-up candidates for up to `count` of the known kernels that the sample does not cover."""
+    taught = {record.features.group for record in sample}
+    others = [x for x in known.exemplars if (x.kernel.key, x.device.key) not in taught]
+    pools = []
+    for kernel, device, winner in rng.sample(others, min(count, len(others))):
+        if (space := Space(kernel, device)).sketches:
+            pools.append([space.features(c) for c in around(space, winner, _REHEARSED, rng)])
+    return pools
+
+
+def taught(known: TrainedModel, method: str, lesson: Lesson, pace: float = PACE) -> TrainedModel:
+    assert isinstance(known.model, NeuralCostModel)
+    pools = rehearsal(known, lesson.sample, lesson.steps // 4, random.Random(lesson.seed))
+    lesson = dataclasses.replace(lesson, rehearsal=pools)
+    model = teaching.adapt(known.model.copy(lesson.seed, pace), method, lesson)
+    return known.after(model, lesson.sample)
+
+
+def taught_in_time(
+    known: TrainedModel,
+    method: str,
+    sample: Sequence[Record],
+    seconds: float,
+    seed: int,
+    stop: Callable[[], bool] = lambda: False,
+) -> TrainedModel | None:
+    """None if there is nothing to learn, the time is too short, or `stop` says so."""
+    assert isinstance(known.model, NeuralCostModel)
+    deadline = time.monotonic() + seconds
+    if not (groups := labelled(sample)):
+        return None
+    probe, largest = known.model.copy(seed), max((group for group, _ in groups), key=len)
+    probe.train(largest, 1)  # The first step of a process is slow.
+    start = time.monotonic()
+    probe.train(largest, _PROBE_STEPS)
+    plain_steps = (deadline - time.monotonic()) * _PROBE_STEPS / (time.monotonic() - start)
+    affordable = int((plain_steps - _RECORD_COST * len(sample)) / _STEP_COST)
+    if affordable < _FEWEST_STEPS:
+        return None
+    steps = min(affordable, _FEWEST_STEPS + len(sample) // _RECORDS_PER_STEP, teaching.STEPS)
+
+    def watch(done: float) -> None:
+        if stop() or time.monotonic() > deadline:
+            raise _Stopped
+
+    try:
+        return taught(known, method, Lesson(sample, steps, seed, on_progress=watch))
+    except _Stopped:
+        return None
+
+
+def improved(
+    known: TrainedModel,
+    earlier: Sequence[Record],
+    fresh: Sequence[Record],
+    seconds: float,
+    seed: int,
+    stop: Callable[[], bool],
+) -> TrainedModel | None:
+    """CKD's result, if it ranks a held-back part of the `fresh` records no worse."""
+    held = random.Random(seed).sample(fresh, round(_HELD_BACK * len(fresh)))
+    if not (groups := rankable(held)):
+        return None
+    hidden = {(record.features.group, record.candidate) for record in held}
+    sample = [r for r in (*earlier, *fresh) if (r.features.group, r.candidate) not in hidden]
+    start = time.monotonic()
+    before = _accuracy(known.model, groups)
+    left_s = seconds - 2 * (time.monotonic() - start)
+    result = taught_in_time(known, "ckd", sample, left_s, seed, stop)
+    return result if result and _accuracy(result.model, groups) >= before else None
+
+
+def _accuracy(model: CostModel, groups: Sequence[Sequence[Record]]) -> float:
+    """Pairwise, with each kernel weighted by its records, since a few say little."""
+    return sum(
+        len(group)
+        * pairwise_accuracy(model.score([r.features for r in group]), [r.cost for r in group])
+        for group in groups
+    ) / sum(map(len, groups))

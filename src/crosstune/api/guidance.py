@@ -1,0 +1,51 @@
+"""What guides a run: the cost model that `--cost-model` names, and the first choices."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from crosstune.api.distilling import PACE
+from crosstune.api.knowledge import KnowledgeBase
+from crosstune.errors import UsageError
+from crosstune.learn import weights
+from crosstune.learn.model import CostModel, Lowering
+from crosstune.learn.models import catalogue
+from crosstune.learn.models.chance import RandomCostModel
+from crosstune.learn.models.neural import NeuralCostModel
+from crosstune.search.openings import Experience, Opening, by_estimate
+
+
+class Guide(NamedTuple):
+    model: CostModel
+    opening: Opening = by_estimate
+
+
+def open_guide(
+    name_or_file: str, knowledge: KnowledgeBase, budget_s: float, seed: int, lowering: Lowering
+) -> Guide:
+    """`mamba` is the knowledge base. Any other model's name gives it untrained."""
+    if name_or_file == "mamba":
+        return trained_guide(knowledge.open(budget_s), seed)
+    knowledge.learns = False
+    if name_or_file == "random":
+        return Guide(RandomCostModel(seed))
+    if name_or_file in catalogue.LEARNERS:
+        return Guide(catalogue.create(name_or_file, seed, lowering))
+    if not Path(name_or_file).exists():
+        raise UsageError(
+            f"{name_or_file}: there is no such cost model or file. Use "
+            f"{', '.join(catalogue.LEARNERS)}, random, or a file that `crosstune train` wrote."
+        )
+    return trained_guide(weights.load(Path(name_or_file), seed, lowering), seed)
+
+
+def trained_guide(trained: weights.TrainedModel, seed: int) -> Guide:
+    """A model makes the first choices only if it knows CPUs, and scores without lowering."""
+    model = trained.model
+    if not isinstance(model, NeuralCostModel) or model.name in catalogue.READ_PROGRAMS:
+        return Guide(model)
+    if not any(device.kind == "cpu" for device in model.devices.values()):
+        return Guide(model)
+    model = model.copy(seed, PACE)
+    return Guide(model, Experience(model, trained.exemplars))

@@ -1,0 +1,39 @@
+"""The `crosstune collect` command."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from crosstune.cli import options
+from crosstune.cli.values import parse_budget, parse_shapes
+from crosstune.report import learning as report
+
+
+def collect(
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MODEL...]", help="Default: the kernels of many kinds of network."),
+    ] = None,
+    budget: options.Budget = "1h",
+    trials: Annotated[int | None, typer.Option(min=0, help="The most candidates to time.")] = None,
+    shape: options.Shapes = None,
+    threads: options.Threads = None,
+    target: options.Target = None,
+    learn: options.Learn = True,
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the choice of candidates.")] = 0,
+    as_json: options.AsJson = False,
+) -> None:
+    """Measure a spread of candidates, for cost models to learn from."""
+    from crosstune.api.budget import Budget
+    from crosstune.measure.host import host_device
+
+    time = Budget(parse_budget(budget), options.STARTED)
+    shapes, device = parse_shapes(shape or []), host_device(target, threads)
+    from crosstune.api import collecting
+
+    kernels = collecting.kernels_of(models or [], shapes, device)
+    watcher = report.trial_counts("collecting")
+    result = collecting.collect(kernels, device, time, trials, seed, learn, watcher)
+    (options.print_json if as_json else report.print_collection)(result)

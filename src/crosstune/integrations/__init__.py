@@ -1,0 +1,1 @@
+"""crosstune inside other tools."""

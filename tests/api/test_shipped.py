@@ -1,0 +1,71 @@
+"""The knowledge base in the package, and the corpus that it is made from."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import crosstune
+from benchmarks.cases import CASES
+from benchmarks.corpus import files
+from crosstune.api import knowledge
+from crosstune.api.kernels import import_network
+from crosstune.frontend.source import open_model
+from crosstune.frontend.zoo import ZOO
+from crosstune.space.candidates import Space
+
+
+@pytest.fixture(scope="module")
+def corpus():
+    return files.read()
+
+
+def test_it_is_small_and_made_from_this_corpus(corpus):
+    shipped = knowledge.shipped()
+    assert knowledge.SHIPPED.stat().st_size < 1e6
+    assert sum(path.stat().st_size for path in files.FOLDER.iterdir()) < 20e6
+    assert set(shipped.model.devices.values()) == set(corpus)
+    keys = {record.kernel.key for records in corpus.values() for record in records}
+    assert shipped.kernels | {x.kernel.key for x in shipped.exemplars} == keys
+
+
+def test_every_winner_can_be_built_by_todays_sketches():
+    assert all(x.candidate in Space(x.kernel, x.device) for x in knowledge.shipped().exemplars)
+
+
+def test_the_corpus_has_todays_features(corpus):
+    """If a sketch's features change, so must the feature version, the corpus and the weights."""
+    for device, records in corpus.items():
+        for record in records[::97]:
+            today = Space(record.kernel, device).features(record.candidate)
+            assert today.primitives == record.features.primitives
+            assert today.derived == pytest.approx(record.features.derived)
+
+
+@pytest.mark.parametrize("name", [*ZOO, "minilm"])
+def test_it_has_seen_no_kernel_of_a_test_network_nor_one_of_the_same_shapes(name):
+    def shapes(kernel):
+        return kernel.op, kernel.output.shape, *(x.shape for x in kernel.inputs[:2])
+
+    try:
+        kernels = import_network(open_model(CASES[name].model, CASES[name].shapes)).kernels
+    except crosstune.ModelError as error:
+        if name in ZOO:
+            raise
+        pytest.skip(str(error))
+    shipped = knowledge.shipped()
+    assert kernels and not {kernel.key for kernel in kernels} & shipped.kernels
+    assert not set(map(shapes, kernels)) & {shapes(x.kernel) for x in shipped.exemplars}
+
+
+def test_more_threads_than_it_has_seen_count_as_the_most_that_it_has():
+    shipped = knowledge.shipped()
+    kernel, device, _ = max(shipped.exemplars, key=lambda x: (x.device.threads, x.kernel.flops))
+    space, rng = Space(kernel, device), random.Random(0)
+    candidates = [space.features(space.sample(rng)) for _ in range(20)]
+    one, most, many = (
+        shipped.model.score([replace(c, device=replace(device, threads=n)) for c in candidates])
+        for n in (1, device.threads, 64)
+    )
+    assert np.array_equal(most, many) and not np.array_equal(one, most)

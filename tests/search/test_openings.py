@@ -1,0 +1,70 @@
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from crosstune.records.types import Exemplar
+from crosstune.search.openings import Experience, by_estimate
+from crosstune.search.seeds import Seeds, around
+from crosstune.space.candidates import Space
+from tests.search.machine import DEVICE, LARGE, SMALL, matmul
+from tests.space.kernels import MAKERS
+
+NARROW = replace(DEVICE, isa="x86-64-v2", vector_bits=128, registers=16, threads=1)
+
+
+def exemplar(kernel, seed, device=DEVICE):
+    return Exemplar(kernel, device, Space(kernel, device).sample(random.Random(seed)))
+
+
+@pytest.mark.parametrize("sketch", MAKERS)
+def test_a_winner_is_fitted_to_another_kernel_and_device_or_left_out(sketch):
+    rng, fitted = random.Random(0), []
+    while len(fitted) < 30:
+        source, target = (Space(MAKERS[sketch](rng), device) for device in (DEVICE, NARROW))
+        if sketch in source.sketches and sketch in target.sketches:
+            winner = source.sample(rng, sketch)
+            assert source.nearest(winner) == winner
+            assert target.nearest(replace(winner, version=winner.version + 1)) is None
+            fitted.append(target.nearest(winner))
+            assert fitted[-1] is None or fitted[-1] in target
+    assert sum(map(bool, fitted)) >= 15
+
+
+def test_seeds_come_from_the_most_similar_kernel_and_device_first():
+    space, near = Space(LARGE, DEVICE), matmul(128, 640, 768)
+    known = [exemplar(near, 0, NARROW), exemplar(near, 1), exemplar(SMALL, 2), exemplar(LARGE, 3)]
+    assert Seeds(known)(space, 2) == [known[3].candidate, space.nearest(known[1].candidate)]
+    assert Seeds(known)(Space(MAKERS["rows"](random.Random(0)), DEVICE), 2) == []
+
+
+class Likes:
+    def __init__(self, like):
+        self.like = like
+
+    def score(self, candidates):
+        return np.array([self.like(c.candidate) for c in candidates], np.float32)
+
+
+def test_the_first_choice_is_the_models_and_not_the_estimates():
+    space = Space(LARGE, DEVICE)
+    model = Likes(lambda candidate: -abs(dict(candidate.decisions)["rows"] - 3))
+    ours, theirs = (opening(space)[0] for opening in (Experience(model, ()), by_estimate))
+    assert dict(ours.decisions)["rows"] == 3 != dict(theirs.decisions)["rows"]
+
+
+def test_a_seed_is_found_where_no_search_would_and_is_timed_even_if_the_model_dislikes_it():
+    space, known = Space(LARGE, DEVICE), exemplar(LARGE, 77)
+    needle = Likes(lambda candidate: candidate == known.candidate)
+    assert Experience(needle, [known])(space)[0] == known.candidate
+    assert known.candidate not in Experience(needle, [])(space)
+    others = Likes(lambda candidate: candidate != known.candidate)
+    assert Experience(others, [known])(space)[1:] == [known.candidate]
+
+
+def test_half_of_a_winners_surroundings_are_close_to_it():
+    winner = exemplar(LARGE, 0).candidate
+    found = around(Space(LARGE, DEVICE), winner, 40, random.Random(0))
+    changes = [len(set(c.decisions) - set(winner.decisions)) for c in found]
+    assert len(set(found)) == len(found) > 30 and np.mean(changes[:15]) < 3 < np.mean(changes[-15:])
