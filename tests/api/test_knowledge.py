@@ -21,8 +21,8 @@ from crosstune.space.candidates import Space
 from tests.search.machine import DEVICE, LARGE, SMALL, MadeUpRunner
 
 
-def measured(kernel, count, seed=0):
-    space, rng = Space(kernel, DEVICE), random.Random(seed)
+def measured(kernel, count, seed=0, device=DEVICE):
+    space, rng = Space(kernel, device), random.Random(seed)
     trials = [Trial(space.features(space.sample(rng)), np.inf) for _ in range(count)]
     return list(MadeUpRunner().measure(trials, lambda: False))
 
@@ -79,9 +79,11 @@ def test_learning_gives_way_to_the_budget_and_to_ctrl_c(store, seconds, stop):
     assert same_weights(base(store).open(60), knowledge.shipped())
 
 
-def test_rehearsal_keeps_what_is_known_of_other_kernels():
-    known, lesson = knowledge.shipped(), Lesson(RECORDS, 120)
-    pools = distilling.rehearsal(known, RECORDS, 30, random.Random(1))
+def test_rehearsal_keeps_what_is_known_of_other_kernels_of_the_same_device():
+    known = knowledge.shipped()
+    sample = measured(LARGE, 200, device=known.exemplars[0].device)
+    lesson, pools = Lesson(sample, 120), distilling.rehearsal(known, sample, 60, random.Random(1))
+    pools = [pool for pool in pools if pool[0].device == sample[0].device]
     drifts = [
         np.mean([np.std(model.score(pool) - known.model.score(pool)) for pool in pools])
         for model in (

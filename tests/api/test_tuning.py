@@ -3,8 +3,8 @@ import onnx
 import pytest
 
 import crosstune
-from crosstune.api import job, learning, peer
-from crosstune.learn import teaching
+from crosstune.api import job, knowledge, learning, peer
+from crosstune.learn import teaching, weights
 from crosstune.runtime.artifact import read_artifact
 from crosstune.search import proposals
 from tests.compiling import parse
@@ -32,6 +32,8 @@ def test_a_model_is_tuned_and_then_rebuilt_from_the_store(model, tmp_path):
     out, options = tmp_path / "out.ct", {"shapes": SHAPES, "threads": 1, "target": "x86-64-v2"}
     first = crosstune.tune(model, out, trials=20, **options)
     assert (first.trials, first.trials_reused, first.target) == (20, 0, "x86-64-v2")
+    taught = knowledge.own_path().read_bytes()
+    assert weights.load(knowledge.own_path()).exemplars[-1].kernel.output.shape == (2, 10, 12, 16)
     x = np.random.default_rng(0).standard_normal(SHAPES["x"], np.float32)
     tuned = crosstune.load(out)
     (y,) = tuned.run(None, {"x": x})
@@ -42,6 +44,8 @@ def test_a_model_is_tuned_and_then_rebuilt_from_the_store(model, tmp_path):
     assert (crosstune.load(again.path).run(None, {"x": x})[0] == y).all()
     other = crosstune.tune(model, out, trials=0, **{**options, "threads": 2})
     assert other.trials_reused == 0
+    assert crosstune.tune(model, out, trials=6, learn=False, **options).trials == 6
+    assert knowledge.own_path().read_bytes() == taught
 
 
 @pytest.mark.parametrize("name", ["tenset-mlp", "xgb"])

@@ -1,4 +1,13 @@
+import numpy as np
+
+from benchmarks.corpus import files
+from benchmarks.tuning import replay
+from benchmarks.tuning.arms import Arm
 from benchmarks.tuning.curves import Point, latency_at, speedup
+from crosstune.learn.evaluation import rankable
+from crosstune.learn.models.chance import RandomCostModel
+from crosstune.learn.models.mamba import mamba
+from crosstune.records import parquet
 
 BASELINE = [Point(0, 1, 20.0), Point(100, 60, 10.2), Point(1000, 600, 10.0)]
 
@@ -12,3 +21,17 @@ def test_a_speed_up_runs_from_when_each_first_came_within_three_percent():
 
 def test_the_latency_at_a_time_is_never_a_later_points():
     assert [latency_at(BASELINE, seconds) for seconds in (0.5, 59, 60)] == [None, 20.0, 10.2]
+
+
+def test_in_replay_the_learning_search_ends_near_the_best_and_ahead_of_random_picks():
+    """From nothing, since the shipped model knows the corpus. It catches a loop that gets worse."""
+    records = parquet.read(files.path_for("AMD EPYC (family 25, model 17)"))
+    groups = rankable(r for r in records if (r.device.vector_bits, r.device.threads) == (512, 2))
+    pools = {g[0].kernel: g for g in groups if len(g) > 55 and g[0].kernel.flops > 5e7}
+    kernels = dict.fromkeys(sorted(pools, key=lambda kernel: kernel.key)[:12], 1)
+
+    def excess(make):
+        runs = [replay.curve(Arm(make(seed)), kernels, pools, 144, seed) for seed in range(3)]
+        return np.mean([run[-1].latency_s for run in runs]) - 1
+
+    assert excess(mamba) < min(0.05, 0.75 * excess(RandomCostModel))

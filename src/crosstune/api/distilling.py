@@ -44,11 +44,17 @@ def with_winners(known: TrainedModel, winners: Iterable[Exemplar]) -> TrainedMod
 def rehearsal(
     known: TrainedModel, sample: Sequence[Record], count: int, rng: random.Random
 ) -> list[list[Features]]:
-    """Made-up candidates for up to `count` of the known kernels that the sample does not cover."""
+    """Made-up candidates for up to `count` of the known kernels that the sample does not cover.
+
+    Half are on the sample's own devices if it can, since nothing else keeps those from drifting.
+    """
     taught = {record.features.group for record in sample}
     others = [x for x in known.exemplars if (x.kernel.key, x.device.key) not in taught]
+    rng.shuffle(others)
+    devices = {device for _, device in taught}
+    own = [x for x in others if x.device.key in devices][: count // 2]
     pools = []
-    for kernel, device, winner in rng.sample(others, min(count, len(others))):
+    for kernel, device, winner in list(dict.fromkeys([*own, *others[:count]]))[:count]:
         if (space := Space(kernel, device)).sketches:
             pools.append([space.features(c) for c in around(space, winner, _REHEARSED, rng)])
     return pools
