@@ -5,6 +5,7 @@ import gc
 import json
 import multiprocessing
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import results
@@ -31,6 +32,15 @@ def _run(task: Task) -> str:
     with replacing(_result_path(_bench.work, task)) as file:
         file.write(json.dumps({"cpu": processor_name(), "took_s": took_s, "arms": arms}).encode())
     return f"{' '.join(map(str, task))}: {took_s:.0f} s"
+
+
+def _run_all(tasks: list[Task], jobs: int) -> Iterator[str]:
+    """One job needs no fork, which would hang in a process that has used torch's threads."""
+    if jobs == 1:
+        yield from map(_run, tasks)
+        return
+    with multiprocessing.get_context("fork").Pool(jobs) as pool:
+        yield from pool.imap_unordered(_run, tasks)
 
 
 def _gather(work: Path, tasks: list[Task]) -> dict:
@@ -69,11 +79,8 @@ def main() -> None:
         _bench = Bench(workloads.load(options.logs, options.work), options.work, options.steps)
         gc.freeze()  # Collections would otherwise walk, and so copy, all the records.
         for alone, jobs in ((False, options.jobs), (True, 1)):
-            with multiprocessing.get_context("fork").Pool(jobs) as pool:
-                for line in pool.imap_unordered(
-                    _run, [t for t in tasks if (t[0] in ALONE) == alone]
-                ):
-                    print(line, flush=True)
+            for line in _run_all([t for t in tasks if (t[0] in ALONE) == alone], jobs):
+                print(line, flush=True)
     if not missing(PARTS):
         tasks = [(part, *arguments) for part in PARTS for arguments in PARTS[part].tasks]
         with replacing(options.output) as file:

@@ -50,7 +50,7 @@ def test_it_runs_in_parts_and_fills_every_table(logs, tmp_path, monkeypatch, cap
     options = ["--logs", logs, "--work", tmp_path / "work", "--output", output, "--steps", 2]
     for parts in (["models"], []):
         assert not output.exists()
-        monkeypatch.setattr(sys, "argv", ["study", *map(str, options), *parts])
+        monkeypatch.setattr(sys, "argv", ["study", "--jobs", "1", *map(str, options), *parts])
         study.main()
     assert capsys.readouterr().out.count("models V100 0:") == 1
     results = json.loads(output.read_text())
