@@ -38,10 +38,6 @@ class Workloads:
         test = self.shared[fold::FOLDS]
         return [key for key in self.shared if key not in test], test
 
-    def spare(self, device: str) -> list[str]:
-        """Kernels that no fold has. Settings are judged on these alone."""
-        return sorted(self.traces[device].keys() - set(self.shared))
-
     def records(self, device: str, keys: Collection[str]) -> list[Record]:
         return [record for key in keys for record in self.traces[device][key]]
 

@@ -68,7 +68,7 @@ class KnowledgeBase:
         except UsageError:
             own = None
         if own is None or own.model.name != base.model.name:
-            aside = self._set_aside("damaged")
+            aside = self._set_aside()
             _warn(f"{path} is damaged{aside}. Starting from the shipped knowledge base.")
             return base
         if own.origin and own.origin != base.origin:
@@ -123,12 +123,12 @@ class KnowledgeBase:
             _warn(f"{own_path()} was from an earlier release, and is retrained from the store.")
         return retrained
 
-    def _set_aside(self, why: str) -> str:
+    def _set_aside(self) -> str:
         """Returns a clause that says where it went, if it did."""
         if not self.learns:
             return ""
         path = own_path()
-        names = (path.with_name(f"{path.name}.{why}-{n}") for n in itertools.count(1))
+        names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
         try:
             return f", and is set aside as {path.rename(next(n for n in names if not n.exists()))}"
         except OSError:

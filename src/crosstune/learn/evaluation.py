@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from crosstune.learn.lists import grouped
 from crosstune.learn.metrics import pairwise_accuracy, top_k
 from crosstune.learn.model import CostModel
 from crosstune.learn.models.chance import RandomCostModel
@@ -32,11 +33,8 @@ class Evaluation(Accuracy):
 
 def rankable(records: Iterable[Record]) -> list[list[Record]]:
     """The valid records of each kernel and device, in order, where they differ in cost."""
-    groups: dict[tuple[str, str], list[Record]] = {}
-    for record in records:
-        if record.status is Status.OK:
-            groups.setdefault((record.kernel.key, record.device.key), []).append(record)
-    return [group for group in groups.values() if len({record.cost for record in group}) > 1]
+    groups = grouped(record for record in records if record.status is Status.OK)
+    return [group for group in groups if len({record.cost for record in group}) > 1]
 
 
 def evaluate(model: CostModel, groups: Sequence[Sequence[Record]]) -> Evaluation:

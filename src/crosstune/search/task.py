@@ -93,7 +93,7 @@ class Task:
     def first_choices(self) -> list[Candidate]:
         if self._first_choices is None:
             self._first_choices = self._opening(self.space)
-        return list(self._first_choices)
+        return self._first_choices
 
     def latency_s(self) -> float:
         """One call's time: measured if possible, else estimated."""
