@@ -1,7 +1,7 @@
 """Stored timings of the test networks' kernels, for judging rankers and for replay.
 
 No shipped model is trained on them. Each kernel has up to 256 random candidates, and then some that
-a search from nothing found.
+a search from nothing found. The contenders are timed three times, and the middle timing is kept.
 """
 
 import json
@@ -18,7 +18,7 @@ from crosstune.measure.host import host_device
 from crosstune.measure.runner import LocalRunner
 from crosstune.records import parquet
 from crosstune.records.store import Store
-from crosstune.records.types import Device, Kernel, Record, Status
+from crosstune.records.types import Candidate, Device, Kernel, Record, Status
 from crosstune.search import proposals
 from crosstune.search.tuner import TRAINING_STEPS, Tuner
 
@@ -27,6 +27,7 @@ NETWORKS = ("resnet18", "resnet50", "mobilenetv2", "bert-tiny")
 RANDOM = 256
 
 _SEARCHED, _VISIT, _BATCH = 48, 12, 64
+_TIMINGS, _CONTENDER = 3, 1.4  # For candidates within this multiple of the best.
 
 
 class Pools(NamedTuple):
@@ -57,6 +58,23 @@ def load() -> Pools:
     )
 
 
+def _by_candidate(records: Sequence[Record]) -> list[list[Record]]:
+    timings: dict[tuple[str, Candidate], list[Record]] = {}
+    for record in records:
+        timings.setdefault((record.kernel.key, record.candidate), []).append(record)
+    return list(timings.values())
+
+
+def _retime(tuner: Tuner) -> None:
+    """The lowest of hundreds of single timings is too low by luck, and no ranker could find it."""
+    for done in range(1, _TIMINGS):
+        for group in grouped(tuner.records):
+            task, timings = tuner.tasks[group[0].kernel], _by_candidate(group)
+            bar = _CONTENDER * min(own[0].cost for own in timings)
+            due = [own[0] for own in timings if len(own) == done and own[0].cost < bar]
+            tuner.measure([(task, record.candidate) for record in due], lambda: False)
+
+
 def measure() -> dict:
     """It continues from its store after a stop."""
     networks: Mapping[str, Mapping[Kernel, int]] = {n: live.network(n).kernels for n in NETWORKS}
@@ -76,7 +94,11 @@ def measure() -> dict:
                 picks = proposals.evolve(task, model, _VISIT, rng)
             task.exhausted |= not picks
             tuner.measure([(task, candidate) for candidate in picks], lambda: False)
-    files.write(FOLDER / "trials.parquet", tuner.records)
+        _retime(tuner)
+    kept = [
+        sorted(own, key=lambda r: r.cost)[len(own) // 2] for own in _by_candidate(tuner.records)
+    ]
+    files.write(FOLDER / "trials.parquet", kept)
     calls = {name: {k.key: count for k, count in own.items()} for name, own in networks.items()}
     (FOLDER / "calls.json").write_text(json.dumps(calls, indent=1) + "\n")
-    return {"kernels": len(kernels), "trials": len(tuner.records)}
+    return {"kernels": len(kernels), "trials": len(kept)}
