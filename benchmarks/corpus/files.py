@@ -1,5 +1,6 @@
 """Where the corpus is kept: one Parquet file for each CPU model."""
 
+import hashlib
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -23,6 +24,11 @@ def read(folder: Path = FOLDER) -> dict[Device, list[Record]]:
         for record in parquet.read(path):
             platforms.setdefault(record.device, []).append(record)
     return dict(sorted(platforms.items(), key=lambda item: -len(item[1])))
+
+
+def checksum() -> str:
+    content = b"".join(path.read_bytes() for path in sorted(FOLDER.glob("*.parquet")))
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def write(path: Path, records: Iterable[Record]) -> None:

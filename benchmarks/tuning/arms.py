@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from benchmarks import results
 from benchmarks.corpus import files, knowledge
+from benchmarks.tuning.lowering import KeptFeatures
 from crosstune.api.distilling import PACE
 from crosstune.api.knowledge import shipped
 from crosstune.files import replacing
@@ -55,11 +56,15 @@ class Arm(NamedTuple):
 
 def pretrained(name: str, seed: int, lowering: Lowering) -> CostModel:
     """On the whole corpus, for as many steps as the knowledge base has had. It is kept."""
-    path = results.WORK / f"{name}-{shipped().origin}.safetensors"
+    path = results.WORK / f"{name}-{files.checksum()}.safetensors"
     if not path.exists():
-        platforms, model = files.read(), catalogue.create(name, 0, lowering)
+        kept = KeptFeatures()
+        platforms, model = files.read(), catalogue.create(name, 0, kept)
         records = [record for own in platforms.values() for record in own]
-        model.train(records, knowledge.STEPS + knowledge.LATER_STEPS * (len(platforms) - 1))
+        with kept:
+            if name in catalogue.READ_PROGRAMS:
+                kept([record.features for record in records])
+            model.train(records, knowledge.STEPS + knowledge.LATER_STEPS * (len(platforms) - 1))
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             file.write(weights.to_bytes(weights.TrainedModel(model, (), frozenset())))

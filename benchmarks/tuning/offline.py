@@ -8,13 +8,13 @@ import numpy as np
 
 from benchmarks.corpus import files, knowledge
 from benchmarks.tuning import arms, pools, replay
+from benchmarks.tuning.lowering import KeptFeatures
 from crosstune.api import distilling
 from crosstune.learn import evaluation, teaching
 from crosstune.learn.metrics import network_top_k
 from crosstune.learn.models.joint import joint
 from crosstune.learn.models.mamba import mamba
 from crosstune.learn.transfer.methods import METHODS, Lesson
-from crosstune.measure.lowered import LoweredFeatures
 from crosstune.records.types import Record
 
 SEEDS = range(3)
@@ -31,7 +31,7 @@ def _accuracy(model, groups: Sequence[Sequence[Record]]) -> list[float]:
 def ranking() -> dict:
     """Top-1, top-5 and pairwise by kernel, and then top-1 and top-5 by network."""
     stored, rows = pools.load(), {}
-    with LoweredFeatures() as lowered:
+    with KeptFeatures() as lowered:
         models = {name: arms.make(name, 0, lowered).model for name in arms.COST_MODELS}
         for name, model in (models | {"estimate": mamba()}).items():
             scored = {
@@ -61,7 +61,7 @@ def _replays(stored: pools.Pools, make: Callable[[int], arms.Arm]) -> dict:
 
 def replays() -> dict:
     stored = pools.load()
-    with LoweredFeatures() as lowered:
+    with KeptFeatures() as lowered:
         curves = {
             name: _replays(stored, lambda seed, name=name: arms.make(name, seed, lowered))
             for name in ("crosstune", *arms.COST_MODELS, *arms.ABLATIONS)
