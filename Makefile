@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup lint test demo bench bench-search bench-tuning study corpus knowledge
+.PHONY: setup lint test demo bench bench-search bench-tuning study corpus knowledge gpu-check
 
 setup: .venv/.installed
 
@@ -54,3 +54,6 @@ corpus: setup
 
 knowledge: setup
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.corpus.knowledge
+
+gpu-check: setup
+	$(BIN)/python -m benchmarks.gpu.prepare build/gpu-check

@@ -12,7 +12,7 @@ from crosstune.api.assemble import write_artifact
 from crosstune.api.kernels import import_network
 from crosstune.frontend.samples import sample_inputs
 from crosstune.frontend.source import open_model
-from crosstune.measure.build import Compiler
+from crosstune.measure.backends import BACKENDS
 from crosstune.measure.host import host_device
 from crosstune.space.candidates import Space
 
@@ -34,10 +34,16 @@ class Built:
     def __init__(self, model, folder, seed=0, target=None):
         onnx.save(model, folder / "model.onnx")
         self.source, self.path = open_model(folder / "model.onnx"), folder / "model.ct"
-        self.network, self.inputs = import_network(self.source), sample_inputs(self.source, seed)
-        device, rng = host_device(target, 2), random.Random(seed)
+        gpu = target == "cuda"
+        self.network, self.inputs = (
+            import_network(self.source, gpu),
+            sample_inputs(self.source, seed),
+        )
+        device, rng = host_device(target, None if gpu else 2), random.Random(seed)
         winners = {kernel: Space(kernel, device).sample(rng) for kernel in self.network.kernels}
-        objects = [Compiler(device).build(*winner) for winner in winners.items()]
+        objects = [
+            BACKENDS[device.kind].compiler(device).build(*winner) for winner in winners.items()
+        ]
         with self.path.open("wb") as file:
             write_artifact(file, self.source, self.network, device, winners, objects, self.inputs)
         self.model = crosstune.load(self.path)

@@ -2,19 +2,17 @@
 
 import argparse
 import os
-import tempfile
 import time
-from pathlib import Path
 
 from benchmarks.corpus import files
-from benchmarks.corpus.networks import NETWORKS
+from benchmarks.corpus.networks import practice_kernels
 from crosstune.api import collecting
 from crosstune.api.budget import Budget
 from crosstune.cli.values import parse_budget
 from crosstune.measure.host import host_device
 from crosstune.records import parquet
 from crosstune.records.store import Store
-from crosstune.records.types import Device, Kernel
+from crosstune.records.types import Device
 from crosstune.report.learning import print_collection, trial_counts
 from crosstune.runtime import cpu
 
@@ -29,14 +27,6 @@ def platforms() -> list[Device]:
     return [host_device(target, threads) for target in targets for threads in (2, 1)]
 
 
-def practice_kernels() -> list[Kernel]:
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, f"{name}.onnx") for name in NETWORKS]
-        for path, build in zip(paths, NETWORKS.values(), strict=True):
-            path.write_bytes(build().SerializeToString())
-        return collecting.kernels_of(list(map(str, paths)), {}, host_device())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -45,7 +35,7 @@ def main() -> None:
     budgets = [0 if text == "0" else parse_budget(text) for text in parser.parse_args().budgets]
     os.environ["CROSSTUNE_HOME"] = str(_WORK)
     name = cpu.processor_name()
-    path, kernels = files.path_for(name), practice_kernels()
+    path, kernels = files.path_for(name), practice_kernels(host_device())
     with Store() as store:
         store.add(parquet.read(path) if path.exists() else [])
     for device, seconds in zip(platforms(), budgets, strict=False):

@@ -5,16 +5,20 @@ not the zoo's, MiniLM's or those of `benchmarks/networks.py`, on which crosstune
 """
 
 import itertools
+import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnx
 
+from crosstune.api.collecting import kernels_of
 from crosstune.frontend.zoo.bert import encoder_layer, mask_penalty
 from crosstune.frontend.zoo.builder import GraphBuilder
 from crosstune.frontend.zoo.convnet import Activation, ConvNet, FeatureMap
 from crosstune.frontend.zoo.vision import basic_block, bottleneck, project
+from crosstune.records.types import Device, Kernel
 
 
 def _start(size: Sequence[int], channels: int, kernel: int, stride: int = 2, batch: int = 1):
@@ -156,3 +160,11 @@ NETWORKS: dict[str, Callable[[], onnx.ModelProto]] = {
     "similarities": partial(similarities, 6, 200, 48),
     "similarities-wide": partial(similarities, 1, 144, 288),
 }
+
+
+def practice_kernels(device: Device) -> list[Kernel]:
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"{name}.onnx") for name in NETWORKS]
+        for path, build in zip(paths, NETWORKS.values(), strict=True):
+            path.write_bytes(build().SerializeToString())
+        return kernels_of(list(map(str, paths)), {}, device)

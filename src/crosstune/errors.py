@@ -21,5 +21,9 @@ class ArtifactError(CrosstuneError):
     """A tuned model cannot be loaded on this machine."""
 
 
+class GpuError(CrosstuneError):
+    """There is no usable GPU, or its driver has reported a failure."""
+
+
 class StoreError(CrosstuneError):
     """The record store cannot be opened or written."""

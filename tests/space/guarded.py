@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from crosstune.measure import toolchain
-from crosstune.measure.build import Compiler, phase_symbols
+from crosstune.measure.build import CpuCompiler, phase_symbols
 from crosstune.measure.probes import Probes, at
 from crosstune.runtime.native import Launch, Library, Schedule
 from crosstune.space.candidates import plan_for
@@ -37,7 +37,7 @@ def _probes(device):
 def build(kernel, device, candidate):
     """A function from packed inputs to the output's memory. Scratch starts full of NaNs."""
     program = plan_for(kernel, device, candidate).program()
-    library = Library(toolchain.link([Compiler(device).build(kernel, candidate)]))
+    library = Library(toolchain.link([CpuCompiler(device).build(kernel, candidate)]))
     symbols = phase_symbols(kernel, candidate, len(program.phases))
 
     def run(inputs, output, at_end=True):

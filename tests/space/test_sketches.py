@@ -55,7 +55,7 @@ def test_any_candidate_is_right(sketch, target, seed):
 
 def test_every_sketch_is_covered():
     # The generic sketch needs TVM's definitions, so whole models test it.
-    assert {sketch.name for sketch in SKETCHES} == {*MAKERS, "generic"}
+    assert {sketch.name for sketch in SKETCHES["cpu"]} == {*MAKERS, "generic"}
 
 
 @pytest.mark.parametrize("sketch", MAKERS)

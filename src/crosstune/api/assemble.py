@@ -5,21 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from crosstune import __version__
-from crosstune.frontend.source import Source
 from crosstune.graph.network import KernelCall, Network
 from crosstune.graph.views import Buffer, View
-from crosstune.measure import toolchain
+from crosstune.measure.backends import BACKENDS
 from crosstune.measure.build import phase_symbols
 from crosstune.records import codec
 from crosstune.records.types import Candidate, Device, Kernel
 from crosstune.runtime.artifact import ARENA, FIRST_INPUT, WEIGHTS, ArtifactWriter
 from crosstune.space.candidates import plan_for
-from crosstune.space.sketch import Packing
+from crosstune.space.gpu.work import GpuWork
+from crosstune.space.sketch import Packing, Phase
 from crosstune.space.steps import Array
 from crosstune.space.work import Work, operand_bytes
+
+if TYPE_CHECKING:
+    from crosstune.frontend.source import Source
 
 
 def write_artifact(
@@ -30,11 +33,12 @@ def write_artifact(
     winners: Mapping[Kernel, Candidate],
     objects: Sequence[bytes],
     samples: Mapping[str, Array],
+    checked: bool = True,
 ) -> None:
-    """`objects` holds the winners' code."""
+    """`objects` holds the winners' code. `checked` says that it is published only if it matches."""
     plans = {k: plan_for(k, device, candidate) for k, candidate in winners.items()}
     programs = {kernel: plan.program() for kernel, plan in plans.items()}
-    library = toolchain.link([toolchain.pool_object(), *objects])
+    library = BACKENDS[device.kind].link(objects, whole_model=True)
     arena_offsets, arena_bytes = network.plan_memory()
 
     def operands(call: KernelCall) -> list[tuple[View, Packing | None]]:
@@ -72,21 +76,22 @@ def write_artifact(
         ]
         kernels = []
         for kernel, candidate in winners.items():
-            tasks = [phase.tasks for phase in programs[kernel].phases]
-            phases = zip(phase_symbols(kernel, candidate, len(tasks)), tasks, strict=True)
+            phases, work = programs[kernel].phases, plans[kernel].work()
+            named = zip(phase_symbols(kernel, candidate, len(phases)), phases, strict=True)
             kernels.append(
                 {
                     "kernel": codec.encode_kernel(kernel),
                     "candidate": codec.encode_candidate(candidate),
-                    "phases": list(phases),
-                    **_demands(kernel, plans[kernel].work(), programs[kernel].packings),
+                    "phases": [_launch(symbol, phase) for symbol, phase in named],
+                    **_demands(kernel, work, programs[kernel].packings),
                 }
             )
         manifest = {
             "crosstune": __version__,
             "model": Path(source.name).name if Path(source.name).exists() else source.name,
             "target": device.isa,
-            "threads": device.threads,
+            "threads": device.threads if device.kind == "cpu" else 1,
+            "checked": checked,
             "device": codec.encode_device(device),
             "inputs": [{"name": x.name, "shape": x.shape, "dtype": x.dtype} for x in source.inputs],
             "outputs": [
@@ -102,8 +107,16 @@ def write_artifact(
         writer.finish(manifest, library, kept)
 
 
-def _demands(kernel: Kernel, work: Work, packings: Mapping[int, Packing]) -> dict[str, int]:
-    """What a profile sets against the machine's peaks, for one call."""
+def _launch(symbol: str, phase: Phase) -> list[str | int]:
+    return [symbol, phase.tasks, *((phase.threads, phase.shared_bytes) if phase.threads else ())]
+
+
+def _demands(
+    kernel: Kernel, work: Work | GpuWork, packings: Mapping[int, Packing]
+) -> dict[str, int]:
+    """What a profile sets against a CPU's peaks, for one call."""
+    if isinstance(work, GpuWork):
+        return {}
     weights = operand_bytes(kernel, constant=True)
     weights += sum(4 * (p.floats - kernel.inputs[i].span) for i, p in packings.items())
     activations = operand_bytes(kernel, constant=False)

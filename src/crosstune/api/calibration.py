@@ -64,7 +64,9 @@ def calibrate(
     with budget.deferring_interrupt(), Store() as store:
         if destination:
             destination.refuse_if_same(store.path, "the store")
-        base = knowledge.KnowledgeBase(store, choice.seed, out is None, budget.was_interrupted)
+        base = knowledge.KnowledgeBase(
+            store, choice.seed, out is None, budget.was_interrupted, device.kind
+        )
         known = weights.load(source, 0, LoweredFeatures()) if source else base.open(budget.seconds)
         if not isinstance(known.model, NeuralCostModel) or known.model.name in READ_PROGRAMS:
             raise UsageError(
@@ -96,7 +98,7 @@ def calibrate(
         if destination:
             destination.write(weights.to_bytes(taught))
         written = bool(destination) or (after.pairwise >= before.pairwise and base.save(taught))
-    path = destination.path if destination else knowledge.own_path()
+    path = destination.path if destination else base.path
     return CalibrationResult(
         path, written, before, after, tuner.trials, device.name, device.isa, device.threads
     )
@@ -107,7 +109,7 @@ def _practice(
 ) -> dict[Kernel, Candidate]:
     """Known kernels in a random order, each with a winner from the most similar device."""
     exemplars = sorted(
-        known.exemplars or knowledge.shipped().exemplars,
+        known.exemplars or knowledge.shipped(device.kind).exemplars,
         key=lambda x: (x.device.isa == device.isa, x.device.threads == device.threads),
     )
     winners = {x.kernel: x.candidate for x in exemplars}

@@ -41,10 +41,13 @@ def kernels_of(models: Sequence[str], shapes: Mapping[str, Shape], device: Devic
     if not models:
         if shapes:
             raise UsageError("--shape fixes a model's input. Name the model too.")
-        known = dict.fromkeys(exemplar.kernel for exemplar in knowledge.shipped().exemplars)
+        known = dict.fromkeys(
+            exemplar.kernel for exemplar in knowledge.shipped(device.kind).exemplars
+        )
         return [kernel for kernel in known if Space(kernel, device).sketches]
     sources = [open_model(model, shapes) for model in models]
-    return list(dict.fromkeys(k for source in sources for k in import_network(source).kernels))
+    networks = (import_network(source, device.kind == "gpu") for source in sources)
+    return list(dict.fromkeys(kernel for network in networks for kernel in network.kernels))
 
 
 def collect(
@@ -58,10 +61,10 @@ def collect(
 ) -> CollectResult:
     """`on_progress` gets the trials made and the seconds left."""
     with budget.deferring_interrupt(), Store() as store:
-        base = knowledge.KnowledgeBase(store, seed, learns, budget.was_interrupted)
+        base = knowledge.KnowledgeBase(store, seed, learns, budget.was_interrupted, device.kind)
         with LocalRunner(device) as runner:
             runner.start_timer()
-            model, opening = trained_guide(base.open(budget.seconds), seed)
+            model, opening = trained_guide(base.open(budget.seconds), seed, device.kind)
 
             def report() -> None:
                 on_progress(tuner.trials, budget.remaining_s())

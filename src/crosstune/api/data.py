@@ -13,12 +13,12 @@ from crosstune.api.stored import stored_records
 from crosstune.errors import UsageError
 from crosstune.records import parquet
 from crosstune.records.devices import named_device
-from crosstune.records.logs.reader import Unreadable, is_log, read_log
+from crosstune.records.logs.reader import Unreadable, is_log, names_its_devices, read_log
 from crosstune.records.store import DeviceSummary, Store
 from crosstune.records.types import Device, Record, Status
 
 _BATCH = 500  # Other runs wait for the store while a batch is written.
-_FORMATS = "an Ansor or TenSet log, a MetaSchedule database or crosstune's own Parquet"
+_FORMATS = "an Ansor or TenSet log, a MetaSchedule database or crosstune's own records"
 
 
 @dataclass
@@ -43,9 +43,10 @@ def import_logs(
     on_skip: Callable[[Path, Unreadable], None],
     on_batch: Callable[[Path, ImportResult], None],
 ) -> ImportResult:
-    """Every path is recognised before anything is added. Parquet rows keep their own devices."""
+    """Every path is recognised before anything is added. Our own formats keep their devices."""
     files = {file: ours for path in paths for file, ours in _recognised(path)}
-    if device_name is None and (log := next((f for f, ours in files.items() if not ours), None)):
+    foreign = (file for file, ours in files.items() if not ours and not names_its_devices(file))
+    if device_name is None and (log := next(foreign, None)):
         raise UsageError(f"{log}: a log does not say what it was measured on. Pass --device NAME.")
     result = ImportResult()
 

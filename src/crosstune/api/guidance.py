@@ -26,8 +26,15 @@ def open_guide(
 ) -> Guide:
     """`mamba` is the knowledge base. Any other model's name gives it untrained."""
     if name_or_file == "mamba":
-        return trained_guide(knowledge.open(budget_s), seed)
+        return trained_guide(knowledge.open(budget_s), seed, knowledge.kind)
     knowledge.learns = False
+    guide = _other_guide(name_or_file, knowledge.kind, seed, lowering)
+    if knowledge.kind != "cpu" and getattr(guide.model, "name", "") in catalogue.READ_PROGRAMS:
+        raise UsageError(f"{name_or_file} reads a CPU's programs. For a GPU, use mamba or tlp.")
+    return guide
+
+
+def _other_guide(name_or_file: str, kind: str, seed: int, lowering: Lowering) -> Guide:
     if name_or_file == "random":
         return Guide(RandomCostModel(seed))
     if name_or_file in catalogue.LEARNERS:
@@ -37,15 +44,15 @@ def open_guide(
             f"{name_or_file}: there is no such cost model or file. Use "
             f"{', '.join(catalogue.LEARNERS)}, random, or a file that `crosstune train` wrote."
         )
-    return trained_guide(weights.load(Path(name_or_file), seed, lowering), seed)
+    return trained_guide(weights.load(Path(name_or_file), seed, lowering), seed, kind)
 
 
-def trained_guide(trained: weights.TrainedModel, seed: int) -> Guide:
-    """A model makes the first choices only if it knows CPUs, and scores without lowering."""
+def trained_guide(trained: weights.TrainedModel, seed: int, kind: str) -> Guide:
+    """A model makes the first choices if it knows this kind of device, and lowers no program."""
     model = trained.model
     if not isinstance(model, NeuralCostModel) or model.name in catalogue.READ_PROGRAMS:
         return Guide(model)
-    if not any(device.kind == "cpu" for device in model.devices.values()):
+    if not any(device.kind == kind for device in model.devices.values()):
         return Guide(model)
     model = model.copy(seed, PACE)
     return Guide(model, Experience(model, trained.exemplars))

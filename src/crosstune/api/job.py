@@ -19,11 +19,12 @@ from crosstune.frontend.samples import sample_inputs
 from crosstune.frontend.source import Source
 from crosstune.graph.network import Network
 from crosstune.learn.model import CostModel
-from crosstune.measure.compare import compare, least_seconds
+from crosstune.measure.compare import Comparison, compare, least_seconds
 from crosstune.measure.lowered import LoweredFeatures
 from crosstune.measure.runner import LocalRunner
 from crosstune.records.store import Store
 from crosstune.records.types import Device
+from crosstune.runtime import cpu
 from crosstune.runtime.model import Model, load
 from crosstune.search.finals import tournament, useful_seconds
 from crosstune.search.tuner import Tuner
@@ -48,11 +49,15 @@ class Job:
         source: Source,
         destination: Destination,
         device: Device,
+        here: bool,
         settings: Settings,
         observer: Observer,
         budget: Budget,
     ) -> None:
+        """`here` says whether this machine can run the device's code."""
         self._source, self._destination, self._device = source, destination, device
+        self._here, self._gpu = here, device.kind == "gpu"
+        self._threads = cpu.usable_cores() if self._gpu else device.threads
         self._settings, self._observer, self._budget = settings, observer, budget
         self._stage, self._learning_s = "", 0.0
         self._tuner: Tuner | None = None
@@ -72,12 +77,14 @@ class Job:
             from crosstune.api import guidance, knowledge  # While the workers start.
 
             seed, name = settings.seed, os.fspath(settings.cost_model)
-            base = knowledge.KnowledgeBase(store, seed, settings.learn, budget.was_interrupted)
+            base = knowledge.KnowledgeBase(
+                store, seed, settings.learn, budget.was_interrupted, device.kind
+            )
             cost_model, opening = guidance.open_guide(name, base, budget.seconds, seed, lowered)
             self._learning_s = knowledge.learning_seconds(budget.seconds) * base.learns
-            network = import_network(self._source)
+            network = import_network(self._source, self._gpu)
             start = time.monotonic()
-            self._expected = peer.onnxruntime_call(self._source, self._samples, device.threads)()
+            self._expected = peer.onnxruntime_call(self._source, self._samples, self._threads)()
             peer_s = time.monotonic() - start
             self._tuner = tuner = Tuner(
                 network.kernels, device, runner, store, settings.trials, seed, self._report, opening
@@ -93,28 +100,34 @@ class Job:
             left_s = min(self._learning_s, budget.remaining_s() - _closing_s(tuner, peer_s))
             learned = base.learn(tuner.earlier, tuner.fresh, tuner.winners(), left_s)
 
-        self._report("comparing")
-        calls = {
-            "ours": lambda: model.run(None, self._samples),
-            "theirs": peer.onnxruntime_call(self._source, self._samples, device.threads),
-        }
-        spare_s = 0.0 if budget.interrupted or settings.trials == 0 else budget.remaining_s()
-        comparison = compare(calls, rounds=11, seconds=min(spare_s - _EXIT_S, 5.0))
+        comparison = self._comparison(model) if model else None
         return TuneResult(
             path=self._destination.path,
-            latency_s=comparison.latency_s("ours"),
-            onnxruntime_latency_s=comparison.latency_s("theirs"),
-            speedup=comparison.speedup("ours", "theirs"),
+            checked=self._here,
+            latency_s=comparison.latency_s("ours") if comparison else None,
+            onnxruntime_latency_s=comparison.latency_s("theirs") if comparison else None,
+            speedup=comparison.speedup("ours", "theirs") if comparison else None,
             elapsed_s=budget.elapsed_s(),
             trials=tuner.trials,
             trials_reused=tuner.trials_reused,
             kernels=kernels,
-            cpu=device.name,
+            cpu=cpu.processor_name() if self._gpu else device.name,
+            gpu=device.name if self._gpu else None,
             target=device.isa,
-            threads=device.threads,
+            threads=self._threads,
             interrupted=budget.interrupted,
             learned=learned,
         )
+
+    def _comparison(self, model: Model) -> Comparison:
+        self._report("comparing")
+        calls = {
+            "ours": lambda: model.run(None, self._samples),
+            "theirs": peer.onnxruntime_call(self._source, self._samples, self._threads),
+        }
+        hurried = self._budget.interrupted or self._settings.trials == 0
+        spare_s = 0.0 if hurried else self._budget.remaining_s()
+        return compare(calls, rounds=11, seconds=min(spare_s - _EXIT_S, 5.0))
 
     def _search(
         self,
@@ -150,18 +163,20 @@ class Job:
 
     def _checked_model(
         self, network: Network, runner: LocalRunner, tuner: Tuner, publish: bool
-    ) -> Model:
-        """Builds the leaders into an artifact, loads that as a user would, and checks it."""
+    ) -> Model | None:
+        """Builds the leaders into an artifact. If it can run here, it is loaded and checked."""
         source = self._source
 
-        def attempt(barred: Collection[str]) -> Model | str:
+        def attempt(barred: Collection[str]) -> Model | str | None:
             winners = {kernel: task.leader(barred) for kernel, task in tuner.tasks.items()}
             objects = runner.objects(winners)
             with self._destination.draft() as draft:
-                write_artifact(
-                    draft, source, network, self._device, winners, objects, self._samples
-                )
+                programs = self._device, winners, objects
+                write_artifact(draft, source, network, *programs, self._samples, self._here)
                 draft.flush()
+                if not self._here:
+                    self._destination.publish(draft)
+                    return None
                 model = load(Path(f"/proc/self/fd/{draft.fileno()}"))
                 try:
                     actual = model.run(None, self._samples)

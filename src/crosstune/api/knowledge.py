@@ -23,23 +23,28 @@ from crosstune.records.store import Store
 from crosstune.records.types import Exemplar, Record
 from crosstune.space.candidates import Space
 
-SHIPPED = Path(__file__).parent.parent / "knowledge.safetensors"
+# By `Device.kind`. CPUs and GPUs have no sketch in common, and so nothing to teach each other.
+_NAMES = {"cpu": "knowledge.safetensors", "gpu": "knowledge-gpu.safetensors"}
 
 _LEARNING_SHARE, _LONGEST_LEARNING_S = 0.06, 30.0
 _RETRAINING_SHARE, _LONGEST_RETRAINING_S = 0.25, 30.0
 _MOST_RETRAINED = 10_000  # Records, the latest.
 
 
-def own_path() -> Path:
-    return home() / SHIPPED.name
+def shipped_path(kind: str = "cpu") -> Path:
+    return Path(__file__).parent.parent / _NAMES[kind]
+
+
+def own_path(kind: str = "cpu") -> Path:
+    return home() / _NAMES[kind]
 
 
 def current_path() -> Path:
-    return own_path() if own_path().exists() else SHIPPED
+    return own_path() if own_path().exists() else shipped_path()
 
 
-def shipped() -> TrainedModel:
-    return weights.load(SHIPPED)
+def shipped(kind: str = "cpu") -> TrainedModel:
+    return weights.load(shipped_path(kind))
 
 
 def learning_seconds(budget_s: float) -> float:
@@ -49,12 +54,14 @@ def learning_seconds(budget_s: float) -> float:
 class KnowledgeBase:
     """Without `learns`, no file is written or moved."""
 
-    def __init__(self, store: Store, seed: int, learns: bool, stop: Callable[[], bool]) -> None:
+    def __init__(
+        self, store: Store, seed: int, learns: bool, stop: Callable[[], bool], kind: str = "cpu"
+    ) -> None:
         self._store, self._seed, self._stop = store, seed, stop
-        self.learns = learns
+        self.learns, self.kind, self.path = learns, kind, own_path(kind)
 
     def open(self, budget_s: float) -> TrainedModel:
-        base, path = shipped(), own_path()
+        base, path = shipped(self.kind), self.path
         if not path.exists():
             return base
         try:
@@ -93,10 +100,10 @@ class KnowledgeBase:
         if not self.learns:
             return False
         try:
-            with replacing(own_path()) as file:
+            with replacing(self.path) as file:
                 file.write(weights.to_bytes(known))
         except OSError as error:
-            _warn(f"{own_path()} cannot be written ({error.strerror}). The records are stored.")
+            _warn(f"{self.path} cannot be written ({error.strerror}). The records are stored.")
             return False
         return True
 
@@ -106,10 +113,10 @@ class KnowledgeBase:
         """For a file that grew from an earlier release's knowledge base."""
         base = distilling.with_winners(replace(base, exemplars=tuple(exemplars)), base.exemplars)
         if not self.learns:
-            _warn(f"{own_path()} is from an earlier release. A run that learns will retrain it.")
+            _warn(f"{self.path} is from an earlier release. A run that learns will retrain it.")
             return base
         seconds = min(_RETRAINING_SHARE * budget_s, _LONGEST_RETRAINING_S)
-        if not (records := _own_records(self._store)):
+        if not (records := _own_records(self._store, self.kind)):
             retrained: TrainedModel | None = base
         else:
             retrained = distilling.taught_in_time(
@@ -117,17 +124,17 @@ class KnowledgeBase:
             )
         if retrained is None:
             self.learns = False  # Or the file would be replaced, and never be retrained.
-            _warn(f"{own_path()} is from an earlier release. A longer run will retrain it.")
+            _warn(f"{self.path} is from an earlier release. A longer run will retrain it.")
             return base
         if self.save(retrained):
-            _warn(f"{own_path()} was from an earlier release, and is retrained from the store.")
+            _warn(f"{self.path} was from an earlier release, and is retrained from the store.")
         return retrained
 
     def _set_aside(self) -> str:
         """Returns a clause that says where it went, if it did."""
         if not self.learns:
             return ""
-        path = own_path()
+        path = self.path
         names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
         try:
             return f", and is set aside as {path.rename(next(n for n in names if not n.exists()))}"
@@ -136,11 +143,11 @@ class KnowledgeBase:
             return ""
 
 
-def _own_records(store: Store) -> list[Record]:
+def _own_records(store: Store, kind: str) -> list[Record]:
     """Those of crosstune's sketches that can be ranked, with today's features where possible."""
     latest: deque[Record] = deque(maxlen=_MOST_RETRAINED)
     for summary in store.summaries():
-        if summary.device.kind == "cpu":
+        if summary.device.kind == kind:
             latest.extend(r for r in store.device_records(summary.device) if r.candidate.version)
     records = []
     for group in grouped(latest):

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from crosstune.errors import UsageError
 from crosstune.measure.host import host_device
 from crosstune.measure.probes import Peaks, Probes
 from crosstune.measure.toolchain import probe_library
 from crosstune.records import codec
 from crosstune.records.labels import kernel_label
 from crosstune.runtime.artifact import read_artifact
+from crosstune.runtime.engines import CpuEngine
 from crosstune.runtime.model import Model
 from crosstune.space.steps import Array
 
@@ -52,6 +54,10 @@ class Profile:
 def profile(path: Path) -> Profile:
     with read_artifact(path) as artifact:
         manifest, model, inputs = artifact.manifest, Model(artifact, None), artifact.sample_inputs()
+    if not isinstance(engine := model._engine, CpuEngine):
+        raise UsageError(
+            f"{path}: `profile` knows only a CPU's peaks. Use Nsight Systems on a GPU."
+        )
     device = host_device(manifest["target"], model.threads)
     probes = Probes(device, probe_library(device))
     before = probes.peaks()
@@ -63,7 +69,11 @@ def profile(path: Path) -> Profile:
     between_runs, outside_runs = [], []
     deadline = time.monotonic() + _SECONDS
     while len(busy_runs) < _FEWEST_RUNS or time.monotonic() < deadline:
-        wall_s, busy_s, call_s = model._run_timed(inputs)
+        with engine.schedule.timing() as clock:
+            start = time.perf_counter()
+            model.run(None, inputs)
+            call_s = time.perf_counter() - start
+        wall_s, busy_s = clock.wall_s, clock.busy_s
         busy_runs.append(np.bincount(launched, busy_s))
         between_runs.append((wall_s - busy_s).sum())
         outside_runs.append(call_s - wall_s.sum())

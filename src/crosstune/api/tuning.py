@@ -18,14 +18,16 @@ from crosstune.errors import UsageError
 @dataclass(frozen=True)
 class TuneResult:
     path: Path
-    latency_s: float
-    onnxruntime_latency_s: float
-    speedup: float  # Over ONNX Runtime: the median of paired ratios.
+    checked: bool  # False if this machine cannot run it. The next three are then None.
+    latency_s: float | None
+    onnxruntime_latency_s: float | None  # On this machine's CPU.
+    speedup: float | None  # Over ONNX Runtime: the median of paired ratios.
     elapsed_s: float
     trials: int  # Candidates timed in this run.
     trials_reused: int  # Found in the store for these kernels and this device.
     kernels: int
     cpu: str
+    gpu: str | None
     target: str
     threads: int
     interrupted: bool  # Ctrl-C ended the search early.
@@ -75,6 +77,9 @@ def tune(
     name. `cost_model` is a cost model's name, or a file that `crosstune train` wrote. With
     `learn`, the default model is taught what this run measures, for later runs to start from.
 
+    `target` is `cuda` for this machine's GPU. With `trials=0` it may name hardware that is not
+    here, such as `cuda:sm_90`, and the result then says that it is not checked.
+
     Ctrl-C ends the search and writes the best model so far. Every refusal is a `CrosstuneError`,
     and leaves `out` as it was.
     """
@@ -92,16 +97,21 @@ def run_tuning(
     """`tune`, watched, with the budget counted from the `time.monotonic()` of `started`."""
     # The quick checks come before the slow imports.
     from crosstune.frontend.source import open_model
-    from crosstune.measure import toolchain
-    from crosstune.measure.host import host_device
+    from crosstune.measure.backends import BACKENDS
+    from crosstune.measure.host import Absent, absent_device, host_device
     from crosstune.records.store import Store
 
     budget = Budget(settings.budget_s, started)
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"The model is a {type(model).__name__}. Pass the path of an ONNX file.")
-    device = host_device(settings.target, settings.threads)
+    try:
+        device, here = host_device(settings.target, settings.threads), True
+    except Absent:
+        if settings.trials != 0 or not settings.target:
+            raise
+        device, here = absent_device(settings.target, settings.threads), False
     destination = Destination(out)
-    toolchain.compiler()
+    BACKENDS[device.kind].check_tools()
     source = open_model(
         model, {name: tuple(map(int, x)) for name, x in (settings.shapes or {}).items()}
     )
@@ -109,4 +119,4 @@ def run_tuning(
     with Store() as store:
         from crosstune.api.job import Job
 
-        return Job(source, destination, device, settings, observer, budget).run(store)
+        return Job(source, destination, device, here, settings, observer, budget).run(store)

@@ -22,7 +22,7 @@ Shapes = Annotated[
 ]
 Threads = Annotated[int | None, typer.Option(help="Default: the usable cores.")]
 Target = Annotated[
-    str | None, typer.Option(help="x86-64-v2, x86-64-v3 or x86-64-v4. Default: this CPU's.")
+    str | None, typer.Option(help="x86-64-v2, -v3 or -v4, cuda or cuda:sm_90. Default: this CPU's.")
 ]
 Learn = Annotated[bool, typer.Option(help="Teach what is measured to your knowledge base.")]
 

@@ -28,8 +28,11 @@ class Group:
     first: Group | None = None  # A product that feeds the anchor within the same kernel.
 
 
-def fuse(graph: Graph) -> dict[Node, Group]:
-    """The groups by their roots. Views, gathers, concats and generic operators are in none."""
+def fuse(graph: Graph, chains: bool) -> dict[Node, Group]:
+    """The groups by their roots. Views, gathers, concats and generic operators are in none.
+
+    With `chains`, a product may share a kernel with the anchor that it feeds.
+    """
     taken: set[Node] = set()
     groups: dict[Node, Group] = {}
     # Deepest first, so that a residual sum joins the main branch and not the shortcut.
@@ -41,7 +44,7 @@ def fuse(graph: Graph) -> dict[Node, Group]:
             group = _grow_epilogue(graph, node, taken)
             groups[group.root] = group
             taken |= group.members
-    for group in list(groups.values()):
+    for group in list(groups.values()) if chains else ():
         if group.root in groups and (first := _first_stage(graph, group, groups)):
             assert group.anchor
             group.first = groups.pop(first.root)

@@ -19,22 +19,28 @@ from crosstune.graph.views import View, collapse
 from crosstune.records.types import Attribute, Kernel, Shape, Step
 
 _LONGEST_CHAIN = 16  # Of views and concats that a result is placed through.
+_MOST_GPU_ELEMENTS = 1 << 30  # Its kernels count in 32 bits.
 
 
-def lower(graph: Graph) -> Network:
+def lower(graph: Graph, gpu: bool = False) -> Network:
     graph = simplify(graph)
     for node in graph.nodes:
         if node.size == 0:
             raise ModelError("it computes with an empty tensor. Use shapes without a 0 in them.")
         if node.op != "const" and np.dtype(node.dtype).kind == "f" and node.dtype != "float32":
             raise ModelError(f"it computes in {node.dtype}. Export it in float32.")
+        if gpu and node.size > _MOST_GPU_ELEMENTS:
+            raise ModelError(
+                f"it has a tensor of {node.size:,} elements, and on a GPU the most is "
+                f"{_MOST_GPU_ELEMENTS:,}. Use a smaller batch."
+            )
     outputs = tuple((output.shape, output.dtype) for output in graph.outputs)
-    return Network(_Lowering(graph).run(), outputs)
+    return Network(_Lowering(graph, gpu).run(), outputs)
 
 
 class _Lowering:
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self._groups = graph, fuse(graph)
+    def __init__(self, graph: Graph, gpu: bool) -> None:
+        self._graph, self._gpu, self._groups = graph, gpu, fuse(graph, chains=not gpu)
         self._calls: list[KernelCall] = []
         self._views: dict[Node, View] = {}
         self._copies: dict[View, View] = {}
@@ -112,6 +118,9 @@ class _Lowering:
         flops: int = 0,
         index_sources: Shape = (),
     ) -> None:
+        # A GPU faults on a vector that is not aligned, so its kernel has to know. -1 is the output.
+        if self._gpu and (odd := [n for n, x in enumerate((output, *inputs), -1) if x.offset % 4]):
+            attrs = {**attrs, "misaligned": tuple(odd)}
         operands, settings = tuple(view.operand for view in inputs), tuple(sorted(attrs.items()))
         kernel = Kernel(op, operands, output.operand, settings, epilogue, prologue, flops)
         self._calls.append(KernelCall(kernel, tuple(inputs), output, index_sources))

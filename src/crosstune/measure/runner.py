@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from importlib.metadata import version
 from typing import NamedTuple, Protocol
 
 from crosstune import __version__
 from crosstune.errors import CrosstuneError
-from crosstune.measure import toolchain
-from crosstune.measure.build import Compiler
+from crosstune.measure.backends import BACKENDS
 from crosstune.measure.rehearsal import Performer
-from crosstune.measure.timer import Timer, Timing
+from crosstune.measure.timer import Timing
 from crosstune.measure.worker import CallFailed, Worker, WorkerDied, WorkerHung, share_out
 from crosstune.records.types import Candidate, Device, Features, Kernel, Record, Status
+from crosstune.runtime.cpu import usable_cores
 
-_MOST_BUILDERS = 8
 _BUILD_LIMIT_S = 60.0
 _TIMING_LIMIT_S = 20.0
 _SLOWEST_FLOPS = 2e8  # A large kernel's limit grows by its FLOPs at this rate.
@@ -43,11 +41,11 @@ class Runner(Protocol):
 
 class LocalRunner:
     def __init__(self, device: Device) -> None:
-        self._device = device
+        self._device, self._backend = device, BACKENDS[device.kind]
         self._objects: dict[Program, bytes] = {}
-        self._versions = {"crosstune": __version__, "tvm": version("apache-tvm")}
-        builders = min(device.cores, _MOST_BUILDERS)
-        self._builders = [Worker(Compiler, device) for _ in range(builders)]
+        self._versions = {"crosstune": __version__, **self._backend.versions()}
+        builders = min(usable_cores(), self._backend.most_builders)
+        self._builders = [Worker(self._backend.compiler, device) for _ in range(builders)]
         self._timer: Worker | None = None
 
     def __enter__(self) -> LocalRunner:
@@ -63,7 +61,7 @@ class LocalRunner:
 
     def start_timer(self) -> Worker:
         if not self._timer:
-            self._timer = Worker(Timer, self._device, toolchain.probe_library(self._device))
+            self._timer = self._backend.timer(self._device)
         return self._timer
 
     def _build(
@@ -101,7 +99,7 @@ class LocalRunner:
         programs = [(trial.features.kernel, trial.features.candidate) for trial in trials]
         failures = self._build(programs, stop)
         built = [self._objects[program] for program in programs if program in self._objects]
-        library = toolchain.link(built) if built else b""
+        library = self._backend.link(built) if built else b""
         for trial, program in zip(trials, programs, strict=True):
             if stop():
                 return
@@ -129,6 +127,8 @@ class LocalRunner:
         except WorkerHung as error:
             return Failure(Status.TIMEOUT, str(error))
         except (WorkerDied, CallFailed) as error:
+            if isinstance(error, CallFailed):  # After a fault, a GPU refuses all else as well.
+                self.start_timer().restart()
             return Failure(Status.CRASH, str(error))
         return Failure(Status.WRONG, timing.fault) if timing.fault else timing
 
@@ -138,7 +138,7 @@ class LocalRunner:
         """Each call's time within each whole network; None if the worker fails."""
         programs = list(dict.fromkeys((p.kernel, p.candidate) for cast in casts for p in cast))
         start = time.monotonic()
-        library = toolchain.link(self._required(programs))
+        library = self._backend.link(self._required(programs))
         seconds -= time.monotonic() - start
         flops = sum(p.kernel.flops for cast in casts for p in cast)
         limit_s = _TIMING_LIMIT_S + 2 * seconds + flops / _SLOWEST_FLOPS
@@ -146,5 +146,6 @@ class LocalRunner:
             arguments = library, casts, arena_bytes, seconds
             times_s: list[list[float]] = self._quiet_timer().call(limit_s, "rehearse", *arguments)
         except (WorkerHung, WorkerDied, CallFailed):
+            self.start_timer().restart()
             return None
         return times_s

@@ -11,10 +11,11 @@ from crosstune.space import reference
 from crosstune.space.sketch import Packing
 from crosstune.space.steps import Array
 
-_MARGIN_BYTES = 256
+MARGIN_BYTES = 256
 _UNWRITTEN = 0xFF  # As a float32, a NaN.
 _ANCHOR_INPUTS = {"matmul": 2, "conv": 2, "expand": 3, "pool": 1, "attention": 3}
 _KEPT_PACKING_BYTES = 48 << 20
+_KEPT_TESTBED_BYTES = 400 << 20
 
 
 def _view(memory: Array, operand: Operand) -> Array:
@@ -49,8 +50,8 @@ class Testbed:
         self._views = [_view(*pair) for pair in zip(self.inputs, kernel.inputs, strict=True)]
         self._expected = np.array(reference.compute(kernel, self._views), kernel.output.dtype)
         output_bytes = kernel.output.span * self._expected.itemsize
-        self._guarded = allocate(output_bytes + 2 * _MARGIN_BYTES)
-        self.output = self._guarded[_MARGIN_BYTES:-_MARGIN_BYTES].view(kernel.output.dtype)
+        self.guarded = allocate(output_bytes + 2 * MARGIN_BYTES)
+        self.output = self.guarded[MARGIN_BYTES:-MARGIN_BYTES].view(kernel.output.dtype)
         self._packed: dict[tuple[int, Packing], Array] = {}
         if kernel.output.dtype == "float32":
             size = np.abs(np.nan_to_num(self._expected, nan=0, posinf=0, neginf=0))
@@ -59,7 +60,7 @@ class Testbed:
     @property
     def nbytes(self) -> int:
         arrays = (*self.inputs, *self._packed.values())
-        return sum(array.nbytes for array in arrays) + 3 * self._guarded.nbytes
+        return sum(array.nbytes for array in arrays) + 3 * self.guarded.nbytes
 
     def packed(self, number: int, packing: Packing) -> Array:
         if (number, packing) not in self._packed:
@@ -69,7 +70,7 @@ class Testbed:
         return self._packed[number, packing]
 
     def clear_output(self) -> None:
-        self._guarded[:] = _UNWRITTEN
+        self.guarded[:] = _UNWRITTEN
 
     def fault(self) -> str | None:
         """What is wrong with the output since it was cleared, if anything."""
@@ -86,4 +87,21 @@ class Testbed:
             return f"output {at} is {actual[at]}, not {expected[at]}"
         unsigned = f"u{actual.itemsize}"
         actual.view(unsigned)[...] = np.iinfo(unsigned).max
-        return None if self._guarded.min() == _UNWRITTEN else "it wrote outside its output"
+        return None if self.guarded.min() == _UNWRITTEN else "it wrote outside its output"
+
+
+class Testbeds:
+    """Makes each kernel's when it is first asked for, and keeps the most recently used."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, Testbed] = {}
+
+    def __getitem__(self, kernel: Kernel) -> Testbed:
+        testbed = self._kept.pop(kernel.key, None) or Testbed(kernel)
+        while sum(other.nbytes for other in self._kept.values()) > _KEPT_TESTBED_BYTES:
+            del self._kept[next(iter(self._kept))]
+        self._kept[kernel.key] = testbed
+        return testbed
+
+    def clear(self) -> None:
+        self._kept.clear()

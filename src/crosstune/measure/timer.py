@@ -11,11 +11,10 @@ import numpy as np
 from crosstune.measure.probes import at
 from crosstune.measure.rehearsal import Performer, rehearse
 from crosstune.measure.stage import Stage
-from crosstune.measure.testbed import Testbed
+from crosstune.measure.testbed import Testbeds
 from crosstune.records.types import Candidate, Device, Kernel
 from crosstune.space.candidates import plan_for
 
-_KEPT_TESTBED_BYTES = 400 << 20
 _CLEARLY_SLOW = 1.25  # Times the best so far.
 _TIMING_S = 0.008
 _MOST_RUNS = 25
@@ -30,18 +29,11 @@ class Timing(NamedTuple):
 class Timer:
     def __init__(self, device: Device, probe_library: bytes) -> None:
         self._stage = Stage(device, probe_library)
-        self._testbeds: dict[str, Testbed] = {}  # The most recently used comes last.
-
-    def _testbed(self, kernel: Kernel) -> Testbed:
-        testbed = self._testbeds.pop(kernel.key, None) or Testbed(kernel)
-        while sum(t.nbytes for t in self._testbeds.values()) > _KEPT_TESTBED_BYTES:
-            del self._testbeds[next(iter(self._testbeds))]
-        self._testbeds[kernel.key] = testbed
-        return testbed
+        self._testbeds = Testbeds()
 
     def time(self, code: bytes, kernel: Kernel, candidate: Candidate, best_cost: float) -> Timing:
         """Checks the output, then times it with cold weights and freshly written inputs."""
-        stage, probes, testbed = self._stage, self._stage.probes, self._testbed(kernel)
+        stage, probes, testbed = self._stage, self._stage.probes, self._testbeds[kernel]
         stage.load(code)
         program = plan_for(kernel, stage.device, candidate).program()
         inputs = [

@@ -78,7 +78,7 @@ class Worker:
 
     def submit(self, limit_s: float, method: str, *arguments: Any) -> None:
         if self.process.poll() is not None:
-            self._restart()  # Killed while idle, which says nothing about any call.
+            self.restart()  # Killed while idle, which says nothing about any call.
         self.wait_until_ready()
         self.deadline = time.monotonic() + limit_s
         with contextlib.suppress(ConnectionError):  # `result` reports the death.
@@ -87,12 +87,12 @@ class Worker:
     def result(self) -> Any:
         try:
             if not self.connection.poll(max(0.0, self.deadline - time.monotonic())):
-                self._restart()
+                self.restart()
                 raise WorkerHung("no answer within the time limit")
             succeeded, value = self.connection.recv()
         except (EOFError, ConnectionError):
             code = self.process.wait()
-            self._restart()
+            self.restart()
             raise WorkerDied(signal.strsignal(-code) if code < 0 else f"exit {code}") from None
         if not succeeded:
             raise CallFailed(value)
@@ -102,7 +102,7 @@ class Worker:
         self.submit(limit_s, method, *arguments)
         return self.result()
 
-    def _restart(self) -> None:
+    def restart(self) -> None:
         self.close()
         self._start()
 

@@ -43,19 +43,25 @@ def _threads(count: int) -> str:
 
 
 def latency_line(result: TuneResult | BenchResult) -> str:
-    line = f"{duration(result.latency_s)} a run"
+    assert result.latency_s is not None
+    line = f"{duration(result.latency_s)} a run{f' on {result.gpu}' if result.gpu else ''}"
     if result.onnxruntime_latency_s and result.speedup:
-        theirs = duration(result.onnxruntime_latency_s)
+        theirs = duration(result.onnxruntime_latency_s) + (" on the CPU" if result.gpu else "")
         line += f", against ONNX Runtime's {theirs}: {result.speedup:.2f}x its speed"
     return f"{line} ({_threads(result.threads)} of {result.cpu})"
 
 
 def tuning_summary(result: TuneResult) -> str:
     start = "Interrupted; wrote" if result.interrupted else "Wrote"
+    start += (
+        f" {result.path} after {result.elapsed_s:.0f} s, with {result.trials} new trials and "
+        f"{result.trials_reused} reused."
+    )
+    if result.checked:
+        return f"{start} Its outputs match ONNX Runtime's.\n{latency_line(result)}"
     return (
-        f"{start} {result.path} after {result.elapsed_s:.0f} s, with {result.trials} new trials "
-        f"and {result.trials_reused} reused. Its outputs match ONNX Runtime's.\n"
-        f"{latency_line(result)}"
+        f"{start} It is NOT CHECKED, because this machine cannot run {result.target} code. On one "
+        f"that can, check it with `crosstune bench {result.path} --against MODEL`."
     )
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstune.errors import ArtifactError, UsageError
+from crosstune.errors import UsageError
 from crosstune.runtime import cpu
-from crosstune.runtime.artifact import FIRST_INPUT, ArtifactReader, read_artifact
-from crosstune.runtime.native import Address, Launch, Library, Pool, Schedule, allocate, local_size
+from crosstune.runtime.artifact import ArtifactReader, read_artifact
+from crosstune.runtime.engines import launches_of, open_engine
 
 
 class TensorInfo(NamedTuple):
@@ -27,7 +26,7 @@ class TensorInfo(NamedTuple):
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
     """Opens a file that `tune` wrote. It holds native code, so load only files that you trust.
 
-    `threads` defaults to the count that the model was tuned for.
+    `threads` defaults to the count that the model was tuned for. A GPU's model ignores it.
     """
     threads = None if threads is None else cpu.checked_threads(threads)
     with read_artifact(Path(path)) as artifact:
@@ -39,14 +38,6 @@ class Model:
 
     def __init__(self, artifact: ArtifactReader, threads: int | None) -> None:
         manifest = artifact.manifest
-        target = manifest["target"]
-        if target not in cpu.INSTRUCTION_SETS:
-            raise ArtifactError(f"it was built for {target}. Tune it again on this machine")
-        if missing := cpu.missing_instructions(target):
-            raise ArtifactError(
-                f"it was built for {target}, and this CPU lacks {', '.join(missing)}. Tune it "
-                "again on this machine, or with a lower --target"
-            )
         self.threads: int = threads or manifest["threads"]
         self._inputs, self._outputs = (
             [TensorInfo(x["name"], tuple(x["shape"]), x["dtype"]) for x in manifest[side]]
@@ -55,18 +46,8 @@ class Model:
         self._input_types = [np.dtype(spec.dtype) for spec in self._inputs]
         self._output_numbers = {spec.name: number for number, spec in enumerate(self._outputs)}
 
-        library = Library(artifact.library())
-        launches, self._launch_calls = [], []
-        for call in manifest["calls"]:
-            addresses = [Address(*address) for address in call["addresses"]]
-            for symbol, tasks in manifest["kernels"][call["kernel"]]["phases"]:
-                launches.append(Launch(library.function(symbol), tasks, addresses))
-                self._launch_calls.append(call)
-        self._memory = artifact.weights(), allocate(manifest["arena_bytes"])
-        regions = [memory.ctypes.data for memory in self._memory]
-        regions += [0] * (len(self._inputs) + len(self._outputs))
-        local = allocate(local_size(manifest["local_bytes"], self.threads))
-        self._schedule = Schedule(Pool(library, self.threads), launches, regions, local)
+        self._engine = open_engine(artifact, self.threads)
+        self._launch_calls = [call for call, _ in launches_of(manifest)]
         self._lock = threading.Lock()
 
     def get_inputs(self) -> list[TensorInfo]:
@@ -83,21 +64,10 @@ class Model:
         inputs = self._checked(input_feed)
         outputs = [np.empty(spec.shape, spec.dtype) for spec in self._outputs]
         with self._lock:
-            self._schedule.regions[FIRST_INPUT:] = [x.ctypes.data for x in inputs + outputs]
-            failed = self._schedule.run()
+            failed = self._engine.run(inputs, outputs)
         if failed >= 0:
             raise UsageError(self._launch_calls[failed]["index_error"])
         return outputs if wanted is None else [outputs[number] for number in wanted]
-
-    def _run_timed(
-        self, input_feed: Mapping[str, NDArray[Any]]
-    ) -> tuple[NDArray[np.float64], NDArray[np.float64], float]:
-        """One run's seconds: each launch's, those of its busiest thread, and the whole call's."""
-        with self._schedule.timing() as clock:
-            start = time.perf_counter()
-            self.run(None, input_feed)
-            call_s = time.perf_counter() - start
-        return clock.wall_s, clock.busy_s, call_s
 
     def _wanted(self, names: Sequence[str]) -> list[int]:
         if isinstance(names, str) or any(name not in self._output_numbers for name in names):

@@ -12,6 +12,7 @@ from crosstune.measure.probes import REFERENCE_VECTOR_OPS
 from crosstune.records.types import Candidate, Record, Status, Winner
 from crosstune.search.openings import Opening, by_estimate
 from crosstune.space.candidates import Space, plan_for
+from crosstune.space.gpu.work import GpuWork
 
 _RECENT_TRIALS = 24
 _LEAST_HEADROOM = 0.08
@@ -115,7 +116,10 @@ class Task:
         if self.best:
             device = self.space.device
             work = plan_for(self.kernel, device, self.best.candidate).work()
-            peak_cost = work.useful_ops / (REFERENCE_VECTOR_OPS * device.threads)
+            if isinstance(work, GpuWork):
+                peak_cost = work.floor_s(device)
+            else:
+                peak_cost = work.useful_ops / (REFERENCE_VECTOR_OPS * device.threads)
             headroom = max(_LEAST_HEADROOM, 1 - peak_cost / self.best.cost)
         trials = self.trials + planned
         rate = headroom / (trials + 8) ** 1.5 + 0.1 * self.recent_gain() / (trials + _RECENT_TRIALS)

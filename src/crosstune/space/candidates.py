@@ -18,22 +18,20 @@ from crosstune.space.cpu.matmul import Matmul
 from crosstune.space.cpu.rows import Rows
 from crosstune.space.cpu.window import SlidingWindow
 from crosstune.space.cpu.winograd import WinogradConv
+from crosstune.space.gpu import gather, generic, pointwise, rows, tiled, window
 from crosstune.space.sketch import Decisions, Sketch
-from crosstune.space.work import derived_features
 
-SKETCHES: tuple[type[Sketch], ...] = (
-    Matmul,
-    BatchedMatmul,
-    DirectConv,
-    WinogradConv,
-    SlidingWindow,
-    ExpandDepthwise,
-    Attention,
-    Rows,
-    Gather,
-    Generic,
-)
-_BY_NAME = {sketch.name: sketch for sketch in SKETCHES}
+SKETCHES: dict[str, tuple[type[Sketch], ...]] = {  # By `Device.kind`.
+    "cpu": (
+        *(Matmul, BatchedMatmul, DirectConv, WinogradConv, SlidingWindow, ExpandDepthwise),
+        *(Attention, Rows, Gather, Generic),
+    ),
+    "gpu": (
+        *(tiled.Tiled, window.Window, rows.Rows, pointwise.Pointwise),
+        *(gather.Gather, generic.Generic),
+    ),
+}
+_BY_NAME = {sketch.name: sketch for own in SKETCHES.values() for sketch in own}
 _MOST_DRAWS = 20_000
 
 
@@ -44,7 +42,8 @@ def plan_for(kernel: Kernel, device: Device, candidate: Candidate) -> Sketch:
 class Space:
     def __init__(self, kernel: Kernel, device: Device) -> None:
         self.kernel, self.device = kernel, device
-        applicable = ((sketch.name, sketch.choices(kernel, device)) for sketch in SKETCHES)
+        own = SKETCHES.get(device.kind, ())
+        applicable = ((sketch.name, sketch.choices(kernel, device)) for sketch in own)
         self._choices = {name: choices for name, choices in applicable if choices}
         self.sketches = tuple(self._choices)
 
@@ -122,5 +121,5 @@ class Space:
 
     def features(self, candidate: Candidate) -> Features:
         plan = plan_for(self.kernel, self.device, candidate)
-        derived = derived_features(plan.work(), self.device)
+        derived = plan.work().features(self.device)
         return Features(self.kernel, self.device, candidate, tuple(plan.primitives()), derived)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
 from crosstune.records.types import Device, Kernel, Primitive
+from crosstune.space.gpu.work import GpuWork
 from crosstune.space.work import Work
-
-if TYPE_CHECKING:
-    from crosstune.space.cpu.builder import Builder
 
 Choices = dict[str, tuple[int, ...]]
 Decisions = Mapping[str, int]
@@ -28,10 +26,15 @@ class Packing(Protocol):
 
 
 class Phase(NamedTuple):
-    """Tasks that may run in any order on any thread. All end before the next phase starts."""
+    """Tasks that may run in any order on any thread. All end before the next phase starts.
+
+    On a GPU a task is a block of `threads`.
+    """
 
     tasks: int
-    emit: Callable[[Builder], None]
+    emit: Callable[[Any], None]  # It takes a CPU's `Builder`, or a GPU's `Source`.
+    threads: int = 0
+    shared_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,6 @@ class Sketch(Protocol):
 
     def primitives(self) -> list[Primitive]: ...
 
-    def work(self) -> Work: ...
+    def work(self) -> Work | GpuWork: ...
 
     def program(self) -> Program: ...

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstune.records.types import Shape, Step
+from crosstune.records.types import Kernel, Shape, Step
 
 Array = NDArray[Any]
 
@@ -64,6 +64,26 @@ _VECTOR_OPS = {
 def vector_ops(steps: Sequence[Step]) -> int:
     """About how many vector instructions the program takes per vector of output."""
     return sum(_VECTOR_OPS.get(step.op, 1) for step in steps)
+
+
+def varying(kernel: Kernel) -> set[int]:
+    """The steps of a `rows` kernel whose values change along a row."""
+    found: set[int] = set()
+    for number, step in enumerate(kernel.epilogue):
+        strides = kernel.inputs[int(step.value)].strides if step.op == "input" else None
+        loaded = strides and any(strides[axis] for axis in kernel.attr("axes"))
+        if loaded or (step.op not in REDUCTIONS and found & {*step.args}):
+            found.add(number)
+    return found
+
+
+def neutral(reduction: Step) -> float:
+    if reduction.op == "sum":
+        return 0
+    if reduction.dtype == "float32":
+        return -math.inf if reduction.op == "max" else math.inf
+    limits = np.iinfo(reduction.dtype)
+    return limits.min if reduction.op == "max" else limits.max
 
 
 def apply(op: str, args: Sequence[Array], dtype: str) -> Array:

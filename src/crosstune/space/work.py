@@ -48,6 +48,9 @@ class Work:
         """The vector operations that the output needs, against which a peak is set."""
         return self.vector_ops * self.vector_fill
 
+    def features(self, device: Device) -> dict[str, float]:
+        return _derived_features(self, device)
+
 
 def overflow(footprint_bytes: float, cache_bytes: int) -> float:
     """The share of a reused footprint that misses a cache, rising from half full to 1.5x."""
@@ -63,7 +66,7 @@ def operand_bytes(kernel: Kernel, constant: bool) -> int:
     )
 
 
-def derived_features(work: Work, device: Device) -> dict[str, float]:
+def _derived_features(work: Work, device: Device) -> dict[str, float]:
     active = min(work.tasks, device.threads)
     waves = math.ceil(work.tasks / device.threads) + work.largest_task - 1
     waves += _UNEVEN_CORES * (active > 1)

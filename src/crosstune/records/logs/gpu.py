@@ -25,6 +25,7 @@ _LANES = 32  # Threads whose accesses are served together, and the banks of shar
 _SECTOR = 8  # Floats in the least that is moved to or from device memory.
 _MOST_REGISTERS = 255  # Of one thread.
 _INDEX_REGISTERS = 24
+_PLAIN_SHARED_BYTES = 64 << 10
 _MOST_RESIDENT = 32  # Blocks on one multiprocessor.
 
 
@@ -54,7 +55,7 @@ def tiled_features(
         "store_sectors": len({offset // _SECTOR for offset in stores}) * _SECTOR / len(stores),
     }
     features |= _operand_features(spatial, reduced, kernel)
-    return features | _residency(features, device)
+    return features | residency(features, device)
 
 
 class _Axis(NamedTuple):
@@ -148,10 +149,10 @@ def _offsets(counts_and_steps: tuple[tuple[int, int], ...]) -> Shape:
     return tuple(map(sum, itertools.islice(itertools.product(*axes), _LANES)))
 
 
-def _residency(program: Mapping[str, float], device: Device) -> dict[str, float]:
+def residency(program: Mapping[str, float], device: Device) -> dict[str, float]:
     """How the program fills the device, as far as the device's properties are known."""
     threads, features = program["block_threads"], {}
-    registers = program.get("thread_registers", program["register_tile"] + _INDEX_REGISTERS)
+    registers = program.get("thread_registers") or program["register_tile"] + _INDEX_REGISTERS
     shared_bytes = program.get("shared_bytes", 0)
     if device.cores:
         features["blocks_per_core"] = program["blocks"] / device.cores
@@ -160,13 +161,15 @@ def _residency(program: Mapping[str, float], device: Device) -> dict[str, float]
     if device.shared_bytes and shared_bytes:
         features["shared_fill"] = shared_bytes / device.shared_bytes
     if all((device.cores, device.registers, device.shared_bytes, device.threads, device.warp_size)):
-        # A multiprocessor holds about twice the threads and shared memory that one block may use.
+        # A multiprocessor holds about twice the threads and shared memory that one block may use,
+        # unless a block may ask for all of the memory.
+        capacity = device.shared_bytes * (2 if device.shared_bytes <= _PLAIN_SHARED_BYTES else 1)
         slots = math.ceil(threads / device.warp_size) * device.warp_size
         limits = (
             _MOST_RESIDENT,
             2 * device.threads // slots,
             device.registers // (slots * min(registers, _MOST_REGISTERS)),
-            2 * device.shared_bytes // max(shared_bytes, 1),
+            capacity // max(shared_bytes, 1),
         )
         resident = max(1, min(limits))
         waves = features["blocks_per_core"] / resident

@@ -12,14 +12,11 @@ from typing import TYPE_CHECKING
 
 from crosstune.records.types import Device, Kernel, Primitive
 from crosstune.space import steps
+from crosstune.space.arithmetic import ceil_div
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.matmul import has_packed_weights
 from crosstune.space.cpu.packing import stage_panel
-from crosstune.space.cpu.shares import (
-    ceil_div,
-    largest_share,
-    task_counts,
-)
+from crosstune.space.cpu.shares import largest_share, task_counts
 from crosstune.space.cpu.tile import (
     Columns,
     Tile,

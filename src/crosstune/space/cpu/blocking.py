@@ -15,15 +15,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from crosstune.records.types import Device, Kernel, Primitive
 from crosstune.space import steps
+from crosstune.space.arithmetic import ceil_div
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.packing import PanelPacking
-from crosstune.space.cpu.shares import (
-    TaskGrid,
-    ceil_div,
-    divisors,
-    largest_share,
-    task_counts,
-)
+from crosstune.space.cpu.shares import TaskGrid, divisors, largest_share, task_counts
 from crosstune.space.cpu.tile import (
     LINE_FLOATS,
     Columns,

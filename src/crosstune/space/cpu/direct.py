@@ -15,11 +15,9 @@ import dataclasses
 from typing import TYPE_CHECKING
 
 from crosstune.records.types import Device, Kernel, Primitive
+from crosstune.space.arithmetic import ceil_div
 from crosstune.space.cpu.blocking import Blocking, Product, blocking_choices
-from crosstune.space.cpu.geometry import window_axes
-from crosstune.space.cpu.shares import (
-    ceil_div,
-)
+from crosstune.space.geometry import window_axes
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work
 

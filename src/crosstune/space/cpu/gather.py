@@ -11,9 +11,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from crosstune.records.types import Device, Kernel, Primitive
-from crosstune.space.cpu.shares import (
-    largest_share,
-)
+from crosstune.space.cpu.shares import largest_share
 from crosstune.space.cpu.tile import Columns
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work

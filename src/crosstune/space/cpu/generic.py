@@ -8,7 +8,8 @@ for position of all output axes but the last, in this task's share:
 
 LLVM vectorises the last axis. A stage that is not one plain loop nest runs as it is written, on
 one thread. The kernel's `definition` is a PrimFunc in TVM's JSON. Its `stages` give the rows of
-each stage, and `scratch` the offsets in floats of the intermediate buffers, then their end.
+each stage, `widths` their lengths, and `scratch` the offsets in floats of the intermediate buffers,
+then their end.
 """
 
 from __future__ import annotations

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,6 +16,7 @@ from crosstune.records.types import Attribute, Kernel
 from crosstune.space.cpu.builder import Builder, Expr
 
 _SPATIAL = 0
+_KERNEL_LAUNCH = 2
 
 
 def describe(function: Any) -> tuple[dict[str, Attribute], int]:
@@ -28,6 +30,7 @@ def describe(function: Any) -> tuple[dict[str, Attribute], int]:
     attributes: dict[str, Attribute] = {
         "definition": tvm.ir.save_json(function),
         "stages": tuple(math.prod(_extents(_spatial(b)[:-1])) if b else 1 for b in blocks),
+        "widths": tuple(math.prod(_extents(_spatial(b)[-1:])) if b else 1 for b in blocks),
         "scratch": tuple(offsets),
     }
     return attributes, sum(math.prod(_extents(b.iter_vars)) for b in blocks if b)
@@ -69,7 +72,8 @@ def _serial(loop: Any) -> Any:
     )
 
 
-def emit_stage(b: Builder, kernel: Kernel, number: int, tasks: int) -> None:
+def emit_stage(b: Builder, kernel: Kernel, number: int, tasks: int | None) -> None:
+    """`tasks` share the stage's rows. With None, there is a task for each element."""
     function = tvm.ir.load_json(kernel.attr("definition"))
     stages, buffers = _parts(function)
     scratch = (b.shared + offset for offset in kernel.attr("scratch")[:-1])
@@ -93,13 +97,28 @@ def emit_stage(b: Builder, kernel: Kernel, number: int, tasks: int) -> None:
             b.emit(statement)
 
     spatial = _spatial(block)
-    outer, last = spatial[:-1], spatial[-1:]
-    with b.loop(*b.share(b.task, tasks, math.prod(_extents(outer)))) as item:
+    outer, last = (spatial[:-1], spatial[-1:]) if tasks else (spatial, [])
+    items = math.prod(_extents(outer))
+    with b.loop(*b.share(b.task, tasks or items, items)) as item:
         for axis, index in zip(outer, b.unravel(item, _extents(outer)), strict=True):
             bind(axis, index)
         if block.init is not None:
             nest(last, block.init)
         nest([axis for axis in block.iter_vars if axis.iter_type != _SPATIAL] + last, block.body)
+
+
+def stage_as_c(kernel: Kernel, number: int, symbol: str) -> str:
+    """TVM's CUDA for one element of a stage: a function's head and body, with no qualifiers."""
+    builder = Builder(kernel, lanes=1)
+    emit_stage(builder, kernel, number, None)
+    # Lowered as for plain C, whose mathematical functions are the accurate ones.
+    plain, target = tvm.target.Target("c"), tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
+    function = builder.function().with_attr({"global_symbol": symbol, "target": plain})
+    function = lower(tvm.IRModule({symbol: function}))[symbol]
+    function = function.with_attr({"calling_conv": _KERNEL_LAUNCH, "target": target})
+    built = tvm.get_global_func("target.build.cuda")(tvm.IRModule({symbol: function}), target)
+    text: str = built.inspect_source()
+    return re.sub(r"alignas\(\d+\) ", "", text[text.rindex(f"void {symbol}(") :])
 
 
 def lower(module: Any) -> Any:

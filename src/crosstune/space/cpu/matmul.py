@@ -6,10 +6,8 @@ import math
 from typing import TYPE_CHECKING
 
 from crosstune.records.types import Device, Kernel, Primitive
+from crosstune.space.arithmetic import ceil_div
 from crosstune.space.cpu.blocking import Blocking, Product, blocking_choices
-from crosstune.space.cpu.shares import (
-    ceil_div,
-)
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work
 

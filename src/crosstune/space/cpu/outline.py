@@ -19,8 +19,8 @@ from tvm import s_tir, tirx
 from tvm.s_tir import meta_schedule
 
 from crosstune.records.types import Kernel
+from crosstune.space.arithmetic import ceil_div
 from crosstune.space.cpu.builder import Builder, Expr, Pointer, Register
-from crosstune.space.cpu.shares import ceil_div
 from crosstune.space.cpu.tile import TileProduct
 from crosstune.space.sketch import Program
 

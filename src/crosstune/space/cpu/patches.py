@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from crosstune.records.types import Kernel
+from crosstune.space.arithmetic import ceil_div
 from crosstune.space.cpu import cook_toom
 from crosstune.space.cpu.elementwise import Epilogue
-from crosstune.space.cpu.geometry import Axis, window_axes
-from crosstune.space.cpu.shares import ceil_div
 from crosstune.space.cpu.tile import Columns
+from crosstune.space.geometry import Axis, window_axes
 from crosstune.space.steps import Array
 
 if TYPE_CHECKING:

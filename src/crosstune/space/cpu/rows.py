@@ -15,16 +15,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from crosstune.records.types import Device, Kernel, Primitive, Step
 from crosstune.space import steps
+from crosstune.space.arithmetic import ceil_div
 from crosstune.space.cpu.elementwise import emit_step
-from crosstune.space.cpu.shares import (
-    ceil_div,
-    largest_share,
-    task_counts,
-)
+from crosstune.space.cpu.shares import largest_share, task_counts
 from crosstune.space.cpu.tile import Columns
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 from crosstune.space.work import Work, operand_bytes
@@ -64,12 +59,7 @@ class Rows(Sketch):
         self.items = math.prod(self.outer)
         self.row_floats = math.prod(self.inner) * self.columns.width
         self.reductions = [i for i, s in enumerate(kernel.epilogue) if s.op in steps.REDUCTIONS]
-        self.varying: set[int] = set()  # The steps whose values change along a row.
-        for number, step in enumerate(kernel.epilogue):
-            strides = kernel.inputs[int(step.value)].strides if step.op == "input" else None
-            loaded = strides and any(strides[axis] for axis in self.axes)
-            if loaded or (step.op not in steps.REDUCTIONS and self.varying & {*step.args}):
-                self.varying.add(number)
+        self.varying = steps.varying(kernel)
         self.costly = []
         if self.reductions and self.row_floats <= _LONGEST_SAVED_ROW:
             self.costly = [
@@ -212,7 +202,7 @@ class _Row:
 
     def _reduce(self, number: int, step: Step) -> None:
         b, plan = self.b, self.plan
-        neutral = b.constant(_neutral(step), step.dtype)
+        neutral = b.constant(steps.neutral(step), step.dtype)
         slots = min(plan.columns.vectors, ceil_div(plan.columns.count, b.lanes))
         totals: list[Register] = [b.register(neutral) for _ in range(slots)]
         for v, value, _, count in self._sweep(step.args[0]):
@@ -236,12 +226,3 @@ class _Row:
         if step.op == "sum":
             return self.b.let(total + value)
         return self.b.maximum(total, value) if step.op == "max" else self.b.minimum(total, value)
-
-
-def _neutral(step: Step) -> float:
-    if step.op == "sum":
-        return 0
-    if step.dtype == "float32":
-        return -math.inf if step.op == "max" else math.inf
-    limits = np.iinfo(step.dtype)
-    return limits.min if step.op == "max" else limits.max

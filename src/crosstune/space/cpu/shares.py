@@ -8,15 +8,12 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from crosstune.records.types import Device, Primitive
+from crosstune.space.arithmetic import ceil_div
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr
 
 _MOST_TASKS = 1024
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 @cache

@@ -11,7 +11,8 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from crosstune.records.types import Device, Primitive
-from crosstune.space.cpu.shares import ceil_div, task_counts
+from crosstune.space.arithmetic import ceil_div
+from crosstune.space.cpu.shares import task_counts
 from crosstune.space.sketch import Choices
 
 if TYPE_CHECKING:

@@ -22,16 +22,12 @@ import numpy as np
 
 from crosstune.records.types import Device, Kernel, Primitive
 from crosstune.space import steps
+from crosstune.space.arithmetic import ceil_div
 from crosstune.space.cpu.elementwise import Epilogue
-from crosstune.space.cpu.geometry import window_axes
 from crosstune.space.cpu.packing import PanelPacking
-from crosstune.space.cpu.shares import (
-    TaskGrid,
-    ceil_div,
-    largest_share,
-    task_counts,
-)
+from crosstune.space.cpu.shares import TaskGrid, largest_share, task_counts
 from crosstune.space.cpu.tile import Columns, row_choices
+from crosstune.space.geometry import window_axes
 from crosstune.space.sketch import Choices, Decisions, Packing, Phase, Program, Sketch
 from crosstune.space.work import Work, operand_bytes, overflow
 

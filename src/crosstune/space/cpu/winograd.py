@@ -20,15 +20,11 @@ import numpy as np
 
 from crosstune.records.types import Device, Kernel, Primitive
 from crosstune.space import steps
+from crosstune.space.arithmetic import ceil_div
 from crosstune.space.cpu import cook_toom
 from crosstune.space.cpu.packing import PanelPacking
 from crosstune.space.cpu.patches import PatchGrid
-from crosstune.space.cpu.shares import (
-    ceil_div,
-    few_enough_tasks,
-    largest_share,
-    task_counts,
-)
+from crosstune.space.cpu.shares import few_enough_tasks, largest_share, task_counts
 from crosstune.space.cpu.tile import (
     LINE_FLOATS,
     Columns,

@@ -1,0 +1,1 @@
+"""`make gpu-check`: a folder that checks and times the CUDA back end on another machine."""

@@ -1,0 +1,82 @@
+"""Writes elementwise programs, and the epilogue that ends in a store to the output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from crosstune.records.types import Shape, Step
+from crosstune.space.gpu.source import C_TYPES, Source
+
+_FORMS = {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "divide": "{0} / {1}",
+    "maximum": "{0} < {1} || {1} != {1} ? {1} : {0}",  # Keeps a NaN on either side.
+    "minimum": "{1} < {0} || {1} != {1} ? {1} : {0}",
+    "power": "pow({0}, {1})",
+    "negative": "-{0}",
+    "abs": "fabs({0})",
+    **{name: name + "({0})" for name in ("sqrt", "floor", "ceil", "log", "exp", "erf", "tanh")},
+    "sigmoid": "1.0f / (1.0f + exp(-{0}))",
+    "gelu": "0.5f * {0} * (1.0f + erf({0} * 0.70710678f))",
+    "equal": "{0} == {1}",
+    "not_equal": "{0} != {1}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "where": "{0} ? {1} : {2}",
+    "cast": "{0}",
+}
+# Unsigned arithmetic wraps, where a compiler may assume that signed arithmetic never does.
+_INTEGER_FORMS = {
+    "add": "(unsigned long){0} + {1}",
+    "subtract": "(unsigned long){0} - {1}",
+    "multiply": "(unsigned long){0} * {1}",
+    "negative": "-(unsigned long){0}",
+    "abs": "{0} < 0 ? -(unsigned long){0} : {0}",
+    "divide": "{1} == 0 ? {0} : {1} < 0 && {1} == -1 ? -(unsigned long){0} : {0} / {1}",
+}
+
+
+def literal(value: float, dtype: str) -> str:
+    if dtype != "float32":
+        return f"(({C_TYPES[dtype]}){int(value) % 2**64}ul)"
+    with np.errstate(over="ignore"):
+        single = np.float32(value)
+    if np.isfinite(single):
+        return f"({float(single)!r}f)"
+    return f"FLOAT_OF_BITS({int(single.view(np.uint32))}u)"
+
+
+def expression(op: str, args: Sequence[str], dtype: str) -> str:
+    forms = _FORMS if dtype == "float32" else _FORMS | _INTEGER_FORMS
+    form = "{0} != 0" if (op, dtype) == ("cast", "bool") else forms[op]
+    return f"({C_TYPES[dtype]})({form.format(*args)})"
+
+
+def write_step(s: Source, step: Step, args: Sequence[str]) -> str:
+    """One step that is neither a load nor a reduction."""
+    if step.op == "const":
+        return literal(step.value, step.dtype)
+    return s.let(C_TYPES[step.dtype], expression(step.op, args, step.dtype))
+
+
+def finish(s: Source, anchors: Sequence[str], place: Callable[[Shape], str]) -> None:
+    """Applies the kernel's epilogue to adjacent results, and stores them.
+
+    `place` gives the first one's offset in an operand that has the given strides.
+    """
+    kernel, width = s.kernel, len(anchors)
+    values: list[Sequence[str]] = []
+    for step in kernel.epilogue:
+        if step.op == "anchor":
+            values.append(anchors)
+        elif step.op == "input":
+            number = int(step.value)
+            values.append(s.load(number, place(kernel.inputs[number].strides), width))
+        else:
+            lanes = ([values[arg][lane] for arg in step.args] for lane in range(width))
+            values.append([write_step(s, step, args) for args in lanes])
+    s.store(place(kernel.output.strides), values[-1] if values else anchors)
