@@ -1,5 +1,6 @@
 import csv
 import dataclasses
+import gzip
 import json
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 import crosstune
 from crosstune.api import data
+from crosstune.records.logs import results
 from crosstune.records.store import Store
 from tests.records import samples
 from tests.records.logs import WORKLOAD_LINE, ansor_line, metaschedule_line
@@ -140,3 +142,18 @@ def test_public_samples_give_the_counts_in_their_manifest():
         records, failed, skipped, duplicates = imported(PUBLIC / file["file"], device=f"d{number}")
         assert (records + failed + duplicates, skipped) == (int(file["rows"]), 0), file["file"]
         assert records <= int(file["valid"]) <= records + duplicates, file["file"]
+
+
+def test_our_own_log_keeps_its_devices_and_skips_changed_or_newer_lines(tmp_path):
+    records, path = [samples.record(tile) for tile in (1, 2, 4, 8)], tmp_path / "records.log.gz"
+    with path.open("wb") as file:
+        results.write(file, records)
+    lines = gzip.decompress(path.read_bytes()).decode().splitlines()
+    lines[1] = lines[1].replace('"ok"', '"crash"')
+    lines[2] = lines[2].replace('{"crosstune": 1', '{"crosstune": 2')
+    path.write_text("\n".join(lines))
+    reasons = []
+    data.import_logs([path], None, None, lambda _, x: reasons.append(x.reason), lambda *_: None)
+    assert "not as it was written" in reasons[0] and "newer release" in reasons[1]
+    with Store() as store:
+        assert list(store.all_records()) == [records[0], records[3]]

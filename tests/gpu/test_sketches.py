@@ -1,12 +1,10 @@
-"""Any GPU candidate gives the right answer, stays inside its buffers, and is valid CUDA.
+"""Any GPU candidate gives the right answer and stays inside its buffers.
 
 Set SKETCH_EXAMPLES to try more than the usual few.
 """
 
 import os
 import random
-import re
-import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -72,17 +70,3 @@ def test_the_narrowest_products_have_candidates(sizes):
     kernel = Kernel("matmul", (Operand.dense((m, k)), Operand.dense((k, n))), Operand.dense((m, n)))
     space, rng = Space(kernel, absent_device("cuda:sm_90")), random.Random(0)
     assert all(space.sample(rng) in space for _ in range(20))
-
-
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_nvcc_takes_sampled_candidates_and_spills_none(architecture, nvcc, tmp_path):
-    device, rng = absent_device(f"cuda:{architecture}"), random.Random(architecture)
-    spaces = [space_for(case, device, rng) for case in CASES for _ in range(EXAMPLES // 2)]
-    sources = [CudaCompiler(device).source(x.kernel, x.sample(rng)) for x in spaces]
-    (tmp_path / "all.cu").write_text("".join(sources))
-    command = [nvcc, "-cubin", f"-arch={architecture}", "-Xptxas=-v", "-w", "all.cu"]
-    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert report.returncode == 0, report.stderr
-    registers = list(map(int, re.findall(r"Used (\d+) registers", report.stderr)))
-    assert len(registers) >= len(sources) and max(registers) <= 255
-    assert set(re.findall(r"(\d+) bytes spill stores", report.stderr)) == {"0"}

@@ -21,10 +21,9 @@ from crosstune.measure.lowered import LoweredFeatures
 from crosstune.measure.runner import LocalRunner
 from crosstune.records.store import Store
 from crosstune.records.types import Candidate, Device, Kernel, Record
-from crosstune.search.seeds import around
+from crosstune.search.seeds import around, known_winners
 from crosstune.search.task import Task
 from crosstune.search.tuner import Tuner
-from crosstune.space.candidates import Space
 
 _METHODS = ("ckd", "moses", "finetune")  # The others need earlier records, or keep nothing.
 _TEST_SHARE, _LEARNING_SHARE, _LONGEST_LEARNING_S = 0.15, 0.15, 90.0  # Shares of the budget.
@@ -108,12 +107,8 @@ def _practice(
     known: weights.TrainedModel, device: Device, rng: random.Random
 ) -> dict[Kernel, Candidate]:
     """Known kernels in a random order, each with a winner from the most similar device."""
-    exemplars = sorted(
-        known.exemplars or knowledge.shipped(device.kind).exemplars,
-        key=lambda x: (x.device.isa == device.isa, x.device.threads == device.threads),
-    )
-    winners = {x.kernel: x.candidate for x in exemplars}
-    kernels = sorted((k for k in winners if Space(k, device).sketches), key=lambda k: k.key)
+    winners = known_winners(known.exemplars or knowledge.shipped(device.kind).exemplars, device)
+    kernels = sorted(winners, key=lambda kernel: kernel.key)
     return {k: winners[k] for k in rng.sample(kernels, min(len(kernels), _MOST_KERNELS))}
 
 

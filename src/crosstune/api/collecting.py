@@ -15,8 +15,8 @@ from crosstune.measure.runner import LocalRunner
 from crosstune.records.store import Store
 from crosstune.records.types import Device, Kernel, Shape, Status
 from crosstune.search import survey
+from crosstune.search.seeds import known_winners
 from crosstune.search.tuner import Tuner
-from crosstune.space.candidates import Space
 
 _EXIT_S = 1.0
 
@@ -41,10 +41,7 @@ def kernels_of(models: Sequence[str], shapes: Mapping[str, Shape], device: Devic
     if not models:
         if shapes:
             raise UsageError("--shape fixes a model's input. Name the model too.")
-        known = dict.fromkeys(
-            exemplar.kernel for exemplar in knowledge.shipped(device.kind).exemplars
-        )
-        return [kernel for kernel in known if Space(kernel, device).sketches]
+        return list(known_winners(knowledge.shipped(device.kind).exemplars, device))
     sources = [open_model(model, shapes) for model in models]
     networks = (import_network(source, device.kind == "gpu") for source in sources)
     return list(dict.fromkeys(kernel for network in networks for kernel in network.kernels))

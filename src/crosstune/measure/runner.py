@@ -20,7 +20,7 @@ _TIMING_LIMIT_S = 20.0
 _SLOWEST_FLOPS = 2e8  # A large kernel's limit grows by its FLOPs at this rate.
 _WORTH_KEEPING = 1.5  # Times the best cost: such a candidate's code may be needed again.
 
-Program = tuple[Kernel, Candidate]
+Choice = tuple[Kernel, Candidate]
 
 
 class Trial(NamedTuple):
@@ -42,7 +42,7 @@ class Runner(Protocol):
 class LocalRunner:
     def __init__(self, device: Device) -> None:
         self._device, self._backend = device, BACKENDS[device.kind]
-        self._objects: dict[Program, bytes] = {}
+        self._objects: dict[Choice, bytes] = {}
         self._versions = {"crosstune": __version__, **self._backend.versions()}
         builders = min(usable_cores(), self._backend.most_builders)
         self._builders = [Worker(self._backend.compiler, device) for _ in range(builders)]
@@ -65,11 +65,11 @@ class LocalRunner:
         return self._timer
 
     def _build(
-        self, programs: Sequence[Program], stop: Callable[[], bool] = lambda: False
-    ) -> dict[Program, Failure]:
+        self, programs: Sequence[Choice], stop: Callable[[], bool] = lambda: False
+    ) -> dict[Choice, Failure]:
         """Leaves object code in `_objects`, and returns the failures."""
         jobs = {program: program for program in programs if program not in self._objects}
-        failures: dict[Program, Failure] = {}
+        failures: dict[Choice, Failure] = {}
         for program, outcome in share_out(self._builders, _BUILD_LIMIT_S, "build", jobs, stop):
             if isinstance(outcome, Exception):
                 failures[program] = Failure(Status.BUILD_ERROR, str(outcome))
@@ -81,7 +81,7 @@ class LocalRunner:
         """The object code of programs that a model cannot do without."""
         return self._required(list(programs.items()))
 
-    def _required(self, programs: Sequence[Program]) -> list[bytes]:
+    def _required(self, programs: Sequence[Choice]) -> list[bytes]:
         if self._build(programs) and (failures := self._build(programs)):  # A worker may be killed.
             (kernel, _), failure = next(iter(failures.items()))
             name = dict(kernel.attrs).get("name", kernel.op)

@@ -17,8 +17,10 @@ from numpy.typing import NDArray
 
 from crosstune.errors import GpuError
 
+_LIBRARY = "libcuda.so.1"
 _NOT_FOUND, _OUT_OF_MEMORY = 500, 2
-_NON_BLOCKING = _THREAD_LOCAL_CAPTURE = _EXTERNAL_EVENT = 1
+_NON_BLOCKING = _EXTERNAL_EVENT = 1
+_RELAXED_CAPTURE = 2  # The garbage collector may free memory meanwhile.
 _MOST_DYNAMIC_SHARED = 8
 _ATTRIBUTES = {
     "threads": 1,
@@ -72,7 +74,7 @@ def open_gpu() -> Gpu:
 class Gpu:
     def __init__(self) -> None:
         try:
-            self._driver = ctypes.CDLL("libcuda.so.1")
+            self._driver = ctypes.CDLL(_LIBRARY)
         except OSError:
             raise GpuError("this machine has no NVIDIA driver") from None
         self._process = os.getpid()
@@ -166,9 +168,9 @@ class Gpu:
         stream = self._create("cuStreamCreate", "cuStreamDestroy_v2", _NON_BLOCKING)
         marks = [x for x in steps if isinstance(x, Mark)]
         events = [self._create("cuEventCreate", "cuEventDestroy_v2", 0) for _ in marks]
-        unused, captured = iter(events), c_void_p()
+        unused, captured = iter(events), Handle()
         with self._current():
-            self._check("cuStreamBeginCapture_v2", stream, _THREAD_LOCAL_CAPTURE)
+            self._check("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
             try:
                 for step in steps:
                     if isinstance(step, Mark):
@@ -177,11 +179,9 @@ class Gpu:
                         self._enqueue(step, stream)
             finally:
                 self._driver.cuStreamEndCapture(stream, byref(captured))
-            try:
-                making = "cuGraphInstantiateWithFlags", "cuGraphExecDestroy"
-                graph = self._create(*making, captured, ctypes.c_uint64(0))
-            finally:
-                self._driver.cuGraphDestroy(captured)
+                weakref.finalize(captured, self._destroy, "cuGraphDestroy", captured.address)
+        making = "cuGraphInstantiateWithFlags", "cuGraphExecDestroy"
+        graph = self._create(*making, captured, ctypes.c_uint64(0))
 
         def seconds(start: Handle, end: Handle) -> float:
             self._check("cuEventElapsedTime", byref(milliseconds := c_float()), start, end)

@@ -57,6 +57,15 @@ class Seeds:
         return list(dict.fromkeys(filter(None, fitted)))[:count]
 
 
+def known_winners(exemplars: Iterable[Exemplar], device: Device) -> dict[Kernel, Candidate]:
+    """The kernels that have a sketch on this device, with the most similar device's winner."""
+    ordered = sorted(
+        exemplars, key=lambda x: (x.device.isa == device.isa, x.device.threads == device.threads)
+    )
+    winners = {exemplar.kernel: exemplar.candidate for exemplar in ordered}
+    return {kernel: winner for kernel, winner in winners.items() if Space(kernel, device).sketches}
+
+
 def around(space: Space, winner: Candidate, count: int, rng: random.Random) -> list[Candidate]:
     """Up to `count` candidates such as a search meets: half near a winner, and half anywhere."""
     near = [space.nearest(winner) or space.sample(rng)]

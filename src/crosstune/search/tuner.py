@@ -50,8 +50,11 @@ class Tuner:
             self.tasks[kernel] = Task(spaces(kernel, device), calls, stored, opening)
             self.tasks[kernel].winner = store.winner(kernel, device)
         self.earlier = list(self.records)  # From the store. `records` has this run's after them.
-        self.trials = 0
         self.trials_reused = sum(task.trials for task in self.tasks.values())
+
+    @property
+    def trials(self) -> int:
+        return len(self.records) - len(self.earlier)
 
     @property
     def fresh(self) -> list[Record]:
@@ -145,6 +148,5 @@ class Tuner:
             self._store.add([record])
             self.records.append(record)
             self.tasks[record.kernel].add(record)
-            self.trials += 1
             self._on_record()
         return self.records[first:]
