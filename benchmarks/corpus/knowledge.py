@@ -40,6 +40,6 @@ def build(platforms: Mapping[Device, Sequence[Record]]) -> TrainedModel:
 
 if __name__ == "__main__":
     content = weights.to_bytes(build(files.read()))
-    with replacing(knowledge.shipped_path()) as file:
+    with replacing(knowledge.SHIPPED) as file:
         file.write(content)
-    print(f"Wrote {knowledge.shipped_path()}: {len(content):,} bytes.")
+    print(f"Wrote {knowledge.SHIPPED}: {len(content):,} bytes.")

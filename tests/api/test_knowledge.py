@@ -112,7 +112,7 @@ def test_a_failed_write_leaves_the_old_file_and_only_warns(store, monkeypatch):
     "damage", [lambda x: b"", lambda x: x[:-9], lambda x: x[:-200_000] + b"\1\2" + x[-199_998:]]
 )
 def test_a_damaged_file_is_set_aside_and_never_overwritten(store, damage):
-    path, content = knowledge.own_path(), damage(knowledge.shipped_path().read_bytes())
+    path, content = knowledge.own_path(), damage(knowledge.SHIPPED.read_bytes())
     for number in (1, 2):
         path.write_bytes(content)
         with pytest.warns(UserWarning, match=f"damaged-{number}"):

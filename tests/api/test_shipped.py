@@ -23,7 +23,7 @@ def corpus():
 
 def test_it_is_small_and_made_from_this_corpus(corpus):
     shipped = knowledge.shipped()
-    assert knowledge.shipped_path().stat().st_size < 1e6
+    assert knowledge.SHIPPED.stat().st_size < 1e6
     assert sum(path.stat().st_size for path in files.FOLDER.iterdir()) < 20e6
     assert set(shipped.model.devices.values()) == set(corpus)
     keys = {record.kernel.key for records in corpus.values() for record in records}

@@ -1,7 +1,7 @@
 import numpy as np
 
 from benchmarks.corpus import files
-from benchmarks.tuning import replay
+from benchmarks.tuning import arms, pools, replay
 from benchmarks.tuning.arms import Arm
 from benchmarks.tuning.curves import Point, latency_at, speedup
 from crosstune.learn.evaluation import rankable
@@ -27,11 +27,21 @@ def test_in_replay_the_learning_search_ends_near_the_best_and_ahead_of_random_pi
     """From nothing, since the shipped model knows the corpus. It catches a loop that gets worse."""
     records = parquet.read(files.path_for("AMD EPYC (family 25, model 17)"))
     groups = rankable(r for r in records if (r.device.vector_bits, r.device.threads) == (512, 2))
-    pools = {g[0].kernel: g for g in groups if len(g) > 55 and g[0].kernel.flops > 5e7}
-    kernels = dict.fromkeys(sorted(pools, key=lambda kernel: kernel.key)[:12], 1)
+    own = {g[0].kernel: g for g in groups if len(g) > 55 and g[0].kernel.flops > 5e7}
+    kernels = dict.fromkeys(sorted(own, key=lambda kernel: kernel.key)[:12], 1)
 
     def excess(make):
-        runs = [replay.curve(Arm(make(seed)), kernels, pools, 144, seed) for seed in range(3)]
+        runs = [replay.curve(Arm(make(seed)), kernels, own, 144, seed) for seed in range(3)]
         return np.mean([run[-1].latency_s for run in runs]) - 1
 
     assert excess(mamba) < min(0.05, 0.75 * excess(RandomCostModel))
+
+
+def test_in_replay_the_product_starts_and_ends_near_the_best_on_a_network_that_it_has_not_seen():
+    stored = pools.load()
+    kernels = stored.networks["resnet18"]
+    ours, blind = (
+        replay.curve(arms.make(name, 0), kernels, stored.records, 8 * len(kernels), 0)
+        for name in ("crosstune", "random")
+    )
+    assert ours[0].latency_s < min(1.25, blind[-1].latency_s) and ours[-1].latency_s < 1.08

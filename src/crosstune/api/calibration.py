@@ -107,7 +107,7 @@ def _practice(
     known: weights.TrainedModel, device: Device, rng: random.Random
 ) -> dict[Kernel, Candidate]:
     """Known kernels in a random order, each with a winner from the most similar device."""
-    winners = known_winners(known.exemplars or knowledge.shipped(device.kind).exemplars, device)
+    winners = known_winners(known.exemplars or knowledge.shipped().exemplars, device)
     kernels = sorted(winners, key=lambda kernel: kernel.key)
     return {k: winners[k] for k in rng.sample(kernels, min(len(kernels), _MOST_KERNELS))}
 

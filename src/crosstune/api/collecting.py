@@ -41,7 +41,7 @@ def kernels_of(models: Sequence[str], shapes: Mapping[str, Shape], device: Devic
     if not models:
         if shapes:
             raise UsageError("--shape fixes a model's input. Name the model too.")
-        return list(known_winners(knowledge.shipped(device.kind).exemplars, device))
+        return list(known_winners(knowledge.shipped().exemplars, device))
     sources = [open_model(model, shapes) for model in models]
     networks = (import_network(source, device.kind == "gpu") for source in sources)
     return list(dict.fromkeys(kernel for network in networks for kernel in network.kernels))

@@ -17,6 +17,7 @@ from crosstune.errors import UsageError
 from crosstune.files import replacing
 from crosstune.learn import weights
 from crosstune.learn.lists import grouped
+from crosstune.learn.models.mamba import mamba
 from crosstune.learn.weights import TrainedModel
 from crosstune.records.home import home
 from crosstune.records.store import Store
@@ -25,14 +26,11 @@ from crosstune.space.candidates import Space
 
 # By `Device.kind`. CPUs and GPUs have no sketch in common, and so nothing to teach each other.
 _NAMES = {"cpu": "knowledge.safetensors", "gpu": "knowledge-gpu.safetensors"}
+SHIPPED = Path(__file__).parent.parent / _NAMES["cpu"]
 
 _LEARNING_SHARE, _LONGEST_LEARNING_S = 0.06, 30.0
 _RETRAINING_SHARE, _LONGEST_RETRAINING_S = 0.25, 30.0
 _MOST_RETRAINED = 10_000  # Records, the latest.
-
-
-def shipped_path(kind: str = "cpu") -> Path:
-    return Path(__file__).parent.parent / _NAMES[kind]
 
 
 def own_path(kind: str = "cpu") -> Path:
@@ -40,11 +38,12 @@ def own_path(kind: str = "cpu") -> Path:
 
 
 def current_path() -> Path:
-    return own_path() if own_path().exists() else shipped_path()
+    return own_path() if own_path().exists() else SHIPPED
 
 
 def shipped(kind: str = "cpu") -> TrainedModel:
-    return weights.load(shipped_path(kind))
+    """A GPU's is untrained, and so ranks by the analytical estimate."""
+    return weights.load(SHIPPED) if kind == "cpu" else TrainedModel(mamba(), (), frozenset())
 
 
 def learning_seconds(budget_s: float) -> float:
