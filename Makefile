@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup lint test demo bench bench-search bench-tuning study corpus knowledge gpu-check
+.PHONY: setup lint test demo bench bench-search bench-tuning bench-remote study corpus knowledge gpu-check
 
 setup: .venv/.installed
 
@@ -9,7 +9,10 @@ setup: .venv/.installed
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable ".[dev,bench,cuda]"
+	$(BIN)/pip install --quiet --editable ".[dev,bench,cuda,ray]"
+	command -v aarch64-linux-gnu-gcc >/dev/null || test "$$(uname -m)" = aarch64 \
+		|| { apt-get update -qq && apt-get install -y -qq gcc-aarch64-linux-gnu libc6-dev-arm64-cross; } >/dev/null 2>&1 \
+		|| echo "For --target aarch64, install a cross linker such as gcc-aarch64-linux-gnu."
 	touch $@
 
 lint: setup
@@ -46,14 +49,19 @@ bench-tuning: setup
 	$(BIN)/python -m benchmarks.tuning $(PART)
 	$(BIN)/python -m benchmarks.tuning.publish
 
+# ON holds addresses that lead back to this machine.
+bench-remote: setup
+	$(BIN)/python -m benchmarks.remote $(ON)
+
 # TIME gives each of this CPU's platforms its budget: the widest first, on two threads and then one.
 TIME ?= 20m 5m 10m 5m 5m 5m
 corpus: setup
 	$(BIN)/python -m benchmarks.corpus $(TIME)
 	$(BIN)/python -m benchmarks.corpus.card
 
+# KIND is cpu or gpu. Without it, both are trained.
 knowledge: setup
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.corpus.knowledge
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.corpus.knowledge $(KIND)
 
 gpu-check: setup
 	$(BIN)/python -m benchmarks.gpu.prepare build/gpu-check

@@ -20,7 +20,7 @@ from crosstune.graph import fusion
 from crosstune.learn.models.mamba import mamba
 from crosstune.measure.compare import compare
 from crosstune.measure.host import host_device
-from crosstune.measure.runner import LocalRunner
+from crosstune.measure.runner import LiveRunner
 from crosstune.records.store import Store
 from crosstune.search import proposals
 from crosstune.search.task import Task
@@ -69,7 +69,7 @@ def _searched(case: Case, trials: int, model=None, first_choices: bool = False, 
     with (
         tempfile.TemporaryDirectory() as folder,
         Store(Path(folder, "records.sqlite")) as store,
-        LocalRunner(device) as runner,
+        LiveRunner(device) as runner,
     ):
         tuner = Tuner(network.kernels, device, runner, store, trials, seed)
         if first_choices:

@@ -8,6 +8,7 @@ from benchmarks.corpus import files
 from benchmarks.corpus.networks import practice_kernels
 from crosstune.api import collecting
 from crosstune.api.budget import Budget
+from crosstune.api.placement import placed
 from crosstune.cli.values import parse_budget
 from crosstune.measure.host import host_device
 from crosstune.records import parquet
@@ -42,7 +43,8 @@ def main() -> None:
         if not seconds:
             continue
         budget, watcher = Budget(seconds, time.monotonic()), trial_counts(files.title(device))
-        print_collection(collecting.collect(kernels, device, budget, None, 0, True, watcher))
+        with placed(None, device.isa, device.threads) as place:
+            print_collection(collecting.collect(kernels, place, budget, None, 0, True, watcher))
         with Store() as store:
             files.write(path, (r for r in store.all_records() if r.device.name == name))
         if budget.interrupted:

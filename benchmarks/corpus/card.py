@@ -34,7 +34,8 @@ def _row(title: str, records: Sequence[Record]) -> list[str]:
 def page_text() -> str:
     platforms = files.read()
     rows = sorted(_row(files.title(device), records) for device, records in platforms.items())
-    rows.append(_row("All", [record for records in platforms.values() for record in records]))
+    rows.append(_row("All CPUs", [record for records in platforms.values() for record in records]))
+    rows += [_row(gpu.name, records) for gpu, records in files.read(files.FOLDERS["gpu"]).items()]
     header = ["Platform", "Kernels", "Valid", "Failed", "Timed twice", "Gap", "Pairwise", "Top-1"]
     return pages.filled(PAGE, {"platforms": pages.table(header, rows)})
 

@@ -1,4 +1,4 @@
-"""Where the corpus is kept: one Parquet file for each CPU model."""
+"""Where the corpus is kept: one Parquet file for each model of CPU or GPU."""
 
 import hashlib
 import re
@@ -11,6 +11,7 @@ from crosstune.records.types import Device, Record
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "corpus"
+FOLDERS = {"cpu": FOLDER, "gpu": FOLDER / "gpu"}  # By `Device.kind`.
 
 
 def path_for(cpu: str, folder: Path = FOLDER) -> Path:
@@ -38,5 +39,8 @@ def write(path: Path, records: Iterable[Record]) -> None:
 
 
 def title(device: Device) -> str:
-    instructions = {128: "SSE4.2", 256: "AVX2", 512: "AVX-512"}[device.vector_bits]
+    if device.kind == "gpu":
+        return device.name
+    names = {"x86-64-v2": "SSE4.2", "x86-64-v3": "AVX2", "x86-64-v4": "AVX-512", "aarch64": "NEON"}
+    instructions = names[device.isa]
     return f"{device.name}, {instructions}, {device.threads} thread{'s' * (device.threads > 1)}"

@@ -1,6 +1,7 @@
-"""Trains the shipped knowledge base on the corpus, platform after platform."""
+"""Trains the shipped knowledge bases on the corpus, platform after platform."""
 
 import dataclasses
+import sys
 from collections.abc import Mapping, Sequence
 
 from benchmarks.corpus import files
@@ -13,6 +14,7 @@ from crosstune.learn.weights import TrainedModel
 from crosstune.records.types import Device, Exemplar, Record
 
 STEPS = 6000  # On the first platform, with all its records.
+GPU_STEPS = 1000  # In its place for a GPU, which has a tenth of the records.
 LATER_STEPS, LATER_SHARE, LATER_PACE = 1500, 0.7, 0.6
 
 
@@ -28,7 +30,7 @@ def chosen(known: TrainedModel, records: Sequence[Record], share: float) -> list
 
 def build(platforms: Mapping[Device, Sequence[Record]]) -> TrainedModel:
     first, *later = platforms.values()
-    model = teaching.train(mamba(), first, STEPS)
+    model = teaching.train(mamba(), first, STEPS if first[0].device.kind == "cpu" else GPU_STEPS)
     known = TrainedModel(model, (), frozenset(), tuple(winners(first))).after(model, first)
     for records in later:
         lesson = Lesson(chosen(known, records, LATER_SHARE), LATER_STEPS)
@@ -39,7 +41,8 @@ def build(platforms: Mapping[Device, Sequence[Record]]) -> TrainedModel:
 
 
 if __name__ == "__main__":
-    content = weights.to_bytes(build(files.read()))
-    with replacing(knowledge.SHIPPED) as file:
-        file.write(content)
-    print(f"Wrote {knowledge.SHIPPED}: {len(content):,} bytes.")
+    for kind in sys.argv[1:] or files.FOLDERS:
+        content = weights.to_bytes(build(files.read(files.FOLDERS[kind])))
+        with replacing(knowledge.SHIPPED[kind]) as file:
+            file.write(content)
+        print(f"Wrote {knowledge.SHIPPED[kind]}: {len(content):,} bytes.")

@@ -23,7 +23,7 @@ from crosstune.measure import backends, cuda_toolchain
 from crosstune.measure.build import phase_symbols
 from crosstune.measure.compare import compare
 from crosstune.measure.host import host_device
-from crosstune.measure.runner import LocalRunner
+from crosstune.measure.runner import LiveRunner
 from crosstune.records import codec
 from crosstune.records.labels import kernel_label
 from crosstune.records.logs import results
@@ -119,7 +119,8 @@ class Check:
         calls = _COLD_BYTES // (4 * kernel.inputs[1].span)
         theirs, a, weights, result = self._peers.products(*sizes, calls)
         gpu, program = cuda.open_gpu(), plan_for(kernel, self._device, candidate).program()
-        code = backends.BACKENDS["gpu"].link(self._runner.objects({kernel: candidate}))
+        objects = self._runner.objects({kernel: candidate})
+        code = backends.BACKENDS["gpu"].link(self._device, objects)
         modules, scratch = Modules(gpu, code), gpu.allocate(4 * program.shared_floats)
         symbols = phase_symbols(kernel, candidate, len(program.phases))
         ours = gpu.graph(
@@ -207,7 +208,7 @@ def run(folder: Path, out: Path, seconds: float, parts: list[str], searches: boo
     with (
         tempfile.TemporaryDirectory() as home,
         Store(Path(home, "records.sqlite")) as store,
-        LocalRunner(device) as runner,
+        LiveRunner(device) as runner,
     ):
         work = json.loads((folder / WORK).read_text())
         check = Check(work, device, runner, store, searches, peers)

@@ -4,7 +4,6 @@ import argparse
 import json
 import random
 import shutil
-import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +22,7 @@ from crosstune.frontend.zoo import ZOO
 from crosstune.measure import cuda_toolchain
 from crosstune.measure.build import CudaCompiler
 from crosstune.measure.host import absent_device
+from crosstune.measure.sites.payload import numpy_wheel
 from crosstune.records import codec
 from crosstune.runtime.cpu import usable_cores
 from crosstune.space.candidates import Space
@@ -84,9 +84,8 @@ def main() -> None:
     models = {name: f"zoo:{name}" for name in ZOO}
     work, compiler = describe(models, practice_kernels(DEVICE)), cuda_toolchain.compiler()
     write(folder, work, to_build(work, _SAMPLED), lambda source: compiler.compile(source, _PTX))
-    wheel = "--only-binary=:all:", "--python-version=3.12", "--platform=manylinux_2_28_x86_64"
-    pip = sys.executable, "-m", "pip", "download", "--quiet"
-    subprocess.run([*pip, *wheel, "--dest", folder, "numpy"], check=True)
+    name, wheel = numpy_wheel("3.12", "x86_64")
+    (folder / name).write_bytes(wheel)
     size = sum(path.stat().st_size for path in folder.rglob("*"))
     print(
         f"Wrote {folder}: {size / 2**20:.1f} MiB. Beside a GPU, run `python3 check.py OUT` in it."

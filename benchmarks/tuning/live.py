@@ -15,7 +15,7 @@ from crosstune.graph.network import Network
 from crosstune.measure.host import host_device
 from crosstune.measure.lowered import LoweredFeatures
 from crosstune.measure.rehearsal import Performer
-from crosstune.measure.runner import LocalRunner
+from crosstune.measure.runner import LiveRunner
 from crosstune.search.finals import placed_calls
 
 _REHEARSALS, _REHEARSAL_S = 5, 20.0
@@ -32,18 +32,18 @@ def comparison(name: str, contenders: Sequence[str], trials: int) -> dict:
     for contender in contenders:
         with LoweredFeatures() as lowered:
             arm = arms.make(contender, 0, lowered)
-            with LocalRunner(device) as runner:
+            with LiveRunner(device) as runner:
                 started = time.monotonic()
                 kernels = network(name).kernels
                 runs[contender] = searching.search(
                     arm, kernels, device, runner, trials, started=started
                 )
-    with LocalRunner(device) as runner:
+    with LiveRunner(device) as runner:
         return {"curves": _retimed(network(name), runs, runner)}
 
 
 def _retimed(
-    whole: Network, runs: Mapping[str, Sequence[searching.Checkpoint]], runner: LocalRunner
+    whole: Network, runs: Mapping[str, Sequence[searching.Checkpoint]], runner: LiveRunner
 ) -> dict[str, list[Point]]:
     calls, arena_bytes = placed_calls(whole)
     calls = [(kernel, places) for kernel, places in calls if kernel.op != "generic"]

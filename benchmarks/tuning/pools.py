@@ -15,7 +15,7 @@ from benchmarks.tuning import live
 from crosstune.learn.lists import grouped
 from crosstune.learn.models.mamba import mamba
 from crosstune.measure.host import host_device
-from crosstune.measure.runner import LocalRunner
+from crosstune.measure.runner import LiveRunner
 from crosstune.records import parquet
 from crosstune.records.store import Store
 from crosstune.records.types import Candidate, Device, Kernel, Record, Status
@@ -80,7 +80,7 @@ def measure() -> dict:
     networks: Mapping[str, Mapping[Kernel, int]] = {n: live.network(n).kernels for n in NETWORKS}
     kernels = {kernel: 1 for own in networks.values() for kernel in own}
     device, model = host_device(threads=2), mamba()
-    with Store(results.WORK / "pools.sqlite") as store, LocalRunner(device) as runner:
+    with Store(results.WORK / "pools.sqlite") as store, LiveRunner(device) as runner:
         tuner = Tuner(kernels, device, runner, store)
         rng = random.Random(tuner.trials_reused)
         while tasks := [

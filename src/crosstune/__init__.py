@@ -13,6 +13,7 @@ from crosstune.errors import (
     CrosstuneError,
     MismatchError,
     ModelError,
+    RemoteError,
     StoreError,
     UsageError,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "MismatchError",
     "Model",
     "ModelError",
+    "RemoteError",
     "StoreError",
     "TuneResult",
     "UsageError",

@@ -25,5 +25,9 @@ class GpuError(CrosstuneError):
     """There is no usable GPU, or its driver has reported a failure."""
 
 
+class RemoteError(CrosstuneError):
+    """Another machine cannot be reached or used."""
+
+
 class StoreError(CrosstuneError):
     """The record store cannot be opened or written."""

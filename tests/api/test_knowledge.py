@@ -112,7 +112,7 @@ def test_a_failed_write_leaves_the_old_file_and_only_warns(store, monkeypatch):
     "damage", [lambda x: b"", lambda x: x[:-9], lambda x: x[:-200_000] + b"\1\2" + x[-199_998:]]
 )
 def test_a_damaged_file_is_set_aside_and_never_overwritten(store, damage):
-    path, content = knowledge.own_path(), damage(knowledge.SHIPPED.read_bytes())
+    path, content = knowledge.own_path(), damage(knowledge.SHIPPED["cpu"].read_bytes())
     for number in (1, 2):
         path.write_bytes(content)
         with pytest.warns(UserWarning, match=f"damaged-{number}"):
@@ -167,7 +167,7 @@ def command(monkeypatch):
     # About 200 trials of an hour's budget, however fast this machine is.
     monkeypatch.setattr(calibration, "_CANDIDATE_S", 3600 / 200 * 0.1)
     for module in (calibration, collecting):
-        monkeypatch.setattr(module, "LocalRunner", lambda device: MadeUpRunner())
+        monkeypatch.setattr(module, "LiveRunner", lambda device: MadeUpRunner())
     return lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
 
 

@@ -16,22 +16,27 @@ from crosstune.frontend.zoo import ZOO
 from crosstune.space.candidates import Space
 
 
+@pytest.fixture(scope="module", params=files.FOLDERS)
+def kind(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def corpus():
-    return files.read()
+def corpus(kind):
+    return files.read(files.FOLDERS[kind])
 
 
-def test_it_is_small_and_made_from_this_corpus(corpus):
-    shipped = knowledge.shipped()
-    assert knowledge.SHIPPED.stat().st_size < 1e6
-    assert sum(path.stat().st_size for path in files.FOLDER.iterdir()) < 20e6
+def test_it_is_small_and_made_from_this_corpus(kind, corpus):
+    shipped = knowledge.shipped(kind)
+    assert knowledge.SHIPPED[kind].stat().st_size < 1e6
+    assert sum(path.stat().st_size for path in files.FOLDER.rglob("*")) < 20e6
     assert set(shipped.model.devices.values()) == set(corpus)
     keys = {record.kernel.key for records in corpus.values() for record in records}
     assert shipped.kernels | {x.kernel.key for x in shipped.exemplars} == keys
 
 
-def test_every_winner_can_be_built_by_todays_sketches():
-    assert all(x.candidate in Space(x.kernel, x.device) for x in knowledge.shipped().exemplars)
+def test_every_winner_can_be_built_by_todays_sketches(kind):
+    assert all(x.candidate in Space(x.kernel, x.device) for x in knowledge.shipped(kind).exemplars)
 
 
 def test_the_corpus_has_todays_features(corpus):
@@ -44,17 +49,17 @@ def test_the_corpus_has_todays_features(corpus):
 
 
 @pytest.mark.parametrize("name", [*ZOO, "minilm"])
-def test_it_has_seen_no_kernel_of_a_test_network_nor_one_of_the_same_shapes(name):
+def test_it_has_seen_no_kernel_of_a_test_network_nor_one_of_the_same_shapes(name, kind):
     def shapes(kernel):
         return kernel.op, kernel.output.shape, *(x.shape for x in kernel.inputs[:2])
 
     try:
-        kernels = import_network(open_model(CASES[name].model, CASES[name].shapes)).kernels
+        source = open_model(CASES[name].model, CASES[name].shapes)
     except crosstune.ModelError as error:
         if name in ZOO:
             raise
         pytest.skip(str(error))
-    shipped = knowledge.shipped()
+    kernels, shipped = import_network(source, kind == "gpu").kernels, knowledge.shipped(kind)
     assert kernels and not {kernel.key for kernel in kernels} & shipped.kernels
     assert not set(map(shapes, kernels)) & {shapes(x.kernel) for x in shipped.exemplars}
 

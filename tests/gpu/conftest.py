@@ -4,12 +4,13 @@ from crosstune.measure import backends, cuda_toolchain
 from crosstune.measure.host import host_device
 from crosstune.runtime import cuda
 from tests.gpu import emulation
+from tests.needs import require
 
 
 @pytest.fixture
 def emulated(monkeypatch):
     """The device that `--target cuda` now names."""
-    emulation.require(emulation.open_pocl(), "pyopencl and PoCL")
+    require(emulation.open_pocl(), "pyopencl and PoCL")
     monkeypatch.setattr(cuda, "open_gpu", emulation.open_pocl)
     monkeypatch.setitem(backends.BACKENDS, "gpu", emulation.EmulatedBackend())
     return host_device("cuda")
@@ -17,5 +18,5 @@ def emulated(monkeypatch):
 
 @pytest.fixture
 def nvcc():
-    emulation.require(cuda_toolchain.nvcc(), "nvcc")
+    require(cuda_toolchain.nvcc(), "nvcc")
     return cuda_toolchain.nvcc()

@@ -3,25 +3,17 @@
 import ctypes
 import importlib.util
 import itertools
-import os
 import time
 from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 
 from crosstune.measure.backends import CudaBackend
 from crosstune.measure.build import CudaCompiler
 from crosstune.measure.gpu_timer import GpuTimer
 from crosstune.measure.worker import Worker
 from crosstune.runtime import cuda, native
-
-
-def require(present, what):
-    """CI has installed everything, and so may skip nothing."""
-    if not present:
-        (pytest.fail if os.environ.get("CROSSTUNE_SKIP_NOTHING") else pytest.skip)(f"needs {what}")
 
 
 def _bytes_at(address, size):
@@ -104,11 +96,11 @@ class EmulatedTimer(GpuTimer):
 class EmulatedBackend(CudaBackend):
     compiler, most_builders = SourceCompiler, 1
 
-    def check_tools(self):
+    def check_tools(self, device):
         pass
 
     def versions(self):
         return {"emulated": "PoCL"}
 
-    def timer(self, device):
+    def timer(self, device, probes):
         return Worker(EmulatedTimer, device)

@@ -13,9 +13,9 @@ from crosstune.measure import cuda_toolchain
 from crosstune.measure.build import CudaCompiler
 from crosstune.measure.host import absent_device
 from crosstune.space.candidates import Space
-from tests.gpu import emulation
 from tests.gpu.kernels import CASES, space_for
 from tests.gpu.test_sketches import EXAMPLES
+from tests.needs import require
 
 ARCHITECTURES = pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 
@@ -51,7 +51,7 @@ def test_either_compiler_gives_a_cubin_or_ptx_or_its_complaint(name, nvcc, monke
     if name == "nvcc":
         monkeypatch.setattr(cuda_toolchain, "_nvrtc_paths", list)
     else:
-        emulation.require(list(cuda_toolchain._nvrtc_paths()), "NVRTC")
+        require(list(cuda_toolchain._nvrtc_paths()), "NVRTC")
     compile, version = cuda_toolchain.compiler.__wrapped__()
     source = 'extern "C" __global__ void f(int *x) { *x = 1; }'
     assert float(version) >= 11

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from crosstune.measure import runner as runner_module
-from crosstune.measure import toolchain
-from crosstune.measure.build import phase_symbols
+from crosstune.measure import agent
 from crosstune.measure.host import host_device
-from crosstune.measure.runner import LocalRunner, Trial
+from crosstune.measure.runner import LiveRunner, Trial
 from crosstune.records.types import Candidate, Kernel, Operand, Status
 from crosstune.space.candidates import Space
+from tests.sites.contract import planted
 
 A, B, OUT = (
     Operand.dense((96, 200)),
@@ -25,7 +24,7 @@ RNG = random.Random(0)
 
 @pytest.fixture(scope="module")
 def runner():
-    with LocalRunner(SPACE.device) as runner:
+    with LiveRunner(SPACE.device) as runner:
         yield runner
 
 
@@ -61,11 +60,9 @@ def test_a_clearly_slow_candidate_is_cut_short(runner):
 def test_a_fault_becomes_a_record_and_the_batch_goes_on(
     runner, body, status, detail, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(runner_module, "_TIMING_LIMIT_S", 3)
+    monkeypatch.setattr(agent, "_TIMING_LIMIT_S", 3)
     bad = trial()
-    (symbol,) = phase_symbols(SPACE.kernel, bad.features.candidate, 1)
-    (tmp_path / "bad.c").write_text(f"void {symbol}(long task, void **p) {{ {body} }}")
-    code = toolchain._run_compiler(["-c", "-fPIC", str(tmp_path / "bad.c")])
+    code = planted(body, bad.features, tmp_path)
     runner._objects[SPACE.kernel, bad.features.candidate] = code
     first, second = measure(runner, bad, trial())
     assert (first.status, first.cost, second.status) == (status, math.inf, Status.OK)
@@ -80,7 +77,7 @@ def test_a_candidate_that_cannot_be_built_is_a_record(runner):
 
 def test_workers_killed_while_idle_blame_no_candidate(runner):
     measure(runner, trial())
-    for worker in (*runner._builders, runner._timer):
+    for worker in (*runner._builders._workers, runner._site._agent._timer):
         worker.process.kill()
         worker.process.wait()
     assert {record.status for record in measure(runner, trial(), trial())} == {Status.OK}

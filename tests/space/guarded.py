@@ -37,7 +37,7 @@ def _probes(device):
 def build(kernel, device, candidate):
     """A function from packed inputs to the output's memory. Scratch starts full of NaNs."""
     program = plan_for(kernel, device, candidate).program()
-    library = Library(toolchain.link([CpuCompiler(device).build(kernel, candidate)]))
+    library = Library(toolchain.link(device.isa, [CpuCompiler(device).build(kernel, candidate)]))
     symbols = phase_symbols(kernel, candidate, len(program.phases))
 
     def run(inputs, output, at_end=True):

@@ -1,6 +1,7 @@
 """Random kernels of awkward sizes, for each sketch."""
 
 from crosstune.records.types import Kernel, Operand, Step
+from crosstune.space.candidates import Space
 
 SIZES = (1, 2, 3, 5, 7, 8, 13, 16, 17, 24, 33, 40, 64, 67)
 
@@ -144,3 +145,9 @@ MAKERS = {
     maker.__name__: maker
     for maker in (matmul, batched, direct, winograd, window, expand, attention, rows, gather)
 }
+
+
+def space_for(sketch, device, rng):
+    while sketch not in (space := Space(MAKERS[sketch](rng), device)).sketches:
+        pass
+    return space

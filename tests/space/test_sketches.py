@@ -4,6 +4,7 @@ Set SKETCH_EXAMPLES to try more than the usual few per sketch and instruction se
 """
 
 import os
+import platform
 import random
 import subprocess
 import sys
@@ -18,18 +19,13 @@ from crosstune.records.types import Kernel, Operand, Step
 from crosstune.runtime import cpu
 from crosstune.space.candidates import SKETCHES, Space, plan_for
 from tests.space import guarded
-from tests.space.kernels import MAKERS
+from tests.space.kernels import MAKERS, space_for
 
 EXAMPLES = int(os.environ.get("SKETCH_EXAMPLES", 12))
+TARGETS = [x for x, own in cpu.INSTRUCTION_SETS.items() if own.architecture == platform.machine()]
 
 
-def space_for(sketch, device, rng):
-    while sketch not in (space := Space(MAKERS[sketch](rng), device)).sketches:
-        pass
-    return space
-
-
-@pytest.mark.parametrize("target", cpu.INSTRUCTION_SETS)
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("sketch", MAKERS)
 @settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
 @given(seed=st.integers(0, 2**32))

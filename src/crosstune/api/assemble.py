@@ -38,7 +38,7 @@ def write_artifact(
     """`objects` holds the winners' code. `checked` says that it is published only if it matches."""
     plans = {k: plan_for(k, device, candidate) for k, candidate in winners.items()}
     programs = {kernel: plan.program() for kernel, plan in plans.items()}
-    library = BACKENDS[device.kind].link(objects, whole_model=True)
+    library = BACKENDS[device.kind].link(device, objects, whole_model=True)
     arena_offsets, arena_bytes = network.plan_memory()
 
     def operands(call: KernelCall) -> list[tuple[View, Packing | None]]:

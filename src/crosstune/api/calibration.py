@@ -13,12 +13,13 @@ from crosstune.api.budget import Budget
 from crosstune.api.choices import check_choice
 from crosstune.api.destination import Destination
 from crosstune.api.learning import Sampling
+from crosstune.api.placement import Placement
 from crosstune.errors import UsageError
 from crosstune.learn import evaluation, sampling, weights
 from crosstune.learn.models.catalogue import READ_PROGRAMS
 from crosstune.learn.models.neural import NeuralCostModel
 from crosstune.measure.lowered import LoweredFeatures
-from crosstune.measure.runner import LocalRunner
+from crosstune.measure.runner import LiveRunner
 from crosstune.records.store import Store
 from crosstune.records.types import Candidate, Device, Kernel, Record
 from crosstune.search.seeds import around, known_winners
@@ -51,7 +52,7 @@ def calibrate(
     out: str | None,
     method: str,
     choice: Sampling,
-    device: Device,
+    place: Placement,
     budget: Budget,
     on_progress: Callable[[int, float], None],
 ) -> CalibrationResult:
@@ -59,6 +60,7 @@ def calibrate(
     check_choice("method for this machine", method, _METHODS)
     if source and out is None:
         raise UsageError("With --from, name the file to write with -o.")
+    device = place.device
     destination = None if out is None else Destination(out)
     with budget.deferring_interrupt(), Store() as store:
         if destination:
@@ -73,7 +75,7 @@ def calibrate(
                 "passes over. Run `crosstune collect`, and then `adapt` with --device."
             )
         learning_s = min(_LEARNING_SHARE * budget.seconds, _LONGEST_LEARNING_S)
-        with LocalRunner(device) as runner:
+        with LiveRunner(device, place.site) as runner:
             runner.start_timer()
 
             def report() -> None:
@@ -107,7 +109,8 @@ def _practice(
     known: weights.TrainedModel, device: Device, rng: random.Random
 ) -> dict[Kernel, Candidate]:
     """Known kernels in a random order, each with a winner from the most similar device."""
-    winners = known_winners(known.exemplars or knowledge.shipped().exemplars, device)
+    winners = known_winners(known.exemplars, device)
+    winners = winners or known_winners(knowledge.shipped(device.kind).exemplars, device)
     kernels = sorted(winners, key=lambda kernel: kernel.key)
     return {k: winners[k] for k in rng.sample(kernels, min(len(kernels), _MOST_KERNELS))}
 

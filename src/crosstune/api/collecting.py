@@ -9,9 +9,10 @@ from crosstune.api import knowledge
 from crosstune.api.budget import Budget
 from crosstune.api.guidance import trained_guide
 from crosstune.api.kernels import import_network
+from crosstune.api.placement import Placement
 from crosstune.errors import UsageError
 from crosstune.frontend.source import open_model
-from crosstune.measure.runner import LocalRunner
+from crosstune.measure.runner import LiveRunner
 from crosstune.records.store import Store
 from crosstune.records.types import Device, Kernel, Shape, Status
 from crosstune.search import survey
@@ -41,7 +42,7 @@ def kernels_of(models: Sequence[str], shapes: Mapping[str, Shape], device: Devic
     if not models:
         if shapes:
             raise UsageError("--shape fixes a model's input. Name the model too.")
-        return list(known_winners(knowledge.shipped().exemplars, device))
+        return list(known_winners(knowledge.shipped(device.kind).exemplars, device))
     sources = [open_model(model, shapes) for model in models]
     networks = (import_network(source, device.kind == "gpu") for source in sources)
     return list(dict.fromkeys(kernel for network in networks for kernel in network.kernels))
@@ -49,7 +50,7 @@ def kernels_of(models: Sequence[str], shapes: Mapping[str, Shape], device: Devic
 
 def collect(
     kernels: Iterable[Kernel],
-    device: Device,
+    place: Placement,
     budget: Budget,
     most_trials: int | None,
     seed: int,
@@ -57,9 +58,10 @@ def collect(
     on_progress: Callable[[int, float], None],
 ) -> CollectResult:
     """`on_progress` gets the trials made and the seconds left."""
+    device = place.device
     with budget.deferring_interrupt(), Store() as store:
         base = knowledge.KnowledgeBase(store, seed, learns, budget.was_interrupted, device.kind)
-        with LocalRunner(device) as runner:
+        with LiveRunner(device, place.site) as runner:
             runner.start_timer()
             model, opening = trained_guide(base.open(budget.seconds), seed, device.kind)
 

@@ -4,38 +4,32 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Collection
-from pathlib import Path
 
 from crosstune.api import peer
-from crosstune.api.assemble import write_artifact
 from crosstune.api.budget import Budget
 from crosstune.api.destination import Destination
 from crosstune.api.kernels import import_network
+from crosstune.api.making import Maker
+from crosstune.api.placement import Placement
 from crosstune.api.progress import KernelProgress, Observer, Progress
 from crosstune.api.tuning import Settings, TuneResult
-from crosstune.errors import MismatchError, UsageError
 from crosstune.frontend.samples import sample_inputs
 from crosstune.frontend.source import Source
 from crosstune.graph.network import Network
 from crosstune.learn.model import CostModel
 from crosstune.measure.compare import Comparison, compare, least_seconds
 from crosstune.measure.lowered import LoweredFeatures
-from crosstune.measure.runner import LocalRunner
+from crosstune.measure.runner import LiveRunner
 from crosstune.records.store import Store
-from crosstune.records.types import Device
 from crosstune.runtime import cpu
-from crosstune.runtime.model import Model, load
+from crosstune.runtime.model import Model
 from crosstune.search.finals import tournament, useful_seconds
 from crosstune.search.tuner import Tuner
-from crosstune.space.steps import Array
 
 _FINALS_SHARE = 0.1  # Of the budget.
 _LONGEST_FINALS_S = 40.0
 _SHORTEST_SEARCH_S = 2.0  # About one batch.
 _EXIT_S = 0.7
-# The sketches that round differently enough to carry a sensitive model out of tolerance.
-_LESS_EXACT = ("winograd",)
 
 
 def _closing_s(tuner: Tuner, peer_s: float) -> float:
@@ -48,27 +42,26 @@ class Job:
         self,
         source: Source,
         destination: Destination,
-        device: Device,
-        here: bool,
+        place: Placement,
         settings: Settings,
         observer: Observer,
         budget: Budget,
     ) -> None:
-        """`here` says whether this machine can run the device's code."""
-        self._source, self._destination, self._device = source, destination, device
-        self._here, self._gpu = here, device.kind == "gpu"
-        self._threads = cpu.usable_cores() if self._gpu else device.threads
+        self._source, self._destination, self._place = source, destination, place
+        self._device, self._gpu = place.device, place.device.kind == "gpu"
+        # ONNX Runtime's, which runs here.
+        beside = place.is_local and place.real and not self._gpu
+        self._threads = place.device.threads if beside else cpu.usable_cores()
         self._settings, self._observer, self._budget = settings, observer, budget
         self._stage, self._learning_s = "", 0.0
         self._tuner: Tuner | None = None
         self._samples = sample_inputs(source, settings.seed)
-        self._expected: list[Array] = []
 
     def run(self, store: Store) -> TuneResult:
         settings, device, budget = self._settings, self._device, self._budget
         with (
             budget.deferring_interrupt(),
-            LocalRunner(device) as runner,
+            LiveRunner(device, self._place.site) as runner,
             LoweredFeatures() as lowered,
         ):
             self._report("importing")
@@ -84,37 +77,49 @@ class Job:
             self._learning_s = knowledge.learning_seconds(budget.seconds) * base.learns
             network = import_network(self._source, self._gpu)
             start = time.monotonic()
-            self._expected = peer.onnxruntime_call(self._source, self._samples, self._threads)()
+            expected = peer.onnxruntime_call(self._source, self._samples, self._threads)()
             peer_s = time.monotonic() - start
+            maker = Maker(
+                self._source,
+                network,
+                self._place,
+                runner,
+                self._destination,
+                self._samples,
+                expected,
+            )
             self._tuner = tuner = Tuner(
                 network.kernels, device, runner, store, settings.trials, seed, self._report, opening
             )
             if tuner.trials_left():
-                self._search(network, runner, tuner, cost_model, peer_s)
+                self._search(network, runner, maker, tuner, cost_model, peer_s)
             self._report("building")
-            model = self._checked_model(network, runner, tuner, publish=True)
+            model, latency_s = maker.publish(tuner.tasks)
             kernels = len(network.kernels)
-            del network  # ONNX Runtime is about to load its own copy of the weights.
+            del network, maker  # ONNX Runtime is about to load its own copy of the weights.
             if base.learns and tuner.trials:
                 self._report("learning")
             left_s = min(self._learning_s, budget.remaining_s() - _closing_s(tuner, peer_s))
             learned = base.learn(tuner.earlier, tuner.fresh, tuner.winners(), left_s)
 
         comparison = self._comparison(model) if model else None
+        machine = self._place.machine
         return TuneResult(
             path=self._destination.path,
-            checked=self._here,
-            latency_s=comparison.latency_s("ours") if comparison else None,
+            checked=machine is not None,
+            latency_s=comparison.latency_s("ours") if comparison else latency_s,
             onnxruntime_latency_s=comparison.latency_s("theirs") if comparison else None,
             speedup=comparison.speedup("ours", "theirs") if comparison else None,
             elapsed_s=budget.elapsed_s(),
             trials=tuner.trials,
             trials_reused=tuner.trials_reused,
             kernels=kernels,
-            cpu=cpu.processor_name() if self._gpu else device.name,
+            cpu=(machine.processor if machine else cpu.processor_name())
+            if self._gpu
+            else device.name,
             gpu=device.name if self._gpu else None,
             target=device.isa,
-            threads=self._threads,
+            threads=self._threads if self._gpu else device.threads,
             interrupted=budget.interrupted,
             learned=learned,
         )
@@ -132,7 +137,8 @@ class Job:
     def _search(
         self,
         network: Network,
-        runner: LocalRunner,
+        runner: LiveRunner,
+        maker: Maker,
         tuner: Tuner,
         cost_model: CostModel,
         peer_s: float,
@@ -147,7 +153,7 @@ class Job:
         # A model that cannot match is refused now, and not when the budget is spent.
         self._report("checking")
         start = time.monotonic()
-        self._checked_model(network, runner, tuner, publish=False)
+        maker.try_out(tuner.tasks)
         build_s = time.monotonic() - start
         end = budget.deadline - (1.3 * build_s + self._learning_s + _closing_s(tuner, peer_s))
         finals_s = min(_FINALS_SHARE * budget.seconds, _LONGEST_FINALS_S)
@@ -160,43 +166,6 @@ class Job:
         if not budget.interrupted and finals_s > 0.5:
             self._report("re-timing the finalists")
             tuner.crown(tournament(network, tuner.tasks, runner, finals_s, budget.was_interrupted))
-
-    def _checked_model(
-        self, network: Network, runner: LocalRunner, tuner: Tuner, publish: bool
-    ) -> Model | None:
-        """Builds the leaders into an artifact. If it can run here, it is loaded and checked."""
-        source = self._source
-
-        def attempt(barred: Collection[str]) -> Model | str | None:
-            winners = {kernel: task.leader(barred) for kernel, task in tuner.tasks.items()}
-            objects = runner.objects(winners)
-            with self._destination.draft() as draft:
-                programs = self._device, winners, objects
-                write_artifact(draft, source, network, *programs, self._samples, self._here)
-                draft.flush()
-                if not self._here:
-                    self._destination.publish(draft)
-                    return None
-                model = load(Path(f"/proc/self/fd/{draft.fileno()}"))
-                try:
-                    actual = model.run(None, self._samples)
-                except UsageError as error:
-                    return f"it fails on inputs that ONNX Runtime accepts ({error})"
-                mismatch = peer.first_mismatch(source.output_names, actual, self._expected)
-                if publish and not mismatch:
-                    self._destination.publish(draft)
-                return mismatch or model
-
-        outcome = attempt(())
-        inexact = any(task.leader().sketch in _LESS_EXACT for task in tuner.tasks.values())
-        if isinstance(outcome, str) and inexact:
-            outcome = attempt(_LESS_EXACT)
-        if isinstance(outcome, str):
-            raise MismatchError(
-                f"{source.name}: {outcome}. {self._destination.path} was not written. Run this "
-                "model in ONNX Runtime, or export it without the operator that is at fault."
-            )
-        return outcome
 
     def _report(self, stage: str = "") -> None:
         self._stage = stage or self._stage

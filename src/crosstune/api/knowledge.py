@@ -17,7 +17,6 @@ from crosstune.errors import UsageError
 from crosstune.files import replacing
 from crosstune.learn import weights
 from crosstune.learn.lists import grouped
-from crosstune.learn.models.mamba import mamba
 from crosstune.learn.weights import TrainedModel
 from crosstune.records.home import home
 from crosstune.records.store import Store
@@ -26,7 +25,7 @@ from crosstune.space.candidates import Space
 
 # By `Device.kind`. CPUs and GPUs have no sketch in common, and so nothing to teach each other.
 _NAMES = {"cpu": "knowledge.safetensors", "gpu": "knowledge-gpu.safetensors"}
-SHIPPED = Path(__file__).parent.parent / _NAMES["cpu"]
+SHIPPED = {kind: Path(__file__).parent.parent / name for kind, name in _NAMES.items()}
 
 _LEARNING_SHARE, _LONGEST_LEARNING_S = 0.06, 30.0
 _RETRAINING_SHARE, _LONGEST_RETRAINING_S = 0.25, 30.0
@@ -38,12 +37,11 @@ def own_path(kind: str = "cpu") -> Path:
 
 
 def current_path() -> Path:
-    return own_path() if own_path().exists() else SHIPPED
+    return own_path() if own_path().exists() else SHIPPED["cpu"]
 
 
 def shipped(kind: str = "cpu") -> TrainedModel:
-    """A GPU's is untrained, and so ranks by the analytical estimate."""
-    return weights.load(SHIPPED) if kind == "cpu" else TrainedModel(mamba(), (), frozenset())
+    return weights.load(SHIPPED[kind])
 
 
 def learning_seconds(budget_s: float) -> float:

@@ -18,9 +18,9 @@ from crosstune.errors import UsageError
 @dataclass(frozen=True)
 class TuneResult:
     path: Path
-    checked: bool  # False if this machine cannot run it. The next three are then None.
-    latency_s: float | None
-    onnxruntime_latency_s: float | None  # On this machine's CPU.
+    checked: bool  # False if nothing at hand can run it.
+    latency_s: float | None  # None unless the very device ran it.
+    onnxruntime_latency_s: float | None  # On this machine's CPU, and None for another machine.
     speedup: float | None  # Over ONNX Runtime: the median of paired ratios.
     elapsed_s: float
     trials: int  # Candidates timed in this run.
@@ -44,6 +44,8 @@ class Settings:
     seed: int = 0
     cost_model: str | os.PathLike[str] = "mamba"
     learn: bool = True
+    on: str | None = None
+    device: str | None = None
 
     def __post_init__(self) -> None:
         shapes = {} if self.shapes is None else self.shapes
@@ -69,21 +71,27 @@ def tune(
     seed: int = 0,
     cost_model: str | os.PathLike[str] = "mamba",
     learn: bool = True,
+    on: str | None = None,
+    device: str | None = None,
 ) -> TuneResult:
-    """Tunes `model` for this machine and writes it to `out`, if it matches ONNX Runtime.
+    """Tunes `model` and writes it to `out`, if it matches ONNX Runtime.
 
     `model` is an ONNX file, `hf:OWNER/NAME` or `zoo:NAME`. `budget_s` is wall-clock time for the
     whole call, and `trials` caps the candidates that it times. `shapes` fixes dynamic inputs by
     name. `cost_model` is a cost model's name, or a file that `crosstune train` wrote. With
     `learn`, the default model is taught what this run measures, for later runs to start from.
 
-    `target` is `cuda` for this machine's GPU. With `trials=0` it may name hardware that is not
-    here, such as `cuda:sm_90`, and the result then says that it is not checked.
+    `on` is where to measure: `local`, `ssh://user@host` or `ray://host:port`. `target` defaults
+    to the CPU there, and is `cuda` for the GPU. With `trials=0` it may name hardware that is not
+    there, such as `aarch64`, and the result then says that it is not checked. Or `device` names
+    one whose records are in the store.
 
     Ctrl-C ends the search and writes the best model so far. Every refusal is a `CrosstuneError`,
     and leaves `out` as it was.
     """
-    settings = Settings(budget_s, trials, shapes, threads, target, seed, cost_model, learn)
+    settings = Settings(
+        budget_s, trials, shapes, threads, target, seed, cost_model, learn, on, device
+    )
     return run_tuning(model, out, settings, lambda progress: None, time.monotonic())
 
 
@@ -96,27 +104,20 @@ def run_tuning(
 ) -> TuneResult:
     """`tune`, watched, with the budget counted from the `time.monotonic()` of `started`."""
     # The quick checks come before the slow imports.
+    from crosstune.api.placement import placed
     from crosstune.frontend.source import open_model
-    from crosstune.measure.backends import BACKENDS
-    from crosstune.measure.host import Absent, absent_device, host_device
     from crosstune.records.store import Store
 
     budget = Budget(settings.budget_s, started)
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"The model is a {type(model).__name__}. Pass the path of an ONNX file.")
-    try:
-        device, here = host_device(settings.target, settings.threads), True
-    except Absent:
-        if settings.trials != 0 or not settings.target:
-            raise
-        device, here = absent_device(settings.target, settings.threads), False
-    destination = Destination(out)
-    BACKENDS[device.kind].check_tools()
-    source = open_model(
-        model, {name: tuple(map(int, x)) for name, x in (settings.shapes or {}).items()}
-    )
-    destination.refuse_if_same(source.path, "the model")
-    with Store() as store:
-        from crosstune.api.job import Job
+    destination, times = Destination(out), settings.trials != 0
+    with placed(settings.on, settings.target, settings.threads, times, settings.device) as place:
+        source = open_model(
+            model, {name: tuple(map(int, x)) for name, x in (settings.shapes or {}).items()}
+        )
+        destination.refuse_if_same(source.path, "the model")
+        with Store() as store:
+            from crosstune.api.job import Job
 
-        return Job(source, destination, device, here, settings, observer, budget).run(store)
+            return Job(source, destination, place, settings, observer, budget).run(store)

@@ -21,19 +21,20 @@ def collect(
     shape: options.Shapes = None,
     threads: options.Threads = None,
     target: options.Target = None,
+    on: options.On = None,
     learn: options.Learn = True,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the choice of candidates.")] = 0,
     as_json: options.AsJson = False,
 ) -> None:
     """Measure a spread of candidates, for cost models to learn from."""
     from crosstune.api.budget import Budget
-    from crosstune.measure.host import host_device
+    from crosstune.api.placement import placed
 
     time = Budget(parse_budget(budget), options.STARTED)
-    shapes, device = parse_shapes(shape or []), host_device(target, threads)
-    from crosstune.api import collecting
+    shapes, watcher = parse_shapes(shape or []), report.trial_counts("collecting")
+    with placed(on, target, threads) as place:
+        from crosstune.api import collecting
 
-    kernels = collecting.kernels_of(models or [], shapes, device)
-    watcher = report.trial_counts("collecting")
-    result = collecting.collect(kernels, device, time, trials, seed, learn, watcher)
+        kernels = collecting.kernels_of(models or [], shapes, place.device)
+        result = collecting.collect(kernels, place, time, trials, seed, learn, watcher)
     (options.print_json if as_json else report.print_collection)(result)

@@ -74,24 +74,26 @@ def adapt(
     ] = None,
     threads: options.Threads = None,
     target: options.Target = None,
+    on: options.On = None,
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
     """Teach a trained cost model this machine, or another device from its stored records."""
-    if device is not None and (budget, threads, target) != (None, None, None):
-        raise UsageError("--budget, --threads and --target are for this machine. Drop --device.")
-    if device is not None and out is None:
-        raise UsageError("With --device, name the file to write with -o.")
+    if device is not None and {budget, threads, target, on} != {None}:
+        raise UsageError("--budget, --threads, --target and --on are for measuring. Drop --device.")
     from crosstune.api import calibration, knowledge, learning
     from crosstune.api.budget import Budget
-    from crosstune.measure.host import host_device
+    from crosstune.api.placement import placed
 
     choice = learning.Sampling(str(sampler), share, seed)
-    if device is None or out is None:
+    if device is None:
         time = Budget(parse_budget("10m" if budget is None else budget), options.STARTED)
-        here, watcher = host_device(target, threads), report.trial_counts("measuring")
-        outcome = calibration.calibrate(source, out, method, choice, here, time, watcher)
+        watcher = report.trial_counts("measuring")
+        with placed(on, target, threads) as place:
+            outcome = calibration.calibrate(source, out, method, choice, place, time, watcher)
         (print_json if as_json else report.print_calibration)(outcome)
+    elif out is None:
+        raise UsageError("With --device, name the file to write with -o.")
     else:
         source = source or knowledge.current_path()
         result = learning.adapt(source, device, out, method, choice, report.percentages("adapting"))

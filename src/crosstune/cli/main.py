@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from crosstune import __version__
-from crosstune.cli import collecting, data, learning, options
+from crosstune.cli import collecting, data, hardware, learning, options
 from crosstune.cli.options import AsJson, print_json
 from crosstune.cli.values import parse_budget, parse_shapes
 from crosstune.errors import CrosstuneError
@@ -55,6 +55,8 @@ def tune(
     shape: options.Shapes = None,
     threads: options.Threads = None,
     target: options.Target = None,
+    on: options.On = None,
+    device: options.StoredDevice = None,
     cost_model: Annotated[
         str,
         typer.Option(
@@ -72,7 +74,7 @@ def tune(
 
     shapes = parse_shapes(shape or [])
     settings = Settings(
-        parse_budget(budget), trials, shapes, threads, target, seed, cost_model, learn
+        parse_budget(budget), trials, shapes, threads, target, seed, cost_model, learn, on, device
     )
     with watch() as observer:
         result = run_tuning(model, out, settings, observer, options.STARTED)
@@ -122,6 +124,8 @@ def zoo() -> None:
     results.print_table(table)
 
 
+app.command()(hardware.devices)
+app.command()(hardware.bundle)
 app.command()(collecting.collect)
 app.command()(learning.train)
 app.command()(learning.adapt)

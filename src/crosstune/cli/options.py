@@ -22,7 +22,16 @@ Shapes = Annotated[
 ]
 Threads = Annotated[int | None, typer.Option(help="Default: the usable cores.")]
 Target = Annotated[
-    str | None, typer.Option(help="x86-64-v2, -v3 or -v4, cuda or cuda:sm_90. Default: this CPU's.")
+    str | None,
+    typer.Option(help="x86-64-v2, -v3 or -v4, aarch64, cuda or cuda:sm_90. Default: the CPU's."),
+]
+On = Annotated[
+    str | None,
+    typer.Option(metavar="PLACE", help="Where to measure: local, ssh://HOST or ray://HOST:PORT."),
+]
+StoredDevice = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Build for a device whose records are in the store."),
 ]
 Learn = Annotated[bool, typer.Option(help="Teach what is measured to your knowledge base.")]
 

@@ -19,47 +19,60 @@ class Backend(Protocol):
     compiler: type[CpuCompiler | CudaCompiler]
     most_builders: int
 
-    def check_tools(self) -> None:
+    def check_tools(self, device: Device) -> None:
         """Refuses at once what could not be built later."""
 
     def versions(self) -> dict[str, str]:
         """Of the code generator, for the records."""
         ...
 
-    def timer(self, device: Device) -> Worker: ...
+    def probes(self, device: Device) -> bytes:
+        """The fixed code that a timer needs. The machine that times may have no compiler."""
+        ...
 
-    def link(self, objects: Sequence[bytes], whole_model: bool = False) -> bytes: ...
+    def timer(self, device: Device, probes: bytes) -> Worker: ...
+
+    def link(
+        self, device: Device, objects: Sequence[bytes], whole_model: bool = False
+    ) -> bytes: ...
 
 
 class CpuBackend(Backend):
     compiler, most_builders = CpuCompiler, 8
 
-    def check_tools(self) -> None:
-        toolchain.compiler()
+    def check_tools(self, device: Device) -> None:
+        toolchain.compiler(device.isa)
 
     def versions(self) -> dict[str, str]:
         return {"tvm": version("apache-tvm")}
 
-    def timer(self, device: Device) -> Worker:
-        return Worker(Timer, device, toolchain.probe_library(device))
+    def probes(self, device: Device) -> bytes:
+        return toolchain.probe_library(device)
 
-    def link(self, objects: Sequence[bytes], whole_model: bool = False) -> bytes:
-        return toolchain.link([toolchain.pool_object(), *objects] if whole_model else objects)
+    def timer(self, device: Device, probes: bytes) -> Worker:
+        return Worker(Timer, device, probes)
+
+    def link(self, device: Device, objects: Sequence[bytes], whole_model: bool = False) -> bytes:
+        pool = [toolchain.pool_object(device.isa)] if whole_model else []
+        return toolchain.link(device.isa, [*pool, *objects])
 
 
 class CudaBackend(Backend):
     compiler, most_builders = CudaCompiler, 24
 
-    def check_tools(self) -> None:
+    def check_tools(self, device: Device) -> None:
         cuda_toolchain.compiler()
 
     def versions(self) -> dict[str, str]:
         return {"cuda": cuda_toolchain.compiler().version}
 
-    def timer(self, device: Device) -> Worker:
+    def probes(self, device: Device) -> bytes:
+        return b""
+
+    def timer(self, device: Device, probes: bytes) -> Worker:
         return Worker(GpuTimer, device)
 
-    def link(self, objects: Sequence[bytes], whole_model: bool = False) -> bytes:
+    def link(self, device: Device, objects: Sequence[bytes], whole_model: bool = False) -> bytes:
         return modules.pack(objects)
 
 

@@ -1,9 +1,12 @@
-"""The device that a target names: this machine's CPU or GPU, or one that is not here."""
+"""The device that a target names: a machine's CPU or GPU, or a typical one in their place."""
 
 from __future__ import annotations
 
+import platform
 import re
 import sys
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from crosstune.errors import GpuError, UsageError
 from crosstune.records.types import Device
@@ -26,35 +29,104 @@ _TYPICAL_GPUS = {
 
 
 class Absent(UsageError):
-    """This machine cannot run the target's code."""
+    """The machine cannot run the target's code."""
+
+
+class Machine(NamedTuple):
+    """What a machine says of itself."""
+
+    host: str
+    processor: str
+    cores: int
+    caches: Mapping[int, int]  # Bytes by level.
+    lacks: Mapping[str, Sequence[str]]  # The instructions, for each CPU target.
+    emulated: bool
+    gpu: Device | None
+    why_no_gpu: str
+
+    @property
+    def cpu_targets(self) -> list[str]:
+        return [name for name, missing in self.lacks.items() if not missing]
+
+    def has(self, device: Device) -> bool:
+        if device.kind == "gpu":
+            return device == self.gpu
+        return device.isa in self.cpu_targets and device == self.device(device.isa, device.threads)
+
+    def device(self, target: str | None, threads: int | None, where: str = "") -> Device:
+        """`target` defaults to the widest instructions, and `threads` to the usable cores."""
+        check_target(target, threads)
+        if not (runnable := self.cpu_targets):
+            raise UsageError(
+                f"{where}crosstune needs Linux, on AArch64 or on x86-64 with SSE4.2 or later."
+            )
+        if target and (match := _CUDA.fullmatch(target)):
+            if self.gpu and match[1] in (None, self.gpu.isa):
+                return self.gpu
+            fault = f"this {self.gpu.name} is {self.gpu.isa}" if self.gpu else self.why_no_gpu
+            raise Absent(
+                f"{where}The target is {target}, but {fault}. Measure on such a GPU, or build "
+                "with --trials 0 and a target such as cuda:sm_90."
+            )
+        if target and (missing := self.lacks[target]):
+            raise Absent(
+                f"{where}This CPU cannot run {target} code, because it lacks {', '.join(missing)}. "
+                f"Use {runnable[-1]}, name another machine with --on, or build with --trials 0."
+            )
+        return _cpu(self.processor, target or runnable[-1], self.cores, threads, self.caches)
+
+
+def is_gpu(target: str | None) -> bool:
+    return bool(target and _CUDA.fullmatch(target))
+
+
+def target_of(device: Device) -> str:
+    return f"cuda:{device.isa}" if device.kind == "gpu" else device.isa
+
+
+def check_target(target: str | None, threads: int | None) -> None:
+    if target and not is_gpu(target) and target not in cpu.INSTRUCTION_SETS:
+        known = ", ".join([*cpu.INSTRUCTION_SETS, "cuda", "cuda:sm_90"])
+        raise UsageError(f"Unknown target {target!r}. Use one such as {known}, or leave it out.")
+    if threads is not None:
+        cpu.checked_threads(threads)
+        if is_gpu(target):
+            raise UsageError("Threads are a CPU's. Leave them out when the target is cuda.")
+
+
+def this_machine(with_gpu: bool) -> Machine:
+    """Looking for a GPU takes time, and some of its memory."""
+    if sys.platform != "linux":
+        raise UsageError("crosstune needs Linux.")
+    gpu, why_no_gpu = None, ""
+    try:
+        if with_gpu:
+            found = cuda.open_gpu()
+            gpu = Device(found.name, "gpu", found.architecture, **found.properties)
+    except GpuError as error:
+        why_no_gpu = str(error)
+    return Machine(
+        platform.node(),
+        cpu.processor_name(),
+        cpu.usable_cores(),
+        _TYPICAL_CACHES | cpu.cache_bytes(),
+        {name: tuple(cpu.missing_instructions(name)) for name in cpu.INSTRUCTION_SETS},
+        cpu.is_emulated(),
+        gpu,
+        why_no_gpu,
+    )
 
 
 def host_device(target: str | None = None, threads: int | None = None) -> Device:
-    """`target` defaults to the widest instructions here, and `threads` to the usable cores."""
-    if sys.platform != "linux" or cpu.missing_instructions(next(iter(cpu.INSTRUCTION_SETS))):
-        raise UsageError("crosstune needs Linux on an x86-64 CPU with SSE4.2 or later.")
-    if target and (match := _CUDA.fullmatch(target)):
-        if threads is not None:
-            raise UsageError("Threads are a CPU's. Leave them out when the target is cuda.")
-        return _gpu(target, match[1])
-    runnable = [name for name in cpu.INSTRUCTION_SETS if not cpu.missing_instructions(name)]
-    target = target or runnable[-1]
-    if target not in cpu.INSTRUCTION_SETS:
-        known = ", ".join([*cpu.INSTRUCTION_SETS, "cuda", "cuda:sm_90"])
-        raise UsageError(f"Unknown target {target!r}. Use one such as {known}, or leave it out.")
-    if target not in runnable:
-        missing = ", ".join(cpu.missing_instructions(target))
-        raise Absent(
-            f"This CPU cannot run {target} code, because it lacks {missing}. Use {runnable[-1]}, "
-            "tune on a machine that has them, or build with --trials 0."
-        )
-    return _cpu(cpu.processor_name(), target, threads, _TYPICAL_CACHES | cpu.cache_bytes())
+    return this_machine(is_gpu(target)).device(target, threads)
 
 
 def absent_device(target: str, threads: int | None = None) -> Device:
-    """A typical device of a target that `host_device` has found absent."""
+    """A typical device of the target. A CPU has as many cores as threads, or as this machine."""
+    check_target(target, threads)
     if not (match := _CUDA.fullmatch(target)):
-        return _cpu(f"a typical {target} CPU", target, threads, _TYPICAL_CACHES)
+        cores = threads or cpu.usable_cores()
+        return _cpu(f"a typical {target} CPU", target, cores, None, _TYPICAL_CACHES)
     if match[1] not in _TYPICAL_GPUS:
         raise UsageError(
             "With no such GPU here, the target has to name an architecture that crosstune knows: "
@@ -75,26 +147,17 @@ def absent_device(target: str, threads: int | None = None) -> Device:
     )
 
 
-def _gpu(target: str, architecture: str | None) -> Device:
-    remedy = "Tune beside such a GPU, or build with --trials 0 and a target such as cuda:sm_90."
-    try:
-        gpu = cuda.open_gpu()
-    except GpuError as error:
-        raise Absent(f"The target is {target}, but {error}. {remedy}") from None
-    if architecture not in (None, gpu.architecture):
-        raise Absent(f"The target is {target}, but this {gpu.name} is {gpu.architecture}. {remedy}")
-    return Device(gpu.name, "gpu", gpu.architecture, **gpu.properties)
-
-
-def _cpu(name: str, target: str, threads: int | None, caches: dict[int, int]) -> Device:
-    cores, instructions = cpu.usable_cores(), cpu.INSTRUCTION_SETS[target]
+def _cpu(
+    name: str, target: str, cores: int, threads: int | None, caches: Mapping[int, int]
+) -> Device:
+    instructions = cpu.INSTRUCTION_SETS[target]
     return Device(
         name=name,
         isa=target,
         vector_bits=instructions.vector_bits,
         registers=instructions.registers,
-        cores=cores,
-        threads=cores if threads is None else cpu.checked_threads(threads),
+        cores=int(cores),
+        threads=int(threads or cores),
         l1_bytes=caches[1],
         l2_bytes=caches[2],
         l3_bytes=caches[3],

@@ -48,6 +48,8 @@ def latency_line(result: TuneResult | BenchResult) -> str:
     if result.onnxruntime_latency_s and result.speedup:
         theirs = duration(result.onnxruntime_latency_s) + (" on the CPU" if result.gpu else "")
         line += f", against ONNX Runtime's {theirs}: {result.speedup:.2f}x its speed"
+    if result.gpu and not result.speedup:
+        return line
     return f"{line} ({_threads(result.threads)} of {result.cpu})"
 
 
@@ -58,10 +60,12 @@ def tuning_summary(result: TuneResult) -> str:
         f"{result.trials_reused} reused."
     )
     if result.checked:
-        return f"{start} Its outputs match ONNX Runtime's.\n{latency_line(result)}"
+        untimed = "A stand-in for the device ran it, so it has no measured speed."
+        speed = untimed if result.latency_s is None else latency_line(result)
+        return f"{start} Its outputs match ONNX Runtime's.\n{speed}"
     return (
-        f"{start} It is NOT CHECKED, because this machine cannot run {result.target} code. On one "
-        f"that can, check it with `crosstune bench {result.path} --against MODEL`."
+        f"{start} It is NOT CHECKED, because nothing at hand can run {result.target} code. On a "
+        f"machine that can, check it with `crosstune bench {result.path} --against MODEL`."
     )
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import os
+import platform
+import re
 from functools import cache
 from numbers import Integral
 from pathlib import Path
@@ -15,6 +17,7 @@ _MOST_THREADS = 1024
 
 
 class InstructionSet(NamedTuple):
+    architecture: str  # As `uname -m` prints it.
     vector_bits: int
     registers: int
     flags: frozenset[str]  # As Linux names them.
@@ -23,33 +26,53 @@ class InstructionSet(NamedTuple):
 _V2 = frozenset({"cx16", "lahf_lm", "popcnt", "pni", "ssse3", "sse4_1", "sse4_2"})
 _V3 = _V2 | {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"}
 _V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
-INSTRUCTION_SETS = {
-    "x86-64-v2": InstructionSet(128, 16, _V2),
-    "x86-64-v3": InstructionSet(256, 16, _V3),
-    "x86-64-v4": InstructionSet(512, 32, _V4),
+INSTRUCTION_SETS = {  # Each architecture's widest comes last.
+    "x86-64-v2": InstructionSet("x86_64", 128, 16, _V2),
+    "x86-64-v3": InstructionSet("x86_64", 256, 16, _V3),
+    "x86-64-v4": InstructionSet("x86_64", 512, 32, _V4),
+    "aarch64": InstructionSet("aarch64", 128, 32, frozenset()),  # Linux's ABI includes NEON.
 }
 
 
 @cache
+def _cpuinfo() -> str:
+    try:
+        return Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return ""
+
+
 def processor() -> dict[str, str]:
     """The first processor's entry in /proc/cpuinfo; empty where there is none."""
-    try:
-        entry = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
-    except OSError:
-        return {}
-    pairs = (line.partition(":") for line in entry.splitlines())
+    pairs = (line.partition(":") for line in _cpuinfo().split("\n\n")[0].splitlines())
     return {name.strip(): value.strip() for name, _, value in pairs}
 
 
 def processor_name() -> str:
     """With the family and model, since virtual machines give many generations one name."""
     info = processor()
+    if is_emulated():
+        return f"an emulated {platform.machine()} CPU"
+    if platform.machine() == "aarch64":  # Its big and little cores are different parts.
+        parts = "+".join(dict.fromkeys(re.findall(r"CPU part\s*: (\S+)", _cpuinfo())))
+        return f"AArch64 (implementer {info['CPU implementer']}, part {parts})"
     name = info.get("model name", "unknown CPU")
     return f"{name} (family {info.get('cpu family', '?')}, model {info.get('model', '?')})"
 
 
+def is_emulated() -> bool:
+    """QEMU shows a program the real machine's entry, or one with no maker."""
+    info = processor()
+    if platform.machine() == "aarch64":
+        return info.get("CPU implementer", "0x00") == "0x00"
+    return "CPU implementer" in info or info.get("model name", "").startswith("QEMU TCG")
+
+
 def missing_instructions(target: str) -> list[str]:
-    return sorted(INSTRUCTION_SETS[target].flags - set(processor().get("flags", "").split()))
+    wanted = INSTRUCTION_SETS[target]
+    if wanted.architecture != platform.machine():
+        return [f"the {wanted.architecture} instructions"]
+    return sorted(wanted.flags - set(processor().get("flags", "").split()))
 
 
 def usable_cores() -> int:

@@ -50,7 +50,7 @@ class CpuEngine:
         if missing := cpu.missing_instructions(target):
             raise ArtifactError(
                 f"it was built for {target}, and this CPU lacks {', '.join(missing)}. Tune it "
-                "again on this machine, or with a lower --target"
+                "again on this machine, or with a --target that it can run"
             )
         library = Library(artifact.library())
         launches = [

@@ -16,11 +16,26 @@
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
+
+#ifdef __aarch64__
+#define FLUSH_DENORMALS (1 << 24)
+static uint64_t float_mode(void) {
+  uint64_t mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+static void rest(void) { __asm__ volatile("isb"); } /* On most cores `yield` takes no time. */
+#else
 #include <xmmintrin.h>
+#define FLUSH_DENORMALS 0x8040
+static uint64_t float_mode(void) { return _mm_getcsr(); }
+static void set_float_mode(uint64_t mode) { _mm_setcsr(mode); }
+static void rest(void) { _mm_pause(); }
+#endif
 
 #define MOST_POINTERS 64
 #define SPIN_NS 2000000 /* How long an idle worker stays awake for the next run. */
-#define FLUSH_DENORMALS 0x8040
 #define OWN_LINE _Alignas(128)
 
 typedef struct {
@@ -80,7 +95,7 @@ static int64_t now_ns(void) {
 /* Yields now and then, in case the thread that it waits for shares this core. */
 static void relax(unsigned *spins) {
   if (++*spins % 1024)
-    _mm_pause();
+    rest();
   else
     sched_yield();
 }
@@ -135,7 +150,7 @@ static void take_part(Pool *pool, int64_t me) {
 static void *work(void *argument) {
   Thread *self = argument;
   Pool *pool = self->pool;
-  _mm_setcsr(_mm_getcsr() | FLUSH_DENORMALS);
+  set_float_mode(float_mode() | FLUSH_DENORMALS);
   uint64_t served = 0;
   int64_t idle_since = 0;
   for (unsigned spins = 0; !atomic_load(&pool->stopping); relax(&spins)) {
@@ -189,8 +204,8 @@ Pool *crosstune_create(int64_t size) {
 
 /* One call at a time per pool. Returns the first step that set its status word, or -1. */
 int64_t crosstune_run(Pool *pool, const Run *run) {
-  unsigned rounding = _mm_getcsr();
-  _mm_setcsr(rounding | FLUSH_DENORMALS);
+  uint64_t mode = float_mode();
+  set_float_mode(mode | FLUSH_DENORMALS);
   memset(run->status, 0, run->count * sizeof *run->status);
   pool->run = *run;
   atomic_store(&pool->done, 0);
@@ -203,7 +218,7 @@ int64_t crosstune_run(Pool *pool, const Run *run) {
   atomic_fetch_add(&pool->gate, 1);
   for (unsigned spins = 0; atomic_load(&pool->inside) && pool->owner == getpid();) relax(&spins);
   pool->ticket += run->count;
-  _mm_setcsr(rounding);
+  set_float_mode(mode);
   for (int64_t i = 0; i < run->count; i++)
     if (run->status[i]) return i;
   return -1;

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from crosstune.graph.network import Network
 from crosstune.measure.rehearsal import MOST_ROUNDS, Performer
-from crosstune.measure.runner import LocalRunner
+from crosstune.measure.runner import LiveRunner
 from crosstune.records.types import Candidate, Kernel
 from crosstune.search.task import Task
 
@@ -55,7 +55,7 @@ def placed_calls(network: Network) -> tuple[list[tuple[Kernel, tuple[int | None,
 def tournament(
     network: Network,
     tasks: Mapping[Kernel, Task],
-    runner: LocalRunner,
+    runner: LiveRunner,
     seconds: float,
     stop: Callable[[], bool],
 ) -> dict[Kernel, Candidate]:

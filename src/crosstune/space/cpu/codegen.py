@@ -17,6 +17,7 @@ _NO_UNROLLING = [
     "-unroll-partial-threshold:uint=0",
     "-unroll-runtime:bool=false",
 ]
+_NEON = {"mtriple": "aarch64-linux-gnu", "mcpu": "generic", "mattr": ["+neon"]}
 
 
 def compile_program(
@@ -24,10 +25,11 @@ def compile_program(
 ) -> bytes:
     """Object code with each phase under its symbol."""
     generic = kernel.op == "generic"  # Written as scalar loops, for LLVM to vectorise.
+    machine = {"mtriple": "x86_64-linux-gnu", "mcpu": device.isa}
     target = tvm.target.Target(
         {
             "kind": "llvm",
-            "mcpu": device.isa,
+            **(_NEON if device.isa == "aarch64" else machine),
             "opt-level": 3 if generic else 1,
             "cl-opt": _NO_UNROLLING,
         }

@@ -39,7 +39,7 @@ def tile_choices(rows: int, columns: int, device: Device) -> Choices:
 
 def tile_registers(rows: int, vectors: int, device: Device) -> int:
     """Accumulators, the shorter side of the outer product, and one or two to work in."""
-    return rows * vectors + min(rows, vectors) + (1 if device.vector_bits > 128 else 2)
+    return rows * vectors + min(rows, vectors) + (2 if device.isa == "x86-64-v2" else 1)
 
 
 def tile_is_plausible(rows: int, vectors: int, height: int, width: int, device: Device) -> bool:

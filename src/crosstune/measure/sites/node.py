@@ -1,0 +1,34 @@
+"""What runs in a Ray actor: an agent, and build workers where the node has a code generator."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from importlib.metadata import PackageNotFoundError
+
+from crosstune.errors import CrosstuneError
+from crosstune.measure.agent import Agent, Failure
+from crosstune.measure.backends import BACKENDS
+from crosstune.measure.builders import Choice, LocalBuilders
+from crosstune.records.types import Device
+
+
+class Node(Agent):
+    def start_builders(self, device: Device, cores: int, versions: Mapping[str, str]) -> bool:
+        """False if its code would not be that of the machine that asks."""
+        try:
+            # A GPU's generic kernels need TVM as well.
+            BACKENDS["cpu"].versions()
+            if BACKENDS[device.kind].versions() != versions:
+                return False
+        except (PackageNotFoundError, CrosstuneError):
+            return False
+        self._builders = LocalBuilders(device, cores)
+        return True
+
+    def wait_for_builders(self) -> None:
+        self._builders.wait_until_ready()
+
+    def build(self, programs: Sequence[Choice]) -> list[bytes | Failure]:
+        """In their order: a kernel that holds a NaN would not equal its own copy."""
+        built = dict(self._builders.build(programs, lambda: False))
+        return [built[program] for program in programs]

@@ -1,0 +1,28 @@
+"""What every transport offers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+from crosstune.measure.builders import Builders, LocalBuilders
+from crosstune.measure.host import Machine
+from crosstune.records.types import Device
+
+
+class Site(Protocol):
+    def machines(self) -> Sequence[Machine]:
+        """One for each agent, and at least one."""
+        ...
+
+    def builders(self, device: Device) -> Builders:
+        return LocalBuilders(device)
+
+    def ask(
+        self, device: Device, method: str, jobs: Sequence[Sequence[Any]], stop: Callable[[], bool]
+    ) -> Iterator[Any]:
+        """Calls an `Agent` of that device with each job's arguments, and answers in their order."""
+        ...
+
+    def close(self) -> None:
+        """It may be called twice."""

@@ -1,0 +1,79 @@
+"""What every transport has to do. A subclass gives the fixture `address`."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+
+from crosstune.api.placement import placed
+from crosstune.errors import CrosstuneError
+from crosstune.measure import toolchain
+from crosstune.measure.build import phase_symbols
+from crosstune.measure.host import host_device
+from crosstune.measure.rehearsal import Performer
+from crosstune.measure.runner import LiveRunner, Trial
+from crosstune.records.types import Kernel, Operand, Status
+from crosstune.space.candidates import Space
+from tests.compiling import Built, parse
+
+INPUTS = Operand.dense((40, 64)), Operand.dense((64, 36), constant=True)
+SPACE = Space(Kernel("matmul", INPUTS, Operand.dense((40, 36)), flops=184320), host_device())
+RNG = random.Random(0)
+
+
+def trials(count):
+    return [Trial(SPACE.features(SPACE.sample(RNG)), math.inf) for _ in range(count)]
+
+
+def planted(body, trial, folder):
+    """Object code that stands in for a candidate's."""
+    (symbol,) = phase_symbols(trial.kernel, trial.candidate, 1)
+    (folder / "bad.c").write_text(f"void {symbol}(long task, void **p) {{ {body} }}")
+    return toolchain._run_compiler(trial.device.isa, ["-c", "-fPIC", str(folder / "bad.c")])
+
+
+class Contract:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def runner(address):
+        with placed(address, None, None) as place, LiveRunner(place.device, place.site) as runner:
+            assert (place.device, place.real) == (SPACE.device, True)
+            yield runner
+
+    def test_records_come_in_order_with_their_timings(self, runner):
+        asked = trials(5)
+        records = list(runner.measure(asked, lambda: False))
+        assert [record.features for record in records] == [trial.features for trial in asked]
+        assert all(x.status is Status.OK and 0 < x.latency_s < 0.1 and x.cost for x in records)
+
+    def test_a_crash_and_a_wrong_answer_are_records(self, runner, tmp_path):
+        asked = trials(3)
+        for (features, _), body in zip(asked, ("*(volatile int *)8 = 0;", ""), strict=False):
+            runner._objects[SPACE.kernel, features.candidate] = planted(body, features, tmp_path)
+        crash, wrong, good = runner.measure(asked, lambda: False)
+        assert crash.status is Status.CRASH and "Segmentation" in crash.detail
+        assert (wrong.status, good.status) == (Status.WRONG, Status.OK)
+
+    def test_it_stops_when_told_to_and_goes_on_later(self, runner):
+        seen = []
+        for record in runner.measure(trials(12), lambda: bool(seen)):
+            seen.append(record)
+        assert 0 < len(seen) < 12
+        assert len(list(runner.measure(trials(1), lambda: False))) == 1
+
+    def test_a_rehearsal_times_every_call_of_every_cast(self, runner):
+        calls = [Performer(SPACE.kernel, x.candidate, (0, 8192, None)) for x, _ in trials(2)]
+        times_s = np.array(runner.rehearse([[call] * 3 for call in calls], 1 << 15, 0.5))
+        assert times_s.shape == (2, 3) and times_s.min() > 0
+
+    def test_a_whole_model_runs_and_a_damaged_one_is_refused(self, runner, tmp_path):
+        text = "(int64[2] at) => (float[2,8] y) { y = Gather(table, at) }"
+        built = Built(parse(text, table=(3, 8)), tmp_path)
+        artifact = built.path.read_bytes()
+        outputs, latency_s, fault = runner.perform(artifact, built.inputs, 0.1)
+        assert np.array_equal(outputs, built.model.run(None, built.inputs))
+        assert latency_s > 0 and not fault
+        assert "out of range" in runner.perform(artifact, {"at": np.array([0, 9])}, None).fault
+        with pytest.raises(CrosstuneError, match="damaged"):
+            runner.perform(artifact[:-30], built.inputs, None)

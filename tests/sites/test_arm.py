@@ -1,0 +1,97 @@
+"""AArch64 code under qemu-user, through an agent that runs in an emulated Python.
+
+Set SKETCH_EXAMPLES to try more than the usual few.
+"""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import zipfile
+from pathlib import Path
+
+import onnx
+import pytest
+
+import crosstune
+from crosstune.api import bundling
+from crosstune.api.placement import placed
+from crosstune.measure.host import absent_device
+from crosstune.measure.runner import LiveRunner, Trial
+from crosstune.records.store import Store
+from crosstune.report.results import tuning_summary
+from tests.compiling import parse
+from tests.needs import require
+from tests.space.kernels import MAKERS, space_for
+
+PYTHON = Path(__file__).parents[2] / "build" / "arm64" / "python"
+EXAMPLES = int(os.environ.get("SKETCH_EXAMPLES", 5))
+
+
+@pytest.fixture(scope="module")
+def linker():
+    require(shutil.which("aarch64-linux-gnu-gcc"), "gcc-aarch64-linux-gnu")
+
+
+@pytest.fixture(scope="module")
+def board(linker, sshd):
+    """It has no NumPy until the agent brings it."""
+    require(shutil.which("qemu-aarch64") and PYTHON.exists(), "qemu-user and tests/arm-root.sh")
+    return f"ssh://Board?python={PYTHON}"
+
+
+@pytest.fixture(scope="module")
+def runner(board):
+    with placed(board, None, 3, False) as place, LiveRunner(place.device, place.site) as runner:
+        assert (place.device.isa, place.real) == ("aarch64", False)
+        yield runner
+
+
+@pytest.mark.parametrize("sketch", MAKERS)
+def test_any_candidate_is_right(sketch, runner):
+    rng = random.Random(sketch)
+    spaces = [space_for(sketch, runner.rig.device, rng) for _ in range(EXAMPLES)]
+    trials = [Trial(space.features(space.sample(rng, sketch)), 0.0) for space in spaces]
+    outcomes = [(x.status, x.detail) for x in runner.measure(trials, lambda: False)]
+    assert outcomes == [("ok", "")] * EXAMPLES
+
+
+def test_a_network_matches_and_no_emulated_time_is_stored_or_told(board, tmp_path):
+    result = crosstune.tune("zoo:bert-tiny", tmp_path / "out.ct", on=board, trials=0)
+    assert (result.checked, result.target, result.latency_s) == (True, "aarch64", None)
+    assert "no measured speed" in tuning_summary(result)
+    with pytest.raises(crosstune.UsageError, match="emulated aarch64"):
+        crosstune.tune("zoo:bert-tiny", tmp_path / "out.ct", on=board)
+    with Store() as store:
+        assert store.count() == 0
+
+
+def test_an_operator_without_a_sketch_matches(board, tmp_path):
+    text = "(float[1,3,5,5] x) => (float[1,4,7,7] y) { c = ConvTranspose(x, w)  y = Sin(c) }"
+    onnx.save(parse(text, w=(3, 4, 3, 3)), tmp_path / "model.onnx")
+    assert crosstune.tune(tmp_path / "model.onnx", tmp_path / "out.ct", on=board, trials=0).checked
+
+
+def test_a_network_builds_unchecked_and_is_refused_here(linker, tmp_path):
+    result = crosstune.tune("zoo:resnet18", tmp_path / "out.ct", target="aarch64", trials=0)
+    assert "NOT CHECKED" in tuning_summary(result)
+    with zipfile.ZipFile(result.path) as archive:
+        assert json.loads(archive.read("manifest.json"))["checked"] is False
+        assert archive.read("model.so")[18] == 183  # ELF's number for AArch64.
+    with pytest.raises(crosstune.ArtifactError, match="built for aarch64"):
+        crosstune.load(result.path)
+
+
+def test_a_bundle_brings_numpy_and_refuses_to_time_an_emulator(board, layer, tmp_path):
+    version = next(PYTHON.parent.glob("usr/bin/python3.??")).name.removeprefix("python")
+    device, out = absent_device("aarch64"), str(tmp_path / "b.pyz")
+    result = bundling.bundle([layer], {}, out, device, 2, version, 0, lambda done: None)
+    done = subprocess.run([PYTHON, result.path, tmp_path / "log"], capture_output=True, text=True)
+    assert "emulated aarch64" in done.stderr and not (tmp_path / "log").exists()
+
+
+def test_a_missing_cross_linker_is_named(layer, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(crosstune.CrosstuneError, match="gcc-aarch64-linux-gnu, or set CC_AARCH64"):
+        crosstune.tune(layer, tmp_path / "out.ct", target="aarch64", trials=0)
