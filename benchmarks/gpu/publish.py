@@ -1,6 +1,6 @@
 """Keeps what `check.py` wrote, and writes the tables in docs/gpu.md.
 
-    python -m benchmarks.gpu.publish [OUT]
+    python -m benchmarks.gpu.publish [OUT...]
 
 Only the records of the corpus's own kernels join the corpus.
 """
@@ -26,13 +26,12 @@ def read() -> dict:
 
 def update(**parts: dict) -> None:
     RESULTS.write_text(json.dumps(read() | parts, indent=1) + "\n")
-    PAGE.write_text(page_text())
 
 
 def _products(check: dict) -> str:
     rows = [
         [name, f"{x['trials']}", f"{x['latency_s'] * 1e6:.1f}", f"{x['speedup']['cublas']:.2f}x"]
-        for name, x in check["products"].items()
+        for name, x in check["rows"].items()
     ]
     return pages.table([f"On {check['gpu']}", "Trials", "µs", "Over cuBLAS"], rows)
 
@@ -43,7 +42,7 @@ def _networks(check: dict) -> str:
             *(name, f"{x['trials']}", f"{x['tuning_s']:.0f} s", f"{x['latency_s'] * 1e3:.3f}"),
             *(f"{x['speedup'][peer]:.1f}x" for peer in ("eager", "graph")),
         ]
-        for name, x in check["networks"].items()
+        for name, x in check["rows"].items()
     ]
     header = ["Trials", "Tuned in", "ms", f"Over PyTorch {check['torch']}", "Over its CUDA graph"]
     return pages.table([f"On {check['gpu']}", *header], rows)
@@ -55,9 +54,8 @@ def _ranking(part: dict) -> str:
 
 
 def page_text() -> str:
-    parts = read()
-    tables = {"products": _products(parts["check"]), "networks": _networks(parts["check"])}
-    return pages.filled(PAGE, tables | {"ranking": _ranking(parts["ranking"])})
+    parts, tables = read(), {"products": _products, "networks": _networks, "ranking": _ranking}
+    return pages.filled(PAGE, {name: make(parts[name]) for name, make in tables.items()})
 
 
 def keep(out: Path) -> None:
@@ -76,11 +74,13 @@ def keep(out: Path) -> None:
     new = [x for x in entries if x.kernel in practice and (x.candidate, x.times_s) not in seen]
     files.write(path, [*kept, *new])
     summary = json.loads((out / "summary.json").read_text())
-    if summary["torch"] and {"products", "networks"} <= summary.keys():
-        update(check=summary)
+    about = {name: summary[name] for name in ("gpu", "cuda", "torch")}
+    for part in ("products", "networks"):
+        if summary["torch"] and summary["searched"] and part in summary:
+            update(**{part: about | {"rows": summary[part]}})
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        keep(Path(sys.argv[1]))
+    for out in sys.argv[1:]:
+        keep(Path(out))
     PAGE.write_text(page_text())

@@ -32,6 +32,7 @@ def main(logs: Path) -> None:
     found = {name: evaluation.evaluate(model, test) for name, model in models.items()}
     rows = {name: [x.top1, x.pairwise] for name, x in found.items()}
     publish.update(ranking={"kernels": len(test), "models": rows})
+    publish.PAGE.write_text(publish.page_text())
 
 
 if __name__ == "__main__":

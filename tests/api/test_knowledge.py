@@ -161,13 +161,13 @@ def command(monkeypatch):
     products = tuple(x for x in known.exemplars if x.candidate.sketch == "matmul")
     kernels = list(dict.fromkeys(x.kernel for x in products))[:8]
     few = tuple(x for x in products if x.kernel in kernels)
-    monkeypatch.setattr(knowledge, "shipped", lambda: replace(known, exemplars=few))
+    monkeypatch.setattr(knowledge, "shipped", lambda kind="cpu": replace(known, exemplars=few))
     monkeypatch.setattr(teaching, "STEPS", 80)
     monkeypatch.setattr(sampling, "_STEPS_PER_ROUND", 3)
     # About 200 trials of an hour's budget, however fast this machine is.
     monkeypatch.setattr(calibration, "_CANDIDATE_S", 3600 / 200 * 0.1)
     for module in (calibration, collecting):
-        monkeypatch.setattr(module, "LiveRunner", lambda device: MadeUpRunner())
+        monkeypatch.setattr(module, "LiveRunner", lambda device, site: MadeUpRunner())
     return lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
 
 

@@ -59,6 +59,7 @@ def bare_python(folder, with_numpy=True):
 def ray_environment():
     """For the cluster and its clients alike."""
     return {
+        "GRPC_ENABLE_FORK_SUPPORT": "0",  # With it, Ray's client server often fails to start.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_health_check_initial_delay_ms": "0",

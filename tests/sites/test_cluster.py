@@ -58,3 +58,19 @@ def test_an_unlike_node_never_times_in_anothers_place(cluster):
 def test_a_cluster_that_is_not_there_is_refused(cluster):
     with pytest.raises(crosstune.RemoteError, match="cannot be reached"):
         hardware.devices(f"ray://127.0.0.1:{free_port()}")
+
+
+def test_a_client_server_that_fails_to_start_is_asked_again(cluster, monkeypatch):
+    from crosstune.measure.sites import cluster as module
+
+    def init(*_, **__):
+        if isinstance(outcome := next(outcomes), Exception):
+            raise outcome
+        return outcome
+
+    failure = ConnectionAbortedError("RuntimeError: Starting Ray client server failed.")
+    outcomes = iter([failure, "client", *[failure] * 4])
+    monkeypatch.setattr(module.ray, "init", init)
+    assert module._connect(cluster.address) == "client"
+    with pytest.raises(crosstune.RemoteError, match="server failed"):
+        hardware.devices(cluster.address)

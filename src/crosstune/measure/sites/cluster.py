@@ -29,7 +29,7 @@ from crosstune.measure.sites.site import Site
 from crosstune.records.types import Device
 
 _USUAL_PORT = 10001
-_CONNECTING_S = 10.0
+_CONNECTING_S, _MOST_TRIES = 10.0, 4
 _STARTING_S = 45.0  # A node that is still busy with other work by then is passed over.
 _BUILDS_PER_CORE = 2  # In one call.
 
@@ -42,6 +42,22 @@ class _Member:
     alive: bool = True
 
 
+def _connect(url: str) -> Any:
+    for tries_left in reversed(range(_MOST_TRIES)):
+        try:
+            return ray.init(
+                url,
+                allow_multiple=True,  # The caller may be using Ray too.
+                runtime_env={"py_modules": [crosstune.__path__[0]]},
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+            )
+        except ConnectionAbortedError as error:
+            # Ray's server forks beside gRPC's threads, and now and then the child dies of it.
+            if not tries_left or "Starting Ray client server failed" not in str(error):
+                raise
+
+
 class RaySite(Site):
     def __init__(self, address: Address, with_gpu: bool) -> None:
         self._address, port = address, address.port or _USUAL_PORT
@@ -49,13 +65,7 @@ class RaySite(Site):
         try:
             # Ray itself would try for minutes.
             socket.create_connection((address.host, port), _CONNECTING_S).close()
-            self._client: Any = ray.init(
-                f"ray://{host}:{port}",
-                allow_multiple=True,  # The caller may be using Ray too.
-                runtime_env={"py_modules": [crosstune.__path__[0]]},
-                logging_level=logging.ERROR,
-                log_to_driver=False,
-            )
+            self._client = _connect(f"ray://{host}:{port}")
         except (OSError, RuntimeError, ValueError) as error:
             raise RemoteError(
                 f"{address}: Ray cannot be reached there ({_gist(error)}). Give the port of its "
