@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup lint test demo bench bench-search bench-tuning bench-remote study corpus knowledge gpu-check
+.PHONY: setup lint test demo bench bench-search bench-tuning bench-remote study corpus knowledge gpu-check wheel-check
 
 setup: .venv/.installed
 
@@ -65,3 +65,6 @@ knowledge: setup
 
 gpu-check: setup
 	$(BIN)/python -m benchmarks.gpu.prepare build/gpu-check
+
+wheel-check: setup
+	tests/wheel-check.sh

@@ -34,6 +34,7 @@ def write_artifact(
     objects: Sequence[bytes],
     samples: Mapping[str, Array],
     checked: bool = True,
+    history: Mapping[str, Any] | None = None,
 ) -> None:
     """`objects` holds the winners' code. `checked` says that it is published only if it matches."""
     plans = {k: plan_for(k, device, candidate) for k, candidate in winners.items()}
@@ -104,7 +105,7 @@ def write_artifact(
             "calls": calls,
         }
         kept = {n: samples[x.name] for n, x in enumerate(source.inputs) if x.dtype != "float32"}
-        writer.finish(manifest, library, kept)
+        writer.finish(manifest, library, kept, history)
 
 
 def _launch(symbol: str, phase: Phase) -> list[str | int]:

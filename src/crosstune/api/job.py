@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Mapping
 
 from crosstune.api import peer
 from crosstune.api.budget import Budget
 from crosstune.api.destination import Destination
+from crosstune.api.history import History
 from crosstune.api.kernels import import_network
 from crosstune.api.making import Maker
 from crosstune.api.placement import Placement
@@ -25,6 +27,7 @@ from crosstune.runtime import cpu
 from crosstune.runtime.model import Model
 from crosstune.search.finals import tournament, useful_seconds
 from crosstune.search.tuner import Tuner
+from crosstune.space.steps import Array
 
 _FINALS_SHARE = 0.1  # Of the budget.
 _LONGEST_FINALS_S = 40.0
@@ -41,6 +44,7 @@ class Job:
     def __init__(
         self,
         source: Source,
+        inputs: Mapping[str, Array] | None,
         destination: Destination,
         place: Placement,
         settings: Settings,
@@ -56,6 +60,8 @@ class Job:
         self._stage, self._learning_s = "", 0.0
         self._tuner: Tuner | None = None
         self._samples = sample_inputs(source, settings.seed)
+        self._inputs = self._samples if inputs is None else inputs
+        self._history: History | None = None
 
     def run(self, store: Store) -> TuneResult:
         settings, device, budget = self._settings, self._device, self._budget
@@ -77,20 +83,14 @@ class Job:
             self._learning_s = knowledge.learning_seconds(budget.seconds) * base.learns
             network = import_network(self._source, self._gpu)
             start = time.monotonic()
-            expected = peer.onnxruntime_call(self._source, self._samples, self._threads)()
+            expected = peer.onnxruntime_call(self._source, self._inputs, self._threads)()
             peer_s = time.monotonic() - start
-            maker = Maker(
-                self._source,
-                network,
-                self._place,
-                runner,
-                self._destination,
-                self._samples,
-                expected,
-            )
             self._tuner = tuner = Tuner(
                 network.kernels, device, runner, store, settings.trials, seed, self._report, opening
             )
+            self._history = History(tuner, budget)
+            means = self._place, runner, self._destination, self._history
+            maker = Maker(self._source, network, *means, self._samples, self._inputs, expected)
             if tuner.trials_left():
                 self._search(network, runner, maker, tuner, cost_model, peer_s)
             self._report("building")
@@ -104,6 +104,7 @@ class Job:
 
         comparison = self._comparison(model) if model else None
         machine = self._place.machine
+        host = machine.processor if machine else cpu.processor_name()
         return TuneResult(
             path=self._destination.path,
             checked=machine is not None,
@@ -114,9 +115,7 @@ class Job:
             trials=tuner.trials,
             trials_reused=tuner.trials_reused,
             kernels=kernels,
-            cpu=(machine.processor if machine else cpu.processor_name())
-            if self._gpu
-            else device.name,
+            cpu=host if self._gpu else device.name,
             gpu=device.name if self._gpu else None,
             target=device.isa,
             threads=self._threads if self._gpu else device.threads,
@@ -127,8 +126,8 @@ class Job:
     def _comparison(self, model: Model) -> Comparison:
         self._report("comparing")
         calls = {
-            "ours": lambda: model.run(None, self._samples),
-            "theirs": peer.onnxruntime_call(self._source, self._samples, self._threads),
+            "ours": lambda: model.run(None, self._inputs),
+            "theirs": peer.onnxruntime_call(self._source, self._inputs, self._threads),
         }
         hurried = self._budget.interrupted or self._settings.trials == 0
         spare_s = 0.0 if hurried else self._budget.remaining_s()
@@ -169,6 +168,8 @@ class Job:
 
     def _report(self, stage: str = "") -> None:
         self._stage = stage or self._stage
+        if self._history:
+            self._history.note()
         tasks = self._tuner.tasks.values() if self._tuner else ()
         rows = tuple(
             KernelProgress(

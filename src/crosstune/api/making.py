@@ -10,6 +10,7 @@ from typing import IO, NamedTuple
 from crosstune.api import peer
 from crosstune.api.assemble import write_artifact
 from crosstune.api.destination import Destination
+from crosstune.api.history import History
 from crosstune.api.placement import Placement
 from crosstune.errors import MismatchError, UsageError
 from crosstune.frontend.source import Source
@@ -38,7 +39,9 @@ class Maker:
     place: Placement
     runner: LiveRunner
     destination: Destination
-    samples: Mapping[str, Array]
+    history: History
+    samples: Mapping[str, Array]  # Made up. The artifact keeps some, so these are never the user's.
+    inputs: Mapping[str, Array]  # Of the check.
     expected: Sequence[Array]
 
     def try_out(self, tasks: Mapping[Kernel, Task]) -> None:
@@ -67,7 +70,8 @@ class Maker:
         programs = self.place.device, winners, self.runner.objects(winners)
         checks, made = self.place.machine is not None, Made()
         with self.destination.draft() as draft:
-            write_artifact(draft, self.source, self.network, *programs, self.samples, checks)
+            about = self.samples, checks, self.history.data(winners)
+            write_artifact(draft, self.source, self.network, *programs, *about)
             draft.flush()
             if checks:
                 model, (outputs, latency_s, fault) = self._run(draft, publish and self.place.real)
@@ -84,9 +88,9 @@ class Maker:
         if not self.place.is_local:
             draft.seek(0)
             seconds = _TIMING_S if timed else None
-            return None, self.runner.perform(draft.read(), self.samples, seconds)
+            return None, self.runner.perform(draft.read(), self.inputs, seconds)
         model = load(Path(f"/proc/self/fd/{draft.fileno()}"))
         try:
-            return model, Performance(model.run(None, self.samples))
+            return model, Performance(model.run(None, self.inputs))
         except UsageError as error:
             return model, Performance(fault=str(error))

@@ -8,11 +8,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from crosstune.api.budget import Budget
 from crosstune.api.destination import Destination
 from crosstune.api.progress import Observer
 from crosstune.errors import UsageError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from torch.export import ExportedProgram
+    from torch.nn import Module
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,8 @@ class Settings:
     learn: bool = True
     on: str | None = None
     device: str | None = None
+    inputs: Mapping[str, NDArray[Any]] | str | os.PathLike[str] | None = None
+    example_inputs: Any = None
 
     def __post_init__(self) -> None:
         shapes = {} if self.shapes is None else self.shapes
@@ -60,7 +68,7 @@ class Settings:
 
 
 def tune(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | Module | ExportedProgram,
     out: str | os.PathLike[str],
     *,
     budget_s: float = 300.0,
@@ -73,6 +81,8 @@ def tune(
     learn: bool = True,
     on: str | None = None,
     device: str | None = None,
+    inputs: Mapping[str, NDArray[Any]] | str | os.PathLike[str] | None = None,
+    example_inputs: Any = None,
 ) -> TuneResult:
     """Tunes `model` and writes it to `out`, if it matches ONNX Runtime.
 
@@ -80,6 +90,9 @@ def tune(
     whole call, and `trials` caps the candidates that it times. `shapes` fixes dynamic inputs by
     name. `cost_model` is a cost model's name, or a file that `crosstune train` wrote. With
     `learn`, the default model is taught what this run measures, for later runs to start from.
+
+    `model` may also be a .pt2 file, or a PyTorch module with its `example_inputs`. For the others,
+    `inputs` are real ones to check on, as arrays by name or as an .npz file. They fix the shapes.
 
     `on` is where to measure: `local`, `ssh://user@host` or `ray://host:port`. `target` defaults
     to the CPU there, and is `cuda` for the GPU. With `trials=0` it may name hardware that is not
@@ -89,14 +102,13 @@ def tune(
     Ctrl-C ends the search and writes the best model so far. Every refusal is a `CrosstuneError`,
     and leaves `out` as it was.
     """
-    settings = Settings(
-        budget_s, trials, shapes, threads, target, seed, cost_model, learn, on, device
-    )
+    search = budget_s, trials, shapes, threads, target, seed, cost_model, learn
+    settings = Settings(*search, on, device, inputs, example_inputs)
     return run_tuning(model, out, settings, lambda progress: None, time.monotonic())
 
 
 def run_tuning(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | Module | ExportedProgram,
     out: str | os.PathLike[str],
     settings: Settings,
     observer: Observer,
@@ -104,20 +116,21 @@ def run_tuning(
 ) -> TuneResult:
     """`tune`, watched, with the budget counted from the `time.monotonic()` of `started`."""
     # The quick checks come before the slow imports.
+    from crosstune.api.opening import opened
     from crosstune.api.placement import placed
-    from crosstune.frontend.source import open_model
     from crosstune.records.store import Store
 
     budget = Budget(settings.budget_s, started)
-    if not isinstance(model, str | os.PathLike):
-        raise UsageError(f"The model is a {type(model).__name__}. Pass the path of an ONNX file.")
     destination, times = Destination(out), settings.trials != 0
-    with placed(settings.on, settings.target, settings.threads, times, settings.device) as place:
-        source = open_model(
-            model, {name: tuple(map(int, x)) for name, x in (settings.shapes or {}).items()}
-        )
+    for path, what in ((model, "the model"), (settings.inputs, "the file of inputs")):
+        if isinstance(path, str | os.PathLike) and Path(path).exists():
+            destination.refuse_if_same(Path(path), what)
+    with (
+        placed(settings.on, settings.target, settings.threads, times, settings.device) as place,
+        opened(model, settings) as (source, inputs),
+    ):
         destination.refuse_if_same(source.path, "the model")
         with Store() as store:
             from crosstune.api.job import Job
 
-            return Job(source, destination, place, settings, observer, budget).run(store)
+            return Job(source, inputs, destination, place, settings, observer, budget).run(store)

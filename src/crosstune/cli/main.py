@@ -10,11 +10,12 @@ from typing import Annotated
 import typer
 
 from crosstune import __version__
-from crosstune.cli import collecting, data, hardware, learning, options
-from crosstune.cli.options import AsJson, print_json
+from crosstune.cli import collecting, data, hardware, learning, options, using
+from crosstune.cli.options import Artifact, AsJson, print_json
 from crosstune.cli.values import parse_budget, parse_shapes
 from crosstune.errors import CrosstuneError
 from crosstune.report import results
+from crosstune.report.text import printable
 
 app = typer.Typer(
     help="Tune a trained network into a checked native model.",
@@ -23,8 +24,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Artifact = Annotated[Path, typer.Argument(metavar="OUT", help="A file that `tune` wrote.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -45,7 +44,8 @@ def _options(
 @app.command()
 def tune(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="An ONNX file, hf:OWNER/NAME or zoo:NAME.")
+        str,
+        typer.Argument(metavar="MODEL", help="An ONNX or .pt2 file, hf:OWNER/NAME or zoo:NAME."),
     ],
     out: Annotated[str, typer.Option("-o", "--out", metavar="OUT", help="The file to write.")],
     budget: options.Budget = "5m",
@@ -53,6 +53,10 @@ def tune(
         int | None, typer.Option(help="The most candidates to time. 0 uses only what is known.")
     ] = None,
     shape: options.Shapes = None,
+    inputs: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.npz", help="Real inputs to check on. They fix the shapes."),
+    ] = None,
     threads: options.Threads = None,
     target: options.Target = None,
     on: options.On = None,
@@ -74,7 +78,17 @@ def tune(
 
     shapes = parse_shapes(shape or [])
     settings = Settings(
-        parse_budget(budget), trials, shapes, threads, target, seed, cost_model, learn, on, device
+        parse_budget(budget),
+        trials,
+        shapes,
+        threads,
+        target,
+        seed,
+        cost_model,
+        learn,
+        on,
+        device,
+        inputs,
     )
     with watch() as observer:
         result = run_tuning(model, out, settings, observer, options.STARTED)
@@ -124,6 +138,8 @@ def zoo() -> None:
     results.print_table(table)
 
 
+for command in (using.run, using.info, using.report, using.export, using.doctor):
+    app.command()(command)
 app.command()(hardware.devices)
 app.command()(hardware.bundle)
 app.command()(collecting.collect)
@@ -134,9 +150,9 @@ app.add_typer(data.app, name="data")
 
 
 def main() -> None:
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
     try:
         app(prog_name="crosstune")
     except CrosstuneError as error:
-        print(f"crosstune: {error}", file=sys.stderr)
+        print(f"crosstune: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
         sys.exit(2)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import json
 import time
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 STARTED = time.monotonic()  # A budget counts from here.
 
+Artifact = Annotated[Path, typer.Argument(metavar="OUT", help="A file that `tune` wrote.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 OutFile = Annotated[str, typer.Option("-o", "--out", metavar="FILE", help="The file to write.")]
 Seed = Annotated[int, typer.Option(min=0, help="It fixes the result.")]

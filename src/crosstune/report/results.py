@@ -8,10 +8,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from crosstune.report.text import printable
+
 if TYPE_CHECKING:
     from crosstune.api.benchmark import BenchResult
     from crosstune.api.profiling import Profile
     from crosstune.api.tuning import TuneResult
+    from crosstune.api.using import Info
 
 
 def duration(seconds: float) -> str:
@@ -69,13 +72,31 @@ def tuning_summary(result: TuneResult) -> str:
     )
 
 
+def print_info(info: Info) -> None:
+    threads = f", {_threads(info.threads)}" if info.threads else ""
+    rows = [("model", info.model), ("tuned for", f"{info.device}: {info.target}{threads}")]
+    rows.append(("checked", "against ONNX Runtime" if info.checked else "NO"))
+    for side, tensors in (("input", info.inputs), ("output", info.outputs)):
+        rows += [(side, f"{x['name']}: {x['dtype']} {x['shape']}") for x in tensors]
+    sizes = (f"{size / 2**20:.1f} MiB" for size in (info.weight_bytes, info.activation_bytes))
+    rows += [
+        ("kernels", f"{info.kernels}, in {info.calls} calls, from {info.trials:,} trials"),
+        ("memory", "{} of weights, {} of activations".format(*sizes)),
+        ("written by", f"crosstune {info.crosstune}, in format {info.format_version}"),
+    ]
+    for name, text in rows:
+        print(f"{name:12}{printable(text)}")
+
+
 def print_profile(profile: Profile) -> None:
     headers = "Calls", "Time", "Share", "GFLOP/s", "GB/s", "Of peak"
     table = plain_table("Kernel", "Sketch", *headers, left=2)
     for k in sorted(profile.kernels, key=lambda kernel: -kernel.time_s):
         rates = f"{k.gflops:.0f}" if k.gflops else "-", f"{k.gbytes_per_s:.0f}"
         times = duration(k.time_s), f"{k.share:.1%}"
-        table.add_row(k.name, k.sketch, str(k.calls), *times, *rates, f"{k.bound} {k.of_peak:4.0%}")
+        table.add_row(
+            printable(k.name), k.sketch, str(k.calls), *times, *rates, f"{k.bound} {k.of_peak:4.0%}"
+        )
     for name, time_s in (
         ("between kernels", profile.between_kernels_s),
         ("Python and the call", profile.outside_s),

@@ -41,8 +41,14 @@ class ArtifactWriter:
         return offsets
 
     def finish(
-        self, manifest: Mapping[str, Any], library: bytes, samples: Mapping[int, NDArray[Any]]
+        self,
+        manifest: Mapping[str, Any],
+        library: bytes,
+        samples: Mapping[int, NDArray[Any]],
+        history: Mapping[str, Any] | None,
     ) -> None:
+        if history:
+            self._archive.writestr("history.json", json.dumps(history))
         self._archive.writestr("model.so", library)
         for number, sample in samples.items():
             with self._archive.open(f"samples/{number}.npy", "w") as member:
@@ -69,11 +75,20 @@ class ArtifactReader:
                 f"{VERSION}. Upgrade crosstune"
             )
 
+    def history(self) -> dict[str, Any]:
+        if "history.json" not in self._archive.namelist():
+            return {}
+        return dict(json.loads(self._archive.read("history.json")))
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._archive.getinfo("weights.bin").file_size
+
     def library(self) -> bytes:
         return self._archive.read("model.so")
 
     def weights(self) -> NDArray[np.uint8]:
-        weights = allocate(self._archive.getinfo("weights.bin").file_size)
+        weights = allocate(self.weight_bytes)
         with self._archive.open("weights.bin") as member:
             for start in range(0, len(weights), _CHUNK_BYTES):
                 chunk = np.frombuffer(member.read(_CHUNK_BYTES), np.uint8)

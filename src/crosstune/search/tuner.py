@@ -7,10 +7,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
+from crosstune.learn.lists import grouped
 from crosstune.learn.model import CostModel
 from crosstune.measure.runner import Runner, Trial
 from crosstune.records.store import Store
-from crosstune.records.types import Candidate, Device, Exemplar, Kernel, Record, Winner
+from crosstune.records.types import Candidate, Device, Exemplar, Kernel, Record, Status, Winner
 from crosstune.search import proposals
 from crosstune.search.openings import Opening, by_estimate
 from crosstune.search.task import Task
@@ -49,6 +52,8 @@ class Tuner:
             self.records += stored
             self.tasks[kernel] = Task(spaces(kernel, device), calls, stored, opening)
             self.tasks[kernel].winner = store.winner(kernel, device)
+        # How often each predicted rank came with each measured one, among a kernel's batch.
+        self.ranks: Counter[tuple[int, int]] = Counter()
         self.earlier = list(self.records)  # From the store. `records` has this run's after them.
         self.trials_reused = sum(task.trials for task in self.tasks.values())
 
@@ -103,9 +108,19 @@ class Tuner:
                 for task, count in self._share().items()
                 for candidate in self._propose(task, model, count, spent >= _DESCENT_FROM)
             ]
-            self.measure(picks, over)
+            records = self.measure(picks, over)
             if model and self.records and not over():
+                self._judge(model, records)
                 model.fit(self.records, TRAINING_STEPS)
+
+    def _judge(self, model: CostModel, records: Sequence[Record]) -> None:
+        """Before the model has learnt from them."""
+        for group in grouped(record for record in records if record.status is Status.OK):
+            for first in range(0, len(group) - _PER_KERNEL + 1, _PER_KERNEL):
+                own = group[first : first + _PER_KERNEL]
+                keys = -model.score([r.features for r in own]), [r.cost for r in own]
+                predicted, measured = (1 + np.argsort(np.argsort(key)) for key in keys)
+                self.ranks.update(zip(predicted.tolist(), measured.tolist(), strict=True))
 
     def crown(self, winners: Mapping[Kernel, Candidate]) -> None:
         """Keeps a tournament's result, for this run and for later ones."""

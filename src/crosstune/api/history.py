@@ -1,0 +1,48 @@
+"""What an artifact keeps of the run that made it, for `report` to show."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from crosstune.api.budget import Budget
+from crosstune.records.types import Candidate, Kernel, Status
+from crosstune.search.tuner import Tuner
+
+
+class History:
+    def __init__(self, tuner: Tuner, budget: Budget) -> None:
+        self._tuner, self._budget = tuner, budget
+        self._timeline: list[tuple[float, int, float]] = []
+
+    def note(self) -> None:
+        """From when every kernel that is searched has a timing."""
+        tasks = self._tuner.tasks.values()
+        if all(task.best or task.exhausted for task in tasks):
+            latency_s = sum(task.calls * task.best.latency_s for task in tasks if task.best)
+            if latency_s and (not self._timeline or self._timeline[-1][2] != latency_s):
+                self._timeline.append((self._budget.elapsed_s(), self._tuner.trials, latency_s))
+
+    def data(self, winners: Mapping[Kernel, Candidate]) -> dict[str, Any]:
+        tuner, kernels = self._tuner, []
+        for kernel, candidate in winners.items():
+            task = tuner.tasks[kernel]
+            record = task.valid.get(candidate)
+            kernels.append(
+                {
+                    "trials": task.trials,
+                    "latency_s": record.latency_s if record else None,
+                    "primitives": task.space.features(candidate).primitives,
+                }
+            )
+        failed = [record for record in tuner.records if record.status is not Status.OK]
+        examples = {record.status: record.detail for record in failed}
+        counts = Counter(record.status for record in failed)
+        return {
+            "elapsed_s": self._budget.elapsed_s(),
+            "timeline": self._timeline,
+            "ranks": [[*pair, count] for pair, count in sorted(tuner.ranks.items())],
+            "failures": [[status, count, examples[status]] for status, count in counts.items()],
+            "kernels": kernels,
+        }

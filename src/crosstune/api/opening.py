@@ -1,0 +1,73 @@
+"""The model to tune, with its shapes settled and the inputs to check it on."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from crosstune.api.arrays import read_arrays
+from crosstune.api.tuning import Settings
+from crosstune.errors import UsageError
+from crosstune.frontend.shapes import format_shape
+from crosstune.frontend.source import Source, open_model
+from crosstune.space.steps import Array
+
+
+@contextmanager
+def opened(model: Any, settings: Settings) -> Iterator[tuple[Source, dict[str, Array] | None]]:
+    """The inputs are None unless the user gave some."""
+    is_path, examples = isinstance(model, str | os.PathLike), settings.example_inputs
+    if is_path and not os.fspath(model).endswith(".pt2"):
+        if examples is not None:
+            raise UsageError("example_inputs are for PyTorch. Give an ONNX model inputs instead.")
+        yield _with_inputs(model, settings.shapes, settings.inputs)
+        return
+    if settings.shapes or settings.inputs is not None:
+        raise UsageError(
+            "A PyTorch model takes its shapes and inputs from its example inputs. Leave --shape "
+            "and --inputs out."
+        )
+    from crosstune.api import pytorch
+
+    with tempfile.TemporaryDirectory(prefix="crosstune-") as folder:
+        if is_path:
+            yield pytorch.open_file(Path(model), examples, Path(folder))
+        else:
+            yield pytorch.open_module(model, examples, Path(folder))
+
+
+def _with_inputs(
+    model: str | os.PathLike[str],
+    shapes: Mapping[str, Sequence[int]] | None,
+    inputs: Mapping[str, Array] | str | os.PathLike[str] | None,
+) -> tuple[Source, dict[str, Array] | None]:
+    fixed = {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
+    if inputs is None:
+        return open_model(model, fixed), None
+    arrays = read_arrays(inputs) if isinstance(inputs, str | os.PathLike) else inputs
+    if not isinstance(arrays, Mapping) or not all(
+        isinstance(array, np.ndarray | np.generic) for array in arrays.values()
+    ):
+        raise UsageError("Give inputs as a dict of NumPy arrays by name, or as an .npz file.")
+    for name, array in arrays.items():
+        if fixed.setdefault(name, array.shape) != array.shape:
+            raise UsageError(
+                f"--inputs makes {name} {format_shape(array.shape)}, and --shape makes it "
+                f"{format_shape(fixed[name])}. Leave --shape out."
+            )
+    try:
+        source = open_model(model, fixed)
+    except UsageError as error:
+        raise UsageError(f"With the shapes of --inputs: {error}") from None
+    for spec in source.inputs:
+        if spec.name not in arrays:
+            raise UsageError(f"--inputs has no array for the input {spec.name}. Give all of them.")
+        if (dtype := arrays[spec.name].dtype) != spec.dtype:
+            raise UsageError(f"--inputs has {spec.name} as {dtype}. Convert it to {spec.dtype}.")
+    return source, {name: np.asarray(array, order="C") for name, array in arrays.items()}

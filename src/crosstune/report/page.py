@@ -1,0 +1,138 @@
+"""The page that `report` writes: one file, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from typing import TYPE_CHECKING
+from xml.etree.ElementTree import Element, tostring
+
+from crosstune.report.charts import Axis, Chart, linear_axis, log_axis, tag
+from crosstune.report.results import clock, duration
+
+if TYPE_CHECKING:
+    from crosstune.api.reporting import KernelStory, Story
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+
+
+def page(story: Story) -> str:
+    info, style = story.info, tag("style")
+    style.text = (resources.files(__package__) / "page.css").read_text()
+    threads = f", --threads {info.threads}" if info.threads else ""
+    facts = f"Tuned for {info.device} ({info.target}{threads}) in {clock(story.elapsed_s)}, on "
+    facts += f"{info.trials:,} trials. "
+    facts += "Its outputs matched ONNX Runtime's." if info.checked else "It is NOT CHECKED."
+    facts += f" A run takes {duration(story.profile.latency_s)}." if story.profile else ""
+    sections = {
+        "Latency against tuning time": _timeline(story),
+        "Roofline": _roofline(story),
+        "Predicted against measured rank": _ranks(story),
+        "Failures by cause": _failures(story),
+    }
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width"),
+        tag("title", info.model),
+        style,
+    )
+    charts = (tag("section", tag("h2", title), *parts) for title, parts in sections.items())
+    body = [tag("h1", info.model), tag("p", facts), tag("div", *charts, class_="charts")]
+    body += [tag("h2", "Time per kernel, and each winner's schedule"), *_kernels(story)]
+    root = tag("html", head, tag("body", *body), lang="en")
+    return f"<!doctype html>\n{tostring(root, 'unicode', method='html')}\n"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Element | str]]) -> Element:
+    lines = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
+    table = tag("table", tag("tr", *(tag("th", name) for name in header)), *lines)
+    return tag("div", table, class_="wide")
+
+
+def _timeline(story: Story) -> list[Element]:
+    if not story.timeline:
+        return [tag("p", "Not every kernel has a timing.")]
+    points = [(seconds, 1e3 * latency_s) for seconds, _, latency_s in story.timeline]
+    ends = [*(seconds for seconds, _ in points[1:]), story.elapsed_s]
+    axes = linear_axis("Seconds", story.elapsed_s), linear_axis("ms", max(ms for _, ms in points))
+    chart = Chart("Latency against tuning time", *axes)
+    steps = zip(points, ends, strict=True)
+    chart.line([(at, ms) for (start, ms), end in steps for at in (start, end)], "curve")
+    return [chart.svg, tag("p", "The sum of each kernel's best timing so far, each timed alone.")]
+
+
+def _roofline(story: Story) -> list[Element]:
+    dots = [
+        (k.flops / k.size_bytes, k.flops * k.calls / k.time_s / 1e9, k.time_s, k.name)
+        for k in story.kernels
+        if k.flops and k.time_s
+    ]
+    if not dots:
+        return [tag("p", "No kernel with arithmetic has a timing.")]
+    peaks = story.profile
+    across = log_axis("FLOPs per byte", [dot[0] for dot in dots])
+    up = log_axis("GFLOP/s", [*(dot[1] for dot in dots), *([peaks.peak_gflops] if peaks else [])])
+    chart, longest_s = Chart("Roofline", across, up), max(dot[2] for dot in dots)
+    note = "A larger dot takes more time. Winograd saves arithmetic, so it can pass the peak."
+    if peaks:
+        rates = {"memory": peaks.peak_memory_gbytes_per_s, "L2": peaks.peak_l2_gbytes_per_s}
+        for name, rate in rates.items():
+            first, knee = max(across.low, up.low / rate), peaks.peak_gflops / rate
+            corners = [x for x in (first, knee, across.high) if first <= x <= across.high]
+            chart.line([(x, min(x * rate, peaks.peak_gflops)) for x in corners], "roof")
+            if first < min(knee, across.high):
+                middle = math.sqrt(first * min(knee, across.high))
+                chart.label(name, middle, middle * rate)
+    else:
+        note += " The roofs are drawn only on the CPU that it was tuned for."
+    for intensity, gflops, time_s, name in dots:
+        hint = f"{name}: {gflops:.0f} GFLOP/s"
+        chart.dot(intensity, gflops, 2.5 + 7 * math.sqrt(time_s / longest_s), hint)
+    return [chart.svg, tag("p", note)]
+
+
+def _ranks(story: Story) -> list[Element]:
+    if not story.ranks:
+        return [tag("p", "The run that wrote this file did not search.")]
+    last, most = (max(row[at] for row in story.ranks) for at in (0, 2))
+    ticks = range(1, last + 1)
+    axes = (Axis(title, 0.5, last + 0.5, ticks) for title in ("Predicted rank", "Measured rank"))
+    chart = Chart("Predicted against measured rank", *axes)
+    for predicted, measured, count in story.ranks:
+        chart.dot(predicted, measured, 17 * math.sqrt(count / most), f"{count} trials")
+    note = (
+        "Among the candidates that were timed together for one kernel; 1 is the fastest. Most were "
+        "the model's favourites, which are the hardest to tell apart."
+    )
+    return [chart.svg, tag("p", note)]
+
+
+def _failures(story: Story) -> list[Element]:
+    if not story.failures:
+        return [tag("p", "No trial failed.")]
+    rows = ([cause.replace("_", " "), str(count), text] for cause, count, text in story.failures)
+    return [_table(["Cause", "Trials", "The latest"], rows)]
+
+
+def _schedule(kernel: KernelStory) -> Element:
+    lines = [", ".join(f"{name}={value}" for name, value in kernel.decisions.items())]
+    lines += [
+        f"{kind}({', '.join(map(str, (*names, *numbers)))})"
+        for kind, numbers, names in kernel.primitives
+    ]
+    return tag("details", tag("summary", kernel.sketch), *(tag("code", line) for line in lines))
+
+
+def _kernels(story: Story) -> list[Element]:
+    times_s, rows = [kernel.time_s or 0.0 for kernel in story.kernels], []
+    for k in sorted(story.kernels, key=lambda kernel: -(kernel.time_s or 0)):
+        cells: list[Element | str] = ["not timed", ""]
+        if k.time_s:
+            bar = tag("span", class_="bar", style=f"width: {8 * k.time_s / max(times_s):.2f}em")
+            cells = [duration(k.time_s), tag("span", bar, f"{k.time_s / sum(times_s):.1%}")]
+        rows.append([k.name, str(k.calls), str(k.trials), *cells, _schedule(k)])
+    how = "Timed just now, inside whole runs." if story.profile else "As timed alone, in tuning."
+    return [tag("p", how), _table(["Kernel", "Calls", "Trials", "Time", "Share", "Schedule"], rows)]
