@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import crosstune
-from benchmarks import publish
+from benchmarks import publish, remote
 from benchmarks.corpus import card
 from benchmarks.gpu import publish as gpu
 from benchmarks.study import publish as study
@@ -13,7 +13,7 @@ from benchmarks.tuning import publish as tuning
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("publisher", [publish, study, tuning, card, gpu])
+@pytest.mark.parametrize("publisher", [publish, study, tuning, card, gpu, remote])
 def test_the_tables_are_those_of_the_stored_results(publisher):
     assert publisher.PAGE.read_text() == publisher.page_text()
 

@@ -151,6 +151,7 @@ def test_our_own_log_keeps_its_devices_and_skips_changed_or_newer_lines(tmp_path
     lines = gzip.decompress(path.read_bytes()).decode().splitlines()
     lines[1] = lines[1].replace('"ok"', '"crash"')
     lines[2] = lines[2].replace('{"crosstune": 1', '{"crosstune": 2')
+    lines[3] = json.dumps(json.loads(lines[3]), sort_keys=True)
     path.write_text("\n".join(lines))
     reasons = []
     data.import_logs([path], None, None, lambda _, x: reasons.append(x.reason), lambda *_: None)

@@ -141,6 +141,8 @@ def test_a_report_for_another_machine_shows_the_timings_of_its_tuning(folder, mo
     story = reporting.story(folder / "model.ct")
     assert story.profile is None and all(kernel.time_s for kernel in story.kernels)
     assert sum(count for *_, count in story.ranks) % 6 == 0 < len(story.timeline)
+    latencies_s = [latency_s for *_, latency_s in story.timeline]
+    assert latencies_s == sorted(latencies_s, reverse=True)
     shown = Page(page(replace(story, failures=[("build_error", 7, NAME)])))
     assert "build error7é<script>" in shown.text and "roofs are drawn only" in shown.text
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -20,9 +21,9 @@ class History:
         """From when every kernel that is searched has a timing."""
         tasks = self._tuner.tasks.values()
         if all(task.best or task.exhausted for task in tasks):
-            latency_s = sum(task.calls * task.best.latency_s for task in tasks if task.best)
-            if latency_s and (not self._timeline or self._timeline[-1][2] != latency_s):
-                self._timeline.append((self._budget.elapsed_s(), self._tuner.trials, latency_s))
+            cost = sum(task.calls * task.best_cost for task in tasks if task.best)
+            if cost and (not self._timeline or self._timeline[-1][2] != cost):
+                self._timeline.append((self._budget.elapsed_s(), self._tuner.trials, cost))
 
     def data(self, winners: Mapping[Kernel, Candidate]) -> dict[str, Any]:
         tuner, kernels = self._tuner, []
@@ -39,9 +40,11 @@ class History:
         failed = [record for record in tuner.records if record.status is not Status.OK]
         examples = {record.status: record.detail for record in failed}
         counts = Counter(record.status for record in failed)
+        # Costs have the machine's drift divided out. This puts its usual speed back.
+        usual_s = statistics.median([r.reference_s for r in tuner.records if r.reference_s] or [1])
         return {
             "elapsed_s": self._budget.elapsed_s(),
-            "timeline": self._timeline,
+            "timeline": [(*when, cost * usual_s) for *when, cost in self._timeline],
             "ranks": [[*pair, count] for pair, count in sorted(tuner.ranks.items())],
             "failures": [[status, count, examples[status]] for status, count in counts.items()],
             "kernels": kernels,

@@ -20,9 +20,8 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 def page(story: Story) -> str:
     info, style = story.info, tag("style")
     style.text = (resources.files(__package__) / "page.css").read_text()
-    threads = f", --threads {info.threads}" if info.threads else ""
-    facts = f"Tuned for {info.device} ({info.target}{threads}) in {clock(story.elapsed_s)}, on "
-    facts += f"{info.trials:,} trials. "
+    threads = f", threads: {info.threads}" if info.threads else ""
+    facts = f"Tuned in {clock(story.elapsed_s)}, on {info.trials:,} trials. "
     facts += "Its outputs matched ONNX Runtime's." if info.checked else "It is NOT CHECKED."
     facts += f" A run takes {duration(story.profile.latency_s)}." if story.profile else ""
     sections = {
@@ -40,7 +39,8 @@ def page(story: Story) -> str:
         style,
     )
     charts = (tag("section", tag("h2", title), *parts) for title, parts in sections.items())
-    body = [tag("h1", info.model), tag("p", facts), tag("div", *charts, class_="charts")]
+    body = [tag("h1", info.model), tag("p", f"{info.device}, {info.target}{threads}")]
+    body += [tag("p", facts), tag("div", *charts, class_="charts")]
     body += [tag("h2", "Time per kernel, and each winner's schedule"), *_kernels(story)]
     root = tag("html", head, tag("body", *body), lang="en")
     return f"<!doctype html>\n{tostring(root, 'unicode', method='html')}\n"
@@ -61,7 +61,8 @@ def _timeline(story: Story) -> list[Element]:
     chart = Chart("Latency against tuning time", *axes)
     steps = zip(points, ends, strict=True)
     chart.line([(at, ms) for (start, ms), end in steps for at in (start, end)], "curve")
-    return [chart.svg, tag("p", "The sum of each kernel's best timing so far, each timed alone.")]
+    note = "The sum of the kernels' best timings so far, with the machine's drift divided out."
+    return [chart.svg, tag("p", note)]
 
 
 def _roofline(story: Story) -> list[Element]:

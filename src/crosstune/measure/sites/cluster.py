@@ -20,6 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import crosstune
 from crosstune.errors import CrosstuneError, RemoteError
+from crosstune.measure.agent import Rig
 from crosstune.measure.backends import BACKENDS
 from crosstune.measure.builders import Builders, Built, Choice, LocalBuilders
 from crosstune.measure.host import Machine
@@ -145,11 +146,19 @@ class RaySite(Site):
         self, device: Device, method: str, jobs: Sequence[Sequence[Any]], stop: Callable[[], bool]
     ) -> Iterator[Any]:
         alike = [member for member in self._members if member.machine.has(device)]
+        # A batch's jobs share their code, which then travels once.
+        large = {id(x): x for job in jobs for x in job if isinstance(x, bytes | Rig)}
+        with self._connected():
+            stored = {key: ray.put(value) for key, value in large.items()}
+
+        def submit(member: _Member, numbers: list[int]) -> Any:
+            return member.actor.call.remote(
+                method, *(stored.get(id(x), x) for x in jobs[numbers[0]])
+            )
+
         answers: dict[int, Any] = {}
         due = 0
-        for (number,), answer in self.spread(
-            alike, range(len(jobs)), lambda x, n: x.actor.answer.remote(method, jobs[n[0]]), stop
-        ):
+        for (number,), answer in self.spread(alike, range(len(jobs)), submit, stop):
             answers[number] = answer
             while due in answers:
                 yield answers.pop(due)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from importlib.metadata import PackageNotFoundError
+from typing import Any
 
 from crosstune.errors import CrosstuneError
 from crosstune.measure.agent import Agent, Failure
@@ -13,6 +14,10 @@ from crosstune.records.types import Device
 
 
 class Node(Agent):
+    def call(self, method: str, *arguments: Any) -> tuple[str, Any]:
+        """Ray fetches a stored object only if it is an argument of its own."""
+        return self.answer(method, arguments)
+
     def start_builders(self, device: Device, cores: int, versions: Mapping[str, str]) -> bool:
         """False if its code would not be that of the machine that asks."""
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -26,3 +27,18 @@ class Site(Protocol):
 
     def close(self) -> None:
         """It may be called twice."""
+
+
+class OneAgent(Site):
+    """A site of one machine."""
+
+    @abstractmethod
+    def call(self, method: str, arguments: Sequence[Any]) -> Any: ...
+
+    def ask(
+        self, device: Device, method: str, jobs: Sequence[Sequence[Any]], stop: Callable[[], bool]
+    ) -> Iterator[Any]:
+        for job in jobs:
+            if stop():
+                return
+            yield self.call(method, job)

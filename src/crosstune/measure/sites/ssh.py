@@ -13,7 +13,7 @@ import subprocess
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -22,9 +22,8 @@ from crosstune.errors import RemoteError, UsageError
 from crosstune.measure.host import Machine
 from crosstune.measure.sites import bootstrap, payload
 from crosstune.measure.sites.address import Address
-from crosstune.measure.sites.site import Site
+from crosstune.measure.sites.site import OneAgent
 from crosstune.measure.sites.wire import Wire
-from crosstune.records.types import Device
 
 _PAUSES_S = (0, 1, 2, 4, 8, 15, 30)  # Before each try to connect again.
 _MOST_DROPS = 3  # During one call.
@@ -118,7 +117,7 @@ class _Connection:
                 stream.close()
 
 
-class SshSite(Site):
+class SshSite(OneAgent):
     def __init__(self, address: Address, with_gpu: bool) -> None:
         for name in filter(None, (address.user, address.host)):
             if not _NAME.fullmatch(name):
@@ -142,15 +141,7 @@ class SshSite(Site):
     def machines(self) -> list[Machine]:
         return [self._machine]
 
-    def ask(
-        self, device: Device, method: str, jobs: Sequence[Sequence[Any]], stop: Callable[[], bool]
-    ) -> Iterator[Any]:
-        for job in jobs:
-            if stop():
-                return
-            yield self._call(method, job)
-
-    def _call(self, method: str, arguments: Sequence[Any]) -> Any:
+    def call(self, method: str, arguments: Sequence[Any]) -> Any:
         for _ in range(_MOST_DROPS):
             try:
                 return self._connection.call(method, arguments)

@@ -17,7 +17,7 @@ from crosstune.records import codec
 from crosstune.records.types import Record
 
 VERSION = 1
-START = re.compile(r'\{\s*"crosstune"\s*:')
+START = re.compile(r'\{\s*"(crosstune|crc|record)"\s*:')
 
 
 def _crc(record: Any) -> int:
