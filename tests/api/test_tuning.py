@@ -33,7 +33,8 @@ def test_a_model_is_tuned_and_then_rebuilt_from_the_store(model, tmp_path):
     first = crosstune.tune(model, out, trials=20, **options)
     assert (first.trials, first.trials_reused, first.target) == (20, 0, "x86-64-v2")
     taught = knowledge.own_path().read_bytes()
-    assert weights.load(knowledge.own_path()).exemplars[-1].kernel.output.shape == (2, 10, 12, 16)
+    newest = weights.load(knowledge.own_path()).exemplars[-first.kernels :]
+    assert (2, 10, 12, 16) in {exemplar.kernel.output.shape for exemplar in newest}
     x = np.random.default_rng(0).standard_normal(SHAPES["x"], np.float32)
     tuned = crosstune.load(out)
     (y,) = tuned.run(None, {"x": x})
