@@ -12,7 +12,7 @@ from unittest import mock
 import crosstune
 from benchmarks import latency, results, stock_metaschedule
 from benchmarks.cases import CASES, Case
-from crosstune.api.assemble import write_artifact
+from crosstune.api.assemble import Variant, write_artifact
 from crosstune.api.kernels import import_network
 from crosstune.frontend.samples import sample_inputs
 from crosstune.frontend.source import open_model
@@ -77,7 +77,8 @@ def _searched(case: Case, trials: int, model=None, first_choices: bool = False, 
         tuner.search(model, time.monotonic() + 3600, lambda: False)
         winners = {kernel: task.leader() for kernel, task in tuner.tasks.items()}
         with Path(folder, "model.ct").open("wb") as file:
-            write_artifact(file, source, network, device, winners, runner.objects(winners), inputs)
+            variant = Variant(source, network, inputs)
+            write_artifact(file, [variant], device, winners, runner.objects(winners))
         return partial(crosstune.load(file.name).run, None, inputs)
 
 

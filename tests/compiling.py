@@ -8,7 +8,7 @@ import onnx.parser
 
 import crosstune
 from crosstune.api import peer
-from crosstune.api.assemble import write_artifact
+from crosstune.api.assemble import Variant, write_artifact
 from crosstune.api.kernels import import_network
 from crosstune.frontend.samples import sample_inputs
 from crosstune.frontend.source import open_model
@@ -45,7 +45,8 @@ class Built:
             BACKENDS[device.kind].compiler(device).build(*winner) for winner in winners.items()
         ]
         with self.path.open("wb") as file:
-            write_artifact(file, self.source, self.network, device, winners, objects, self.inputs)
+            variant = Variant(self.source, self.network, self.inputs)
+            write_artifact(file, [variant], device, winners, objects)
         self.model = crosstune.load(self.path)
 
     @property
@@ -54,5 +55,7 @@ class Built:
 
     def mismatch(self, inputs=None):
         inputs = inputs or self.inputs
-        expected = peer.onnxruntime_call(self.source, inputs, 1)()
-        return peer.first_mismatch(self.source.output_names, self.model.run(None, inputs), expected)
+        expected = peer.expected(self.source, inputs, 1)
+        return peer.first_mismatch(
+            self.source.output_names, self.model.run(None, inputs), *expected
+        )

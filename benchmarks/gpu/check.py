@@ -18,7 +18,7 @@ import numpy as np
 
 import crosstune
 from benchmarks.gpu import networks, prebuilt
-from crosstune.api.assemble import write_artifact
+from crosstune.api.assemble import Variant, write_artifact
 from crosstune.measure import backends, cuda_toolchain
 from crosstune.measure.build import phase_symbols
 from crosstune.measure.compare import compare
@@ -161,7 +161,7 @@ class Check:
         winners = {kernel: task.leader() for kernel, task in tuner.tasks.items()}
         with tempfile.NamedTemporaryFile() as file:
             objects = self._runner.objects(winners)
-            write_artifact(file, source, network, self._device, winners, objects, inputs)
+            write_artifact(file, [Variant(source, network, inputs)], self._device, winners, objects)
             file.flush()
             ours = partial(crosstune.load(file.name).run, None, inputs)
         tuning_s = time.monotonic() - start

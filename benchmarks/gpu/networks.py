@@ -12,7 +12,6 @@ from numpy.lib.stride_tricks import as_strided
 from crosstune.graph.network import KernelCall, Network
 from crosstune.graph.views import Buffer, View
 from crosstune.records import codec
-from crosstune.runtime.model import TensorInfo
 from crosstune.space import reference
 
 _MOST_KEPT = 256  # Floats of one weight.
@@ -77,7 +76,10 @@ def decode(data: dict) -> Portable:
         )
         calls.append(KernelCall(kernels[number], tuple(operands), output, tuple(sources)))
     outputs = tuple((tuple(shape), dtype) for shape, dtype in data["outputs"].values())
-    specs = [TensorInfo(name, value.shape, value.dtype.name) for name, value in inputs.items()]
+    specs = [
+        SimpleNamespace(name=name, shape=value.shape, dtype=value.dtype.name, fixed=None)
+        for name, value in inputs.items()
+    ]
     source = SimpleNamespace(name=data["name"], inputs=specs, output_names=list(data["outputs"]))
     return Portable(source, Network(tuple(calls), outputs), inputs)
 

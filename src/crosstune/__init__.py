@@ -19,6 +19,7 @@ from crosstune.errors import (
 )
 
 if TYPE_CHECKING:
+    from crosstune.api.expressions import TunedKernel, tune_kernel
     from crosstune.api.tuning import TuneResult, tune
     from crosstune.runtime.model import Model, load
 
@@ -32,18 +33,22 @@ __all__ = [
     "RemoteError",
     "StoreError",
     "TuneResult",
+    "TunedKernel",
     "UsageError",
     "__version__",
     "load",
     "tune",
+    "tune_kernel",
 ]
 
 # Imported on first use, so that running a model never pays for the tuner.
 _HOMES = {
     "Model": "runtime.model",
     "TuneResult": "api.tuning",
+    "TunedKernel": "api.expressions",
     "load": "runtime.model",
     "tune": "api.tuning",
+    "tune_kernel": "api.expressions",
 }
 
 

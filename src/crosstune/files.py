@@ -1,11 +1,17 @@
-"""Replacing a file in one step."""
+"""Replacing a file in one step, and folders for a moment's work."""
 
+import errno
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
+
+from crosstune.errors import UsageError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -20,3 +26,19 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    made = False
+    try:
+        with tempfile.TemporaryDirectory(prefix="crosstune-") as folder:
+            made = True
+            yield Path(folder)
+    except OSError as error:
+        if made and error.errno not in _NO_ROOM:
+            raise
+        raise UsageError(
+            f"Temporary files cannot be written ({error.strerror}). Free some space, or set "
+            "TMPDIR to a writable folder."
+        ) from None

@@ -126,3 +126,11 @@ def test_the_model_is_never_overwritten(model):
 def test_the_tolerance_is_the_stated_one(ours, matches):
     theirs = np.array([100, 0, np.nan, np.inf], np.float32)
     assert (peer.first_mismatch(["y"], [np.array(ours, np.float32)], [theirs]) is None) == matches
+
+
+def test_a_model_newer_than_onnx_runtime_is_checked_by_onnxs_evaluator(tmp_path):
+    model = parse("(float[9] x) => (float[9] y) { y = Relu(x) }")
+    model.ir_version = 99
+    onnx.save(model, tmp_path / "m.onnx")
+    result = crosstune.tune(tmp_path / "m.onnx", tmp_path / "m.ct", trials=0)
+    assert (result.checked_against, result.speedup) == (peer.EVALUATOR, None) and result.latency_s

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import crosstune
-from crosstune.cli.values import parse_budget, parse_shapes
+from crosstune.cli.values import parse_budget, parse_shape_sets, parse_shapes
 from crosstune.records.store import Store
 from tests.compiling import parse
 
@@ -157,5 +157,14 @@ def test_malformed_budgets(text):
 
 def test_shapes():
     assert parse_shapes(["a=1x128", "b=c:0=3"]) == {"a": (1, 128), "b=c:0": (3,)}
-    with pytest.raises(crosstune.UsageError, match="two shapes"):
+    with pytest.raises(crosstune.UsageError, match="names a twice"):
         parse_shapes(["a=1", "a=2"])
+    with pytest.raises(crosstune.UsageError, match="Only `tune`"):
+        parse_shapes(["a=1,2"])
+
+
+def test_lists_of_shapes():
+    sets = parse_shape_sets(["a=1x8,1X16", "b=3"])
+    assert sets == [{"a": (1, 8), "b": (3,)}, {"a": (1, 16), "b": (3,)}]
+    with pytest.raises(crosstune.UsageError, match="1 shape or 3"):
+        parse_shape_sets(["a=1,2", "b=1,2,3"])

@@ -63,7 +63,7 @@ def expected(folder):
 def test_real_inputs_fix_the_shapes_and_are_not_kept(folder):
     assert [x.shape for x in crosstune.load(folder / "model.ct").get_inputs()] == [(20,), (20, 64)]
     with zipfile.ZipFile(folder / "model.ct") as artifact:
-        assert not np.array_equal(np.load(artifact.open("samples/0.npy")), INPUTS["file"])
+        assert not np.array_equal(np.load(artifact.open("samples/0/0.npy")), INPUTS["file"])
 
 
 @pytest.mark.parametrize(
@@ -100,8 +100,8 @@ def test_a_pickle_among_the_arrays_is_refused(tmp_path):
 
 def test_info_shows_names_as_text(folder):
     info = json.loads(command("info", folder / "model.ct", "--json").stdout)
-    assert info["outputs"] == [{"name": NAME, "shape": [20, 96], "dtype": "float32"}]
-    assert (info["trials"], info["checked"]) == (40, True)
+    assert info["variants"][0]["outputs"] == [{"name": NAME, "shape": [20, 96], "dtype": "float32"}]
+    assert (info["trials"], info["checked_against"]) == (40, "ONNX Runtime")
     assert "\\x1b[2J: float32 [20, 96]" in command("info", folder / "model.ct").stdout
 
 
@@ -162,7 +162,7 @@ def test_an_export_runs_without_python(folder, expected, tmp_path):
     assert example().returncode == 0
     assert np.fromfile(out / "y", "f") == pytest.approx(expected.ravel(), abs=1e-4)
     assert "'file' is out of range" in example(file=INPUTS["file"] * 9).stderr
-    assert "x needs 5120 bytes" in example(x=INPUTS["x"][1:]).stderr
+    assert "inputs int64[20] float32[20][64]" in example(x=INPUTS["x"][1:]).stderr
 
 
 def test_an_export_replaces_only_an_earlier_one(folder, tmp_path):

@@ -10,6 +10,7 @@ from tvm.relax.frontend.onnx import onnx_frontend
 from crosstune.errors import ModelError
 from crosstune.frontend import support
 from crosstune.frontend.importer import import_model
+from crosstune.frontend.operators import CONVERTERS
 from crosstune.frontend.samples import sample_inputs
 from crosstune.frontend.source import open_model
 from tests.frontend.models import parse, run_reference, write
@@ -50,7 +51,7 @@ def test_bert_matches_onnx_runtime_and_is_not_lowered():
 
 def test_convolutional_layers_stay_whole():
     names = operators(import_model(open_model("zoo:mobilenetv2")))
-    counts = [names.count(name) for name in ("nn.conv2d", "nn.batch_norm", "clip", "call_tir")]
+    counts = [names.count(name) for name in ("nn.conv2d", "nn.batch_norm", "minimum", "call_tir")]
     assert counts == [52, 52, 35, 0]
 
 
@@ -92,10 +93,10 @@ def test_external_weights_and_several_outputs_keep_their_values_and_order(tmp_pa
         ("int64", "Clip(x, three)", 17),
     ],
 )
-def test_clip_is_one_operator(tmp_path, dtype, call, opset):
+def test_clip_is_elementwise(tmp_path, dtype, call, opset):
     graph = f"({dtype}[64] x) => ({dtype}[64] y) {{ y = {call} }}"
     source = open_model(write(tmp_path, graph, BOUNDS | {"three": np.array(3)}, opset))
-    assert operators(import_and_compare(source)) == ["clip"]
+    assert set(operators(import_and_compare(source))) <= {"maximum", "minimum"}
 
 
 def test_gather_is_one_operator_that_takes_negative_indices(tmp_path):
@@ -124,10 +125,6 @@ def test_tvm_still_needs_our_clip_and_gather(graph, weights, unwanted):
             r"node head \(MatMul\) cannot be imported",
         ),
         (
-            "(float[6] x, int64[2] shape) => (float[?, ?] y) { y = Expand(x, shape) }",
-            "the Expand node that produces y .* not known until the model runs",
-        ),
-        (
             "(float[3] x) => (float y) { i = Constant<value_int=3>()  y = Gather(x, i) }",
             "Gather .* past the end of an axis of 3",
         ),
@@ -153,7 +150,9 @@ def test_awkward_names_import_without_a_warning(tmp_path, recwarn):
 def test_the_operator_table_follows_tvm():
     converted = set(onnx_frontend._get_convert_map())
     accepted = support.OPERATORS | support.MICROSOFT_OPERATORS
-    assert accepted <= converted
+    assert accepted <= converted | CONVERTERS.keys() and CONVERTERS.keys() - accepted == {
+        "FlexAttention"
+    }
     families = ("Sequence", "Optional", "uantize", "Integer")
     left_out = {op for op in converted - accepted if not any(part in op for part in families)}
     assert left_out == {"AllClassNMS", "Compress", "NonMaxSuppression", "NonZero", "Unique"}

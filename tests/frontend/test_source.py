@@ -137,8 +137,8 @@ def test_a_model_and_its_data_may_link_into_one_folder(tmp_path, external):
     ("graph", "causes"),
     [
         (
-            "(float[2] x) => (float[2] y) { a = Det(x)  b = my.Relu(a)  y = LSTM(b) }",
-            ["unsupported operators (Det, LSTM, my.Relu)"],
+            "(float[2] x) => (float[2] y) { a = Det(x)  b = my.Relu(a)  y = Odd(b) }",
+            ["unsupported operators (Det, Odd, my.Relu)"],
         ),
         (
             """(bool c, float[2] x) => (float[2] y) { y = If(c) <
@@ -161,6 +161,15 @@ def test_a_model_and_its_data_may_link_into_one_folder(tmp_path, external):
             ["sequences, maps or optionals (SequenceAt, xs)"],
         ),
         ("(float[2] x) => (int64[1, n] y) { y = NonZero(x) }", ["input's values (NonZero)"]),
+        ("(float[2] x) => (float[2] y) { y = RandomNormalLike(x) }", ["random numbers"]),
+        (
+            "(float[1,2,n,4] past_key) => (float[1,2,n,4] y) { y = Relu(past_key) }",
+            ["cache that grows", "(past_key)", "use_cache=False"],
+        ),
+        (
+            "(float[6] x, int64[2] shape) => (float[?, ?] y) { y = Expand(x, shape) }",
+            ["input shape decide the form of the Expand node", "--inputs"],
+        ),
         ("(float[2] x) => (float[2] y) { y = Add(x, lost) }", ["reads lost, which nothing"]),
     ],
 )

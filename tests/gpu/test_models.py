@@ -93,7 +93,7 @@ def test_a_network_builds_unchecked_for_a_gpu_that_is_not_here(
     assert not result.checked and result.latency_s is None
     assert "NOT CHECKED" in tuning_summary(result)
     with zipfile.ZipFile(result.path) as archive, zipfile.ZipFile(archive.open("model.so")) as code:
-        assert json.loads(archive.read("manifest.json"))["checked"] is False
+        assert json.loads(archive.read("manifest.json"))["checked_against"] is None
         assert [code.read(name)[:4] for name in code.namelist()] == [b"\x7fELF"] * result.kernels
     with pytest.raises(
         crosstune.ArtifactError, match=f"built for cuda:{target}.* no NVIDIA driver"

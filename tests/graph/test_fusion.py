@@ -145,3 +145,31 @@ def test_buffers_that_are_alive_together_never_overlap():
         spans = sorted((offsets[buffer], offsets[buffer] + buffer.size_bytes) for buffer in alive)
         assert all(a[1] <= b[0] for a, b in itertools.pairwise([*spans, (size, size)]))
     assert size < sum(buffer.size_bytes for buffer in offsets) / 2
+
+
+def test_pytorchs_guard_for_unseeing_queries_stays_inside_attention(tmp_path):
+    text = """(float[2,5,8] q, float[2,8,7] k, float[2,7,8] v, float[2,5,7] m) => (float[2,5,8] y) {
+        s = MatMul(q, k)  masked = Add(s, m)  p = Softmax(masked)
+        lost = IsNaN(p)  kept = Where(lost, zero, p)  y = MatMul(kept, v) }"""
+    built = Built(parse(text, zero=np.float32(0)), tmp_path)
+    built.inputs["m"][1, 3] = built.inputs["m"][0, 1, :4] = -np.inf
+    assert built.mismatch() is None and "attention" in built.ops
+    assert not built.model.run(None, built.inputs)[0][1, 3].any()
+
+
+@pytest.mark.parametrize(
+    ("pads", "fill", "folded"),
+    [
+        ((0, 1, 1, 2), 0, True),
+        ((2, 0, 0, 0), 0, True),
+        ((1, 1, 1, 1), 3, False),
+        ((0, 4, 0, 0), 0, False),
+    ],
+)
+@pytest.mark.parametrize("first", ["Identity(x)", "Conv(x, v)"])
+def test_a_pad_of_zeros_becomes_the_convolutions_own(pads, fill, folded, first, tmp_path):
+    text = f"""(float[1,4,9,10] x) => (float[1,5,?,?] y) {{
+        a = {first}  b = Pad(a, pads, fill)  y = Conv<strides=[2,1], pads=[0,1,1,0]>(b, w) }}"""
+    amounts = {"pads": np.array([0, 0, *pads[:2], 0, 0, *pads[2:]]), "fill": np.float32(fill)}
+    built = Built(parse(text, v=(4, 4, 1, 1), w=(5, 4, 3, 3), **amounts), tmp_path)
+    assert built.mismatch() is None and ("rows" not in built.ops[:-1]) == folded

@@ -7,13 +7,19 @@ import crosstune
 from tests.compiling import Built, parse
 
 GENERIC = {
-    "transposed conv": (
-        "(float[1,3,5,6] x) => (float[1,4,11,13] y) { y = ConvTranspose<strides=[2,2]>(x, w) }",
-        {"w": (3, 4, 3, 3)},
-    ),
     "3-D conv": (
         "(float[1,2,4,5,6] x) => (float[1,3,3,4,5] y) { y = Conv(x, w) }",
         {"w": (3, 2, 2, 2, 2)},
+    ),
+    "scatter": (
+        "(float[2,3] x) => (float[4,3] y) { y = ScatterND(data, at, x) }",
+        {"data": (4, 3), "at": np.array([[-1], [1]])},
+    ),
+}
+NATIVE = {
+    "transposed conv": (
+        "(float[1,3,5,6] x) => (float[1,4,11,13] y) { y = ConvTranspose<strides=[2,2]>(x, w) }",
+        {"w": (3, 4, 3, 3)},
     ),
     "resize": (
         '(float[1,3,4,5] x) => (float[1,3,8,10] y) { y = Resize<mode="linear">(x, , s) }',
@@ -21,12 +27,14 @@ GENERIC = {
     ),
     "argmax": ("(float[5,19] x) => (int64[5,1] y) { y = ArgMax<axis=1>(x) }", {}),
     "cumsum": ("(float[5,19] x) => (float[5,19] y) { y = CumSum(x, a) }", {"a": np.int64(1)}),
-    "scatter": (
-        "(float[2,3] x) => (float[4,3] y) { y = ScatterND(data, at, x) }",
-        {"data": (4, 3), "at": np.array([[-1], [1]])},
+    "top k": (
+        "(float[3,9] x) => (float[3,2] y, int64[3,2] at) { y, at = TopK(x, k) }",
+        {"k": np.array([2])},
     ),
-}
-NATIVE = {
+    "an empty output": (
+        "(float[3] x) => (float[0] y) { y = Slice(x, one, one) }",
+        {"one": np.array([1])},
+    ),
     "1-D conv": (
         "(float[2,3,21] x) => (float[2,5,10] y) { y = Conv<strides=[2]>(x, w) }",
         {"w": (5, 3, 3)},
@@ -85,9 +93,3 @@ def test_every_kind_of_look_up_checks_its_indices(node, shape, tmp_path):
     for bad in (3, -4, 2**40):
         with pytest.raises(crosstune.UsageError, match=r"'at' is out of range.* -3 to 2"):
             built.model.run(None, {"x": x, "at": np.array([[0, 0], [bad, 0]])})
-
-
-def test_operators_that_need_tvms_runtime_are_refused_by_name(tmp_path):
-    text = "(float[9] x) => (float[2] y, int64[2] at) { y, at = TopK(x, k) }"
-    with pytest.raises(crosstune.ModelError, match=r"model\.onnx.*topk"):
-        Built(parse(text, k=np.array([2])), tmp_path)

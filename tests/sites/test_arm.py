@@ -77,7 +77,7 @@ def test_a_network_builds_unchecked_and_is_refused_here(linker, tmp_path):
     result = crosstune.tune("zoo:resnet18", tmp_path / "out.ct", target="aarch64", trials=0)
     assert "NOT CHECKED" in tuning_summary(result)
     with zipfile.ZipFile(result.path) as archive:
-        assert json.loads(archive.read("manifest.json"))["checked"] is False
+        assert json.loads(archive.read("manifest.json"))["checked_against"] is None
         assert archive.read("model.so")[18] == 183  # ELF's number for AArch64.
     with pytest.raises(crosstune.ArtifactError, match="built for aarch64"):
         crosstune.load(result.path)

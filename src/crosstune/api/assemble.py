@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from crosstune import __version__
 from crosstune.graph.network import KernelCall, Network
@@ -17,7 +17,7 @@ from crosstune.records.types import Candidate, Device, Kernel
 from crosstune.runtime.artifact import ARENA, FIRST_INPUT, WEIGHTS, ArtifactWriter
 from crosstune.space.candidates import plan_for
 from crosstune.space.gpu.work import GpuWork
-from crosstune.space.sketch import Packing, Phase
+from crosstune.space.sketch import Packing, Phase, Program
 from crosstune.space.steps import Array
 from crosstune.space.work import Work, operand_bytes
 
@@ -25,87 +25,119 @@ if TYPE_CHECKING:
     from crosstune.frontend.source import Source
 
 
+_Constant = tuple[Buffer, Packing | None]
+
+
+class Variant(NamedTuple):
+    """The model at one set of shapes."""
+
+    source: Source
+    network: Network
+    samples: Mapping[str, Array]  # Made up. The artifact keeps some, so these are never the user's.
+
+
 def write_artifact(
     file: IO[bytes],
-    source: Source,
-    network: Network,
+    variants: Sequence[Variant],
     device: Device,
     winners: Mapping[Kernel, Candidate],
     objects: Sequence[bytes],
-    samples: Mapping[str, Array],
-    checked: bool = True,
+    checked_against: str | None = None,
     history: Mapping[str, Any] | None = None,
 ) -> None:
-    """`objects` holds the winners' code. `checked` says that it is published only if it matches."""
+    """`objects` holds the winners' code. It is published only if it matches `checked_against`."""
     plans = {k: plan_for(k, device, candidate) for k, candidate in winners.items()}
     programs = {kernel: plan.program() for kernel, plan in plans.items()}
     library = BACKENDS[device.kind].link(device, objects, whole_model=True)
-    arena_offsets, arena_bytes = network.plan_memory()
-
-    def operands(call: KernelCall) -> list[tuple[View, Packing | None]]:
-        packings = programs[call.kernel].packings
-        return [(call.output, None), *((x, packings.get(i)) for i, x in enumerate(call.inputs))]
-
     # In order of use, so that a run streams through them once.
     constants = dict.fromkeys(
         (view.buffer, packing)
-        for call in network.calls
-        for view, packing in operands(call)
+        for variant in variants
+        for call in variant.network.calls
+        for view, packing in _operands(call, programs)
         if view.buffer.kind == "constant"
     )
-    with ArtifactWriter(file) as writer:
-        offsets = writer.write_weights(_packed(*constant) for constant in constants)
-        weight_offsets = dict(zip(constants, offsets, strict=False))
-
-        def address(view: View, packing: Packing | None) -> tuple[int, int]:
-            buffer = view.buffer
-            if buffer.kind == "constant":
-                return WEIGHTS, weight_offsets[buffer, packing] + view.offset_bytes
-            if buffer.kind == "arena":
-                return ARENA, arena_offsets[buffer] + view.offset_bytes
-            first = FIRST_INPUT + (len(source.inputs) if buffer.kind == "output" else 0)
-            return first + buffer.number, view.offset_bytes
-
-        numbers = {kernel: number for number, kernel in enumerate(winners)}
-        calls = [
+    kernels = []
+    for kernel, candidate in winners.items():
+        phases, work = programs[kernel].phases, plans[kernel].work()
+        named = zip(phase_symbols(kernel, candidate, len(phases)), phases, strict=True)
+        kernels.append(
             {
-                "kernel": numbers[call.kernel],
-                "addresses": [(ARENA, arena_bytes), *(address(*x) for x in operands(call))],
-                **_index_error(source, call),
+                "kernel": codec.encode_kernel(kernel),
+                "candidate": codec.encode_candidate(candidate),
+                "phases": [_launch(symbol, phase) for symbol, phase in named],
+                **_demands(kernel, work, programs[kernel].packings),
             }
-            for call in network.calls
-        ]
-        kernels = []
-        for kernel, candidate in winners.items():
-            phases, work = programs[kernel].phases, plans[kernel].work()
-            named = zip(phase_symbols(kernel, candidate, len(phases)), phases, strict=True)
-            kernels.append(
-                {
-                    "kernel": codec.encode_kernel(kernel),
-                    "candidate": codec.encode_candidate(candidate),
-                    "phases": [_launch(symbol, phase) for symbol, phase in named],
-                    **_demands(kernel, work, programs[kernel].packings),
-                }
-            )
+        )
+    with ArtifactWriter(file) as writer:
+        packed = (_packed(*constant) for constant in constants)
+        offsets = dict(zip(constants, writer.write_weights(packed, len(variants) > 1), strict=True))
+        entries, arenas = zip(*(_entry(x, programs, offsets) for x in variants), strict=True)
+        name = variants[0].source.name
+        shared_floats = max((program.shared_floats for program in programs.values()), default=0)
         manifest = {
             "crosstune": __version__,
-            "model": Path(source.name).name if Path(source.name).exists() else source.name,
+            "model": Path(name).name if Path(name).exists() else name,
             "target": device.isa,
             "threads": device.threads if device.kind == "cpu" else 1,
-            "checked": checked,
+            "checked_against": checked_against,
             "device": codec.encode_device(device),
-            "inputs": [{"name": x.name, "shape": x.shape, "dtype": x.dtype} for x in source.inputs],
-            "outputs": [
-                {"name": name, "shape": shape, "dtype": dtype}
-                for name, (shape, dtype) in zip(source.output_names, network.outputs, strict=True)
-            ],
-            "arena_bytes": arena_bytes + 4 * max(p.shared_floats for p in programs.values()),
-            "local_bytes": 4 * max(p.local_floats for p in programs.values()),
+            "arena_bytes": max(arenas) + 4 * shared_floats,
+            "local_bytes": 4 * max((p.local_floats for p in programs.values()), default=0),
             "kernels": kernels,
-            "calls": calls,
+            "variants": entries,
         }
-        kept = {n: samples[x.name] for n, x in enumerate(source.inputs) if x.dtype != "float32"}
+        kept = {
+            (v, n): variant.samples[x.name]
+            for v, variant in enumerate(variants)
+            for n, x in enumerate(variant.source.inputs)
+            if x.dtype != "float32"
+        }
         writer.finish(manifest, library, kept, history)
+
+
+def _operands(
+    call: KernelCall, programs: Mapping[Kernel, Program]
+) -> list[tuple[View, Packing | None]]:
+    packings = programs[call.kernel].packings
+    return [(call.output, None), *((x, packings.get(i)) for i, x in enumerate(call.inputs))]
+
+
+def _entry(
+    variant: Variant, programs: Mapping[Kernel, Program], weight_offsets: Mapping[_Constant, int]
+) -> tuple[dict[str, Any], int]:
+    """Its part of the manifest, and the bytes of its activations."""
+    source, network, _ = variant
+    arena_offsets, arena_bytes = network.plan_memory()
+
+    def address(view: View, packing: Packing | None) -> tuple[int, int]:
+        buffer = view.buffer
+        if buffer.kind == "constant":
+            return WEIGHTS, weight_offsets[buffer, packing] + view.offset_bytes
+        if buffer.kind == "arena":
+            return ARENA, arena_offsets[buffer] + view.offset_bytes
+        first = FIRST_INPUT + (len(source.inputs) if buffer.kind == "output" else 0)
+        return first + buffer.number, view.offset_bytes
+
+    numbers = {kernel: number for number, kernel in enumerate(programs)}
+    calls = [
+        {
+            "kernel": numbers[call.kernel],
+            "addresses": [(ARENA, arena_bytes), *(address(*x) for x in _operands(call, programs))],
+            **_index_error(source, call),
+        }
+        for call in network.calls
+    ]
+    inputs = [
+        {"name": x.name, "shape": x.shape, "dtype": x.dtype}
+        | ({} if x.fixed is None else {"fixed": x.fixed})
+        for x in source.inputs
+    ]
+    outputs = [
+        {"name": name, "shape": shape, "dtype": dtype}
+        for name, (shape, dtype) in zip(source.output_names, network.outputs, strict=True)
+    ]
+    return {"inputs": inputs, "outputs": outputs, "calls": calls}, arena_bytes
 
 
 def _launch(symbol: str, phase: Phase) -> list[str | int]:

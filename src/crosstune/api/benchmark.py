@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from crosstune.errors import MismatchError, UsageError
@@ -12,50 +13,74 @@ from crosstune.runtime import cpu, cuda
 from crosstune.runtime.artifact import read_artifact
 from crosstune.runtime.engines import GpuEngine
 from crosstune.runtime.model import Model
+from crosstune.space.steps import Array
 
 _ROUNDS = 15
 
 
 @dataclass(frozen=True)
-class BenchResult:
+class ShapeResult:
+    shapes: dict[str, tuple[int, ...]]
     latency_s: float
+    onnxruntime_latency_s: float | None
+    speedup: float | None
+
+
+@dataclass(frozen=True)
+class BenchResult:
+    latency_s: float  # Of one run at each set of shapes, as is ONNX Runtime's.
     cpu: str
     gpu: str | None
     threads: int
-    onnxruntime_latency_s: float | None = None
-    speedup: float | None = None
+    onnxruntime_latency_s: float | None
+    speedup: float | None
+    checked_against: str | None
+    by_shape: list[ShapeResult]
 
 
 def bench(path: Path, against: str | None = None) -> BenchResult:
     """`against` is the model that it was tuned from. Their outputs must match."""
     with read_artifact(path) as artifact:
-        model, inputs = Model(artifact, None), artifact.sample_inputs()
+        model, samples = Model(artifact, None), artifact.sample_inputs()
     gpu = cuda.open_gpu().name if isinstance(model._engine, GpuEngine) else None
     threads = cpu.usable_cores() if gpu else model.threads
-    calls: dict[str, Callable[[], object]] = {}
-    if against:
-        from crosstune.api import peer
-        from crosstune.frontend.samples import sample_inputs
-        from crosstune.frontend.source import open_model
+    rows, by = [], None
+    for shapes, inputs in zip(model.shapes, samples, strict=True):
+        theirs = None
+        if against:
+            inputs, by, theirs = _checked(path, model, against, inputs, threads)
+        ours = partial(model.run, None, inputs)
+        timed = compare({"ours": ours, "theirs": theirs} if theirs else {"ours": ours}, _ROUNDS)
+        peer = (timed.latency_s("theirs"), timed.speedup("ours", "theirs")) if theirs else None
+        rows.append(ShapeResult(shapes, timed.latency_s("ours"), *peer or (None, None)))
+    latency_s = sum(row.latency_s for row in rows)
+    theirs_s = sum(row.onnxruntime_latency_s or 0 for row in rows) or None
+    speedup = sum(row.latency_s / latency_s * (row.speedup or 0) for row in rows) or None
+    return BenchResult(latency_s, cpu.processor_name(), gpu, threads, theirs_s, speedup, by, rows)
 
-        try:
-            source = open_model(against, {x.name: x.shape for x in model.get_inputs()})
-            inputs = sample_inputs(source, seed=0)
-            actual = model.run(source.output_names, inputs)
-        except UsageError as error:
-            raise UsageError(
-                f"{path} and {against} differ in their inputs or outputs. {error} Give --against "
-                "the model that was tuned."
-            ) from None
-        calls["theirs"] = theirs = peer.onnxruntime_call(source, inputs, threads)
-        if mismatch := peer.first_mismatch(source.output_names, actual, theirs()):
-            raise MismatchError(f"{path}: {mismatch}. Give --against the model that was tuned.")
-    comparison = compare({"ours": lambda: model.run(None, inputs), **calls}, _ROUNDS)
-    return BenchResult(
-        comparison.latency_s("ours"),
-        cpu.processor_name(),
-        gpu,
-        threads,
-        comparison.latency_s("theirs") if against else None,
-        comparison.speedup("ours", "theirs") if against else None,
+
+def _checked(
+    path: Path, model: Model, against: str, samples: Mapping[str, Array], threads: int
+) -> tuple[dict[str, Array], str, Callable[[], object] | None]:
+    """The inputs that it matched on, whose outputs it matched, and ONNX Runtime's call."""
+    from crosstune.api import peer
+    from crosstune.frontend.samples import sample_inputs
+    from crosstune.frontend.source import open_model
+
+    try:
+        source = open_model(against, {name: x.shape for name, x in samples.items()}, samples)
+        inputs = sample_inputs(source, seed=0)
+        actual = model.run(source.output_names, inputs)
+    except UsageError as error:
+        raise UsageError(
+            f"{path} and {against} differ in their inputs or outputs. {error} Give --against "
+            "the model that was tuned."
+        ) from None
+    outputs, by = peer.expected(source, inputs, threads)
+    if mismatch := peer.first_mismatch(source.output_names, actual, outputs, by):
+        raise MismatchError(f"{path}: {mismatch}. Give --against the model that was tuned.")
+    return (
+        inputs,
+        by,
+        peer.onnxruntime_call(source, inputs, threads) if by == peer.RUNTIME else None,
     )

@@ -7,6 +7,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from crosstune.errors import UsageError
 from crosstune.files import replacing
 from crosstune.runtime.artifact import read_artifact
@@ -57,24 +59,29 @@ def _string(text: str) -> str:
 
 
 def _header(manifest: Mapping[str, Any], weight_bytes: int) -> Iterator[str]:
-    launches, flags = list(launches_of(manifest)), INSTRUCTION_SETS[manifest["target"]].flags
+    flags = INSTRUCTION_SETS[manifest["target"]].flags
     yield from (_MARK, "#pragma once", '#include "crosstune.hpp"', "")
-    for symbol in dict.fromkeys(symbol for _, (symbol, _) in launches):
-        yield f'extern "C" void {symbol}(int64_t, void **);'
+    for kernel in manifest["kernels"]:
+        yield from (f'extern "C" void {name}(int64_t, void **);' for name, _ in kernel["phases"])
     yield "\ninline const crosstune::Plan &model_plan() {\n  static const crosstune::Plan plan{"
     tests = [f'__builtin_cpu_supports("{_TESTED[x]}")' for x in sorted(flags & _TESTED.keys())]
     yield f"    {_string(manifest['target'])}, {' && '.join(tests) or 'true'},"
     sizes = manifest["threads"], weight_bytes, manifest["arena_bytes"], manifest["local_bytes"]
-    yield f"    {', '.join(map(str, sizes))},"
-    for side in ("inputs", "outputs"):
-        yield "    {"
-        for x in manifest[side]:
-            shape = ", ".join(map(str, x["shape"]))
-            yield f"      {{{_string(x['name'])}, {_string(x['dtype'])}, {{{shape}}}}},"
-        yield "    },"
-    yield "    {"
-    for call, (symbol, tasks) in launches:
-        addresses = ", ".join(f"{{{region}, {offset}}}" for region, offset in call["addresses"])
-        error = _string(call.get("index_error", ""))
-        yield f"      {{{symbol}, {tasks}, {{{addresses}}}, {error}}},"
-    yield from ("    },", "  };", "  return plan;", "}", "")
+    yield f"    {', '.join(map(str, sizes))}, {{"
+    for variant in manifest["variants"]:
+        yield "    crosstune::Variant{{"
+        for side in ("inputs", "outputs"):
+            yield from map(_tensor, variant[side])
+            yield "    }, {"
+        for call, (symbol, tasks) in launches_of(manifest, variant):
+            addresses = ", ".join(f"{{{region}, {at}}}" for region, at in call["addresses"])
+            error = _string(call.get("index_error", ""))
+            yield f"      {{{symbol}, {tasks}, {{{addresses}}}, {error}}},"
+        yield "    }},"
+    yield from ("  }};", "  return plan;", "}", "")
+
+
+def _tensor(spec: Mapping[str, Any]) -> str:
+    name, dtype = _string(spec["name"]), _string(spec["dtype"])
+    fixed = ", ".join(map(str, np.array(spec.get("fixed", ()), spec["dtype"]).tobytes()))
+    return f"      {{{name}, {dtype}, {{{', '.join(map(str, spec['shape']))}}}, {{{fixed}}}}},"

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
+from functools import partial
 
 from crosstune.api import peer
+from crosstune.api.assemble import Variant
 from crosstune.api.budget import Budget
 from crosstune.api.destination import Destination
 from crosstune.api.history import History
 from crosstune.api.kernels import import_network
-from crosstune.api.making import Maker
+from crosstune.api.making import Check, Maker
+from crosstune.api.opening import Opened
 from crosstune.api.placement import Placement
 from crosstune.api.progress import KernelProgress, Observer, Progress
 from crosstune.api.tuning import Settings, TuneResult
 from crosstune.frontend.samples import sample_inputs
-from crosstune.frontend.source import Source
 from crosstune.graph.network import Network
 from crosstune.learn.model import CostModel
-from crosstune.measure.compare import Comparison, compare, least_seconds
+from crosstune.measure.compare import Comparison, compare, in_turn, least_seconds
 from crosstune.measure.lowered import LoweredFeatures
 from crosstune.measure.runner import LiveRunner
 from crosstune.records.store import Store
@@ -27,7 +29,6 @@ from crosstune.runtime import cpu
 from crosstune.runtime.model import Model
 from crosstune.search.finals import tournament, useful_seconds
 from crosstune.search.tuner import Tuner
-from crosstune.space.steps import Array
 
 _FINALS_SHARE = 0.1  # Of the budget.
 _LONGEST_FINALS_S = 40.0
@@ -43,15 +44,14 @@ def _closing_s(tuner: Tuner, peer_s: float) -> float:
 class Job:
     def __init__(
         self,
-        source: Source,
-        inputs: Mapping[str, Array] | None,
+        opened: Sequence[Opened],
         destination: Destination,
         place: Placement,
         settings: Settings,
         observer: Observer,
         budget: Budget,
     ) -> None:
-        self._source, self._destination, self._place = source, destination, place
+        self._destination, self._place = destination, place
         self._device, self._gpu = place.device, place.device.kind == "gpu"
         # ONNX Runtime's, which runs here.
         beside = place.is_local and place.real and not self._gpu
@@ -59,8 +59,11 @@ class Job:
         self._settings, self._observer, self._budget = settings, observer, budget
         self._stage, self._learning_s = "", 0.0
         self._tuner: Tuner | None = None
-        self._samples = sample_inputs(source, settings.seed)
-        self._inputs = self._samples if inputs is None else inputs
+        self._samples = [sample_inputs(source, settings.seed) for source, _ in opened]
+        self._cases = [
+            (source, samples if inputs is None else inputs)
+            for (source, inputs), samples in zip(opened, self._samples, strict=True)
+        ]
         self._history: History | None = None
 
     def run(self, store: Store) -> TuneResult:
@@ -81,40 +84,54 @@ class Job:
             )
             cost_model, opening = guidance.open_guide(name, base, budget.seconds, seed, lowered)
             self._learning_s = knowledge.learning_seconds(budget.seconds) * base.learns
-            network = import_network(self._source, self._gpu)
+            variants = [
+                Variant(source, import_network(source, self._gpu), samples)
+                for (source, _), samples in zip(self._cases, self._samples, strict=True)
+            ]
+            # What is tuned for is one run at each set of shapes.
+            network = Network(tuple(call for x in variants for call in x.network.calls), ())
             start = time.monotonic()
-            expected = peer.onnxruntime_call(self._source, self._inputs, self._threads)()
+            checks = [
+                Check(x, peer.expected(source, x, self._threads)) for source, x in self._cases
+            ]
             peer_s = time.monotonic() - start
             self._tuner = tuner = Tuner(
                 network.kernels, device, runner, store, settings.trials, seed, self._report, opening
             )
             self._history = History(tuner, budget)
             means = self._place, runner, self._destination, self._history
-            maker = Maker(self._source, network, *means, self._samples, self._inputs, expected)
+            maker = Maker(variants, checks, *means)
             if tuner.trials_left():
                 self._search(network, runner, maker, tuner, cost_model, peer_s)
             self._report("building")
             model, latency_s = maker.publish(tuner.tasks)
-            kernels = len(network.kernels)
-            del network, maker  # ONNX Runtime is about to load its own copy of the weights.
+            kernels, checked_against = len(network.kernels), maker.checked_against
+            del (
+                network,
+                variants,
+                maker,
+            )  # ONNX Runtime is about to load its own copy of the weights.
             if base.learns and tuner.trials:
                 self._report("learning")
             left_s = min(self._learning_s, budget.remaining_s() - _closing_s(tuner, peer_s))
             learned = base.learn(tuner.earlier, tuner.fresh, tuner.winners(), left_s)
 
-        comparison = self._comparison(model) if model else None
+        comparison = self._comparison(model, checked_against) if model else None
+        paired = comparison if checked_against == peer.RUNTIME else None
         machine = self._place.machine
         host = machine.processor if machine else cpu.processor_name()
         return TuneResult(
             path=self._destination.path,
-            checked=machine is not None,
+            checked=checked_against is not None,
+            checked_against=checked_against,
             latency_s=comparison.latency_s("ours") if comparison else latency_s,
-            onnxruntime_latency_s=comparison.latency_s("theirs") if comparison else None,
-            speedup=comparison.speedup("ours", "theirs") if comparison else None,
+            onnxruntime_latency_s=paired.latency_s("theirs") if paired else None,
+            speedup=paired.speedup("ours", "theirs") if paired else None,
             elapsed_s=budget.elapsed_s(),
             trials=tuner.trials,
             trials_reused=tuner.trials_reused,
             kernels=kernels,
+            shapes=len(self._cases),
             cpu=host if self._gpu else device.name,
             gpu=device.name if self._gpu else None,
             target=device.isa,
@@ -123,12 +140,13 @@ class Job:
             learned=learned,
         )
 
-    def _comparison(self, model: Model) -> Comparison:
+    def _comparison(self, model: Model, checked_against: str | None) -> Comparison:
         self._report("comparing")
-        calls = {
-            "ours": lambda: model.run(None, self._inputs),
-            "theirs": peer.onnxruntime_call(self._source, self._inputs, self._threads),
-        }
+        calls = {"ours": in_turn([partial(model.run, None, inputs) for _, inputs in self._cases])}
+        if checked_against == peer.RUNTIME:
+            calls["theirs"] = in_turn(
+                [peer.onnxruntime_call(*x, self._threads) for x in self._cases]
+            )
         hurried = self._budget.interrupted or self._settings.trials == 0
         spare_s = 0.0 if hurried else self._budget.remaining_s()
         return compare(calls, rounds=11, seconds=min(spare_s - _EXIT_S, 5.0))

@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from crosstune.api import peer
-from crosstune.api.assemble import write_artifact
+from crosstune.api.assemble import Variant, write_artifact
 from crosstune.api.destination import Destination
 from crosstune.api.history import History
 from crosstune.api.placement import Placement
 from crosstune.errors import MismatchError, UsageError
-from crosstune.frontend.source import Source
-from crosstune.graph.network import Network
 from crosstune.measure.agent import Performance
 from crosstune.measure.runner import LiveRunner
 from crosstune.records.types import Kernel
@@ -32,17 +30,23 @@ class Made(NamedTuple):
     latency_s: float | None = None  # If another one is.
 
 
+class Check(NamedTuple):
+    inputs: Mapping[str, Array]
+    expected: peer.Expected
+
+
 @dataclass(frozen=True)
 class Maker:
-    source: Source
-    network: Network
+    variants: Sequence[Variant]
+    checks: Sequence[Check]  # One for each.
     place: Placement
     runner: LiveRunner
     destination: Destination
     history: History
-    samples: Mapping[str, Array]  # Made up. The artifact keeps some, so these are never the user's.
-    inputs: Mapping[str, Array]  # Of the check.
-    expected: Sequence[Array]
+
+    @property
+    def checked_against(self) -> str | None:
+        return self.checks[0].expected.by if self.place.machine else None
 
     def try_out(self, tasks: Mapping[Kernel, Task]) -> None:
         self._checked(tasks, publish=False)
@@ -57,8 +61,9 @@ class Maker:
             outcome = self._attempt(tasks, _LESS_EXACT, publish)
         if isinstance(outcome, str):
             raise MismatchError(
-                f"{self.source.name}: {outcome}. {self.destination.path} was not written. Run this "
-                "model in ONNX Runtime, or export it without the operator that is at fault."
+                f"{self.variants[0].source.name}: {outcome}. {self.destination.path} was not "
+                "written. Run this model in ONNX Runtime, or export it without the operator that "
+                "is at fault."
             )
         return outcome
 
@@ -68,29 +73,34 @@ class Maker:
         """A text says what is wrong with it."""
         winners = {kernel: task.leader(barred) for kernel, task in tasks.items()}
         programs = self.place.device, winners, self.runner.objects(winners)
-        checks, made = self.place.machine is not None, Made()
         with self.destination.draft() as draft:
-            about = self.samples, checks, self.history.data(winners)
-            write_artifact(draft, self.source, self.network, *programs, *about)
+            about = self.checked_against, self.history.data(winners)
+            write_artifact(draft, self.variants, *programs, *about)
             draft.flush()
-            if checks:
-                model, (outputs, latency_s, fault) = self._run(draft, publish and self.place.real)
-                if fault:
-                    return f"it fails on inputs that ONNX Runtime accepts ({fault})"
-                if wrong := peer.first_mismatch(self.source.output_names, outputs, self.expected):
-                    return wrong
-                made = Made(model if self.place.real else None, latency_s)
-            if publish:
+            made = self._check(draft, publish) if self.checked_against else Made()
+            if publish and isinstance(made, Made):
                 self.destination.publish(draft)
         return made
 
-    def _run(self, draft: IO[bytes], timed: bool) -> tuple[Model | None, Performance]:
-        if not self.place.is_local:
+    def _check(self, draft: IO[bytes], timed: bool) -> Made | str:
+        model = load(Path(f"/proc/self/fd/{draft.fileno()}")) if self.place.is_local else None
+        total_s = 0.0
+        for (source, _, _), (inputs, expected) in zip(self.variants, self.checks, strict=True):
+            outputs, latency_s, fault = self._run(model, draft, inputs, timed and self.place.real)
+            if fault:
+                return f"it fails on inputs that {expected.by} accepts ({fault})"
+            if wrong := peer.first_mismatch(source.output_names, outputs, *expected):
+                return wrong
+            total_s += latency_s or 0
+        return Made(model if self.place.real else None, total_s or None)
+
+    def _run(
+        self, model: Model | None, draft: IO[bytes], inputs: Mapping[str, Array], timed: bool
+    ) -> Performance:
+        if model is None:
             draft.seek(0)
-            seconds = _TIMING_S if timed else None
-            return None, self.runner.perform(draft.read(), self.inputs, seconds)
-        model = load(Path(f"/proc/self/fd/{draft.fileno()}"))
+            return self.runner.perform(draft.read(), inputs, _TIMING_S if timed else None)
         try:
-            return model, Performance(model.run(None, self.inputs))
+            return Performance(model.run(None, inputs))
         except UsageError as error:
-            return model, Performance(fault=str(error))
+            return Performance(fault=str(error))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,41 +12,57 @@ from typing import Any
 import numpy as np
 
 from crosstune.api.arrays import read_arrays
-from crosstune.api.tuning import Settings
+from crosstune.api.tuning import Settings, listed
 from crosstune.errors import UsageError
+from crosstune.files import scratch_folder
 from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import Source, open_model
 from crosstune.space.steps import Array
 
+Opened = tuple[Source, dict[str, Array] | None]  # The inputs are None unless the user gave some.
+
 
 @contextmanager
-def opened(model: Any, settings: Settings) -> Iterator[tuple[Source, dict[str, Array] | None]]:
-    """The inputs are None unless the user gave some."""
+def opened(model: Any, settings: Settings) -> Iterator[list[Opened]]:
+    """One for each set of shapes."""
     is_path, examples = isinstance(model, str | os.PathLike), settings.example_inputs
     if is_path and not os.fspath(model).endswith(".pt2"):
         if examples is not None:
             raise UsageError("example_inputs are for PyTorch. Give an ONNX model inputs instead.")
-        yield _with_inputs(model, settings.shapes, settings.inputs)
+        yield _variants(model, listed(settings.shapes), listed(settings.inputs))
         return
-    if settings.shapes or settings.inputs is not None:
+    if any(listed(settings.shapes)) or listed(settings.inputs):
         raise UsageError(
             "A PyTorch model takes its shapes and inputs from its example inputs. Leave --shape "
             "and --inputs out."
         )
     from crosstune.api import pytorch
 
-    with tempfile.TemporaryDirectory(prefix="crosstune-") as folder:
+    with scratch_folder() as folder:
         if is_path:
-            yield pytorch.open_file(Path(model), examples, Path(folder))
+            yield [pytorch.open_file(Path(model), examples, folder)]
         else:
-            yield pytorch.open_module(model, examples, Path(folder))
+            yield [pytorch.open_module(model, examples, folder)]
+
+
+def _variants(model: str | os.PathLike[str], shapes: list[Any], inputs: list[Any]) -> list[Opened]:
+    if any(shapes) and inputs and len(shapes) != len(inputs):
+        raise UsageError(
+            f"There are {len(shapes)} sets of shapes and {len(inputs)} of inputs. The inputs fix "
+            "the shapes, so leave --shape out."
+        )
+    pairs = list(itertools.zip_longest(shapes, inputs)) or [(None, None)]
+    variants = [_with_inputs(model, *pair) for pair in pairs]
+    if len({source.inputs for source, _ in variants}) < len(variants):
+        raise UsageError("The same set of shapes is given twice. Give each one once.")
+    return variants
 
 
 def _with_inputs(
     model: str | os.PathLike[str],
     shapes: Mapping[str, Sequence[int]] | None,
     inputs: Mapping[str, Array] | str | os.PathLike[str] | None,
-) -> tuple[Source, dict[str, Array] | None]:
+) -> Opened:
     fixed = {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
     if inputs is None:
         return open_model(model, fixed), None
@@ -62,7 +78,7 @@ def _with_inputs(
                 f"{format_shape(fixed[name])}. Leave --shape out."
             )
     try:
-        source = open_model(model, fixed)
+        source = open_model(model, fixed, arrays)
     except UsageError as error:
         raise UsageError(f"With the shapes of --inputs: {error}") from None
     for spec in source.inputs:

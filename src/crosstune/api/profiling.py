@@ -52,8 +52,9 @@ class Profile:
 
 
 def profile(path: Path) -> Profile:
+    """Of one run at each set of shapes."""
     with read_artifact(path) as artifact:
-        manifest, model, inputs = artifact.manifest, Model(artifact, None), artifact.sample_inputs()
+        manifest, model, feeds = artifact.manifest, Model(artifact, None), artifact.sample_inputs()
     if not isinstance(engine := model._engine, CpuEngine):
         raise UsageError(
             f"{path}: `profile` knows only a CPU's peaks. Use Nsight Systems on a GPU."
@@ -62,19 +63,22 @@ def profile(path: Path) -> Profile:
     probes = Probes(device, probe_library(device))
     before = probes.peaks()
     entries = manifest["kernels"]
-    called = [call["kernel"] for call in manifest["calls"]]
+    called = [call["kernel"] for variant in manifest["variants"] for call in variant["calls"]]
     launched = [number for number in called for _ in entries[number]["phases"]]
 
     busy_runs: list[Array] = []
     between_runs, outside_runs = [], []
     deadline = time.monotonic() + _SECONDS
     while len(busy_runs) < _FEWEST_RUNS or time.monotonic() < deadline:
-        with engine.schedule.timing() as clock:
-            start = time.perf_counter()
-            model.run(None, inputs)
-            call_s = time.perf_counter() - start
-        wall_s, busy_s = clock.wall_s, clock.busy_s
-        busy_runs.append(np.bincount(launched, busy_s))
+        clocks, call_s = [], 0.0
+        for schedule, inputs in zip(engine.schedules, feeds, strict=True):
+            with schedule.timing() as clock:
+                start = time.perf_counter()
+                model.run(None, inputs)
+                call_s += time.perf_counter() - start
+            clocks.append((clock.wall_s, clock.busy_s))
+        wall_s, busy_s = np.concatenate(clocks, axis=1)
+        busy_runs.append(np.bincount(np.array(launched, int), busy_s))
         between_runs.append((wall_s - busy_s).sum())
         outside_runs.append(call_s - wall_s.sum())
     peaks = Peaks(*map(max, before, probes.peaks()))  # Either may fall in a slow spell.

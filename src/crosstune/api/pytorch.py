@@ -94,13 +94,14 @@ def _open_program(
         torch.onnx.export(program, f=path, verbose=False, external_data=True)
     names = [value.name for value in read_skeleton(path, name).graph.input]
     inputs = dict(zip(names, arrays, strict=False))
+    shapes = {name: array.shape for name, array in inputs.items()}
     try:
-        source = replace(open_model(path, {n: x.shape for n, x in inputs.items()}), name=name)
+        source = replace(open_model(path, shapes, inputs), name=name)
     except ModelError as error:
         raise ModelError(str(error).replace(str(path), name)) from None
-    actual = peer.onnxruntime_call(source, inputs, 1)()
+    actual, by = peer.expected(source, inputs, 1)
     if len(actual) != len(expected):
         raise ModelError(f"{name}: some of its outputs are not tensors. Return tensors only.")
-    if wrong := peer.first_mismatch(source.output_names, expected, actual):
+    if wrong := peer.first_mismatch(source.output_names, expected, actual, by):
         raise MismatchError(f"{name}: PyTorch's {wrong}. Its export to ONNX is not faithful.")
     return source, inputs

@@ -48,7 +48,8 @@ def story(path: Path) -> Story:
         if device.kind == "cpu" and this_machine(with_gpu=False).has(device):
             with contextlib.suppress(CrosstuneError):  # The timings from tuning then stand in.
                 profile = profiling.profile(path)
-        calls, kernels = Counter(call["kernel"] for call in manifest["calls"]), []
+        calls = Counter(call["kernel"] for x in manifest["variants"] for call in x["calls"])
+        kernels = []
         for number, entry in enumerate(manifest["kernels"]):
             kernel = codec.decode_kernel(entry["kernel"])
             candidate = codec.decode_candidate(entry["candidate"])

@@ -20,11 +20,16 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.nn import Module
 
+    Inputs = Mapping[str, NDArray[Any]] | str | os.PathLike[str]
+
+Shapes = Mapping[str, Sequence[int]]
+
 
 @dataclass(frozen=True)
 class TuneResult:
     path: Path
     checked: bool  # False if nothing at hand can run it.
+    checked_against: str | None  # Whose outputs it matched.
     latency_s: float | None  # None unless the very device ran it.
     onnxruntime_latency_s: float | None  # On this machine's CPU, and None for another machine.
     speedup: float | None  # Over ONNX Runtime: the median of paired ratios.
@@ -32,6 +37,7 @@ class TuneResult:
     trials: int  # Candidates timed in this run.
     trials_reused: int  # Found in the store for these kernels and this device.
     kernels: int
+    shapes: int  # How many sets. The latencies are of one run at each.
     cpu: str
     gpu: str | None
     target: str
@@ -40,11 +46,23 @@ class TuneResult:
     learned: bool  # The knowledge base has new weights from this run.
 
 
+def listed(value: Any) -> list[Any]:
+    """For an argument that is one thing, a list of them, or None."""
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _are_shapes(shapes: Any) -> bool:
+    return isinstance(shapes, Mapping) and all(
+        isinstance(shape, Iterable) and all(isinstance(n, Integral) for n in shape)
+        for shape in shapes.values()
+    )
+
+
 @dataclass(frozen=True)
 class Settings:
     budget_s: float = 300.0
     trials: int | None = None
-    shapes: Mapping[str, Sequence[int]] | None = None
+    shapes: Shapes | Sequence[Shapes] | None = None
     threads: int | None = None
     target: str | None = None
     seed: int = 0
@@ -52,15 +70,11 @@ class Settings:
     learn: bool = True
     on: str | None = None
     device: str | None = None
-    inputs: Mapping[str, NDArray[Any]] | str | os.PathLike[str] | None = None
+    inputs: Inputs | Sequence[Inputs] | None = None
     example_inputs: Any = None
 
     def __post_init__(self) -> None:
-        shapes = {} if self.shapes is None else self.shapes
-        if not isinstance(shapes, Mapping) or not all(
-            isinstance(shape, Iterable) and all(isinstance(n, Integral) for n in shape)
-            for shape in shapes.values()
-        ):
+        if not all(map(_are_shapes, listed(self.shapes))):
             raise UsageError(f'Give shapes like {{"input_ids": (1, 128)}}, not {self.shapes!r}.')
         for name, count in (("Trials", self.trials or 0), ("The seed", self.seed)):
             if not isinstance(count, Integral) or count < 0:
@@ -73,7 +87,7 @@ def tune(
     *,
     budget_s: float = 300.0,
     trials: int | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Shapes | Sequence[Shapes] | None = None,
     threads: int | None = None,
     target: str | None = None,
     seed: int = 0,
@@ -81,7 +95,7 @@ def tune(
     learn: bool = True,
     on: str | None = None,
     device: str | None = None,
-    inputs: Mapping[str, NDArray[Any]] | str | os.PathLike[str] | None = None,
+    inputs: Inputs | Sequence[Inputs] | None = None,
     example_inputs: Any = None,
 ) -> TuneResult:
     """Tunes `model` and writes it to `out`, if it matches ONNX Runtime.
@@ -93,6 +107,7 @@ def tune(
 
     `model` may also be a .pt2 file, or a PyTorch module with its `example_inputs`. For the others,
     `inputs` are real ones to check on, as arrays by name or as an .npz file. They fix the shapes.
+    A list of `shapes`, or of `inputs`, puts them all into one file.
 
     `on` is where to measure: `local`, `ssh://user@host` or `ray://host:port`. `target` defaults
     to the CPU there, and is `cuda` for the GPU. With `trials=0` it may name hardware that is not
@@ -122,15 +137,19 @@ def run_tuning(
 
     budget = Budget(settings.budget_s, started)
     destination, times = Destination(out), settings.trials != 0
-    for path, what in ((model, "the model"), (settings.inputs, "the file of inputs")):
+    for path, what in (
+        (model, "the model"),
+        *((x, "the file of inputs") for x in listed(settings.inputs)),
+    ):
         if isinstance(path, str | os.PathLike) and Path(path).exists():
             destination.refuse_if_same(Path(path), what)
     with (
         placed(settings.on, settings.target, settings.threads, times, settings.device) as place,
-        opened(model, settings) as (source, inputs),
+        opened(model, settings) as variants,
     ):
-        destination.refuse_if_same(source.path, "the model")
+        for source, _ in variants:
+            destination.refuse_if_same(source.path, "the model")
         with Store() as store:
             from crosstune.api.job import Job
 
-            return Job(source, inputs, destination, place, settings, observer, budget).run(store)
+            return Job(variants, destination, place, settings, observer, budget).run(store)

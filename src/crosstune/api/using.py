@@ -20,9 +20,8 @@ class Info:
     target: str
     device: str
     threads: int | None  # None for a GPU.
-    checked: bool
-    inputs: list[dict[str, Any]]
-    outputs: list[dict[str, Any]]
+    checked_against: str | None
+    variants: list[dict[str, Any]]  # The `inputs` and `outputs` at each set of shapes.
     kernels: int
     calls: int
     weight_bytes: int
@@ -56,11 +55,10 @@ def info(path: Path) -> Info:
             target_of(device),
             device.name,
             manifest["threads"] if device.kind == "cpu" else None,
-            manifest["checked"],
-            manifest["inputs"],
-            manifest["outputs"],
+            manifest["checked_against"],
+            [{side: x[side] for side in ("inputs", "outputs")} for x in manifest["variants"]],
             len(manifest["kernels"]),
-            len(manifest["calls"]),
+            sum(len(variant["calls"]) for variant in manifest["variants"]),
             artifact.weight_bytes,
             manifest["arena_bytes"],
             sum(kernel["trials"] for kernel in artifact.history().get("kernels", ())),

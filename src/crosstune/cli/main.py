@@ -12,7 +12,7 @@ import typer
 from crosstune import __version__
 from crosstune.cli import collecting, data, hardware, learning, options, using
 from crosstune.cli.options import Artifact, AsJson, print_json
-from crosstune.cli.values import parse_budget, parse_shapes
+from crosstune.cli.values import parse_budget, parse_shape_sets
 from crosstune.errors import CrosstuneError
 from crosstune.report import results
 from crosstune.report.text import printable
@@ -52,9 +52,12 @@ def tune(
     trials: Annotated[
         int | None, typer.Option(help="The most candidates to time. 0 uses only what is known.")
     ] = None,
-    shape: options.Shapes = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=1x128", help="Fix a dynamic input. 1x32,1x64 tunes for both."),
+    ] = None,
     inputs: Annotated[
-        Path | None,
+        list[Path] | None,
         typer.Option(metavar="FILE.npz", help="Real inputs to check on. They fix the shapes."),
     ] = None,
     threads: options.Threads = None,
@@ -76,7 +79,7 @@ def tune(
     from crosstune.api.tuning import Settings, run_tuning
     from crosstune.report.live import watch
 
-    shapes = parse_shapes(shape or [])
+    shapes = parse_shape_sets(shape or [])
     settings = Settings(
         parse_budget(budget),
         trials,
@@ -112,7 +115,7 @@ def bench(
     if as_json:
         print_json(result)
     else:
-        print(results.latency_line(result))
+        print(results.bench_summary(result))
 
 
 @app.command()

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from crosstune.errors import UsageError
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
+_SHAPE = "[0-9]+(?:[xX][0-9]+)*"
+
+Shape = tuple[int, ...]
 
 
 def parse_budget(text: str) -> float:
@@ -20,15 +23,29 @@ def parse_budget(text: str) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
-def parse_shapes(texts: Sequence[str]) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {}
+def parse_shape_sets(texts: Sequence[str]) -> list[dict[str, Shape]]:
+    """`NAME=1x32,1x64` makes two sets. An input with one shape has it in all of them."""
+    named: dict[str, list[Shape]] = {}
     for text in texts:
-        match = re.fullmatch(r"(.+)=([0-9]+(?:[xX][0-9]+)*)", text.strip())
+        match = re.fullmatch(f"(.+)=({_SHAPE}(?:,{_SHAPE})*)", text.strip())
         if not match:
             raise UsageError(
                 f"--shape {text!r} is not a name and a shape. Write it like input_ids=1x128."
             )
-        shape = tuple(int(extent) for extent in match[2].lower().split("x"))
-        if shapes.setdefault(match[1], shape) != shape:
-            raise UsageError(f"--shape gives {match[1]} two shapes. Give each input one.")
+        shapes = [tuple(map(int, shape.split("x"))) for shape in match[2].lower().split(",")]
+        if named.setdefault(match[1], shapes) != shapes:
+            raise UsageError(
+                f"--shape names {match[1]} twice. For several shapes, list them like "
+                "input_ids=1x32,1x64."
+            )
+    count = max(map(len, named.values()), default=1)
+    if any(len(shapes) not in (1, count) for shapes in named.values()):
+        raise UsageError(f"--shape has lists of unlike length. Give each input 1 shape or {count}.")
+    return [{name: own[n % len(own)] for name, own in named.items()} for n in range(count)]
+
+
+def parse_shapes(texts: Sequence[str]) -> dict[str, Shape]:
+    shapes, *more = parse_shape_sets(texts)
+    if more:
+        raise UsageError("Only `tune` takes several shapes at once. Give each input one.")
     return shapes

@@ -45,6 +45,8 @@ def sample_inputs(source: Source, seed: int) -> dict[str, NDArray[Any]]:
 
 
 def _sample(graph: "_Graph", spec: TensorSpec, rng: np.random.Generator) -> NDArray[Any]:
+    if spec.fixed is not None:
+        return np.reshape(spec.fixed, spec.shape)
     kind = np.dtype(spec.dtype).kind
     limits = list(graph.index_limits(spec.name))
     if limits:

@@ -49,6 +49,8 @@ def _check_fit(label: str, declared: Mapping[str, Dims | None], name: str, shape
     flag = f"{label}: --shape {name}={format_shape(shape)}"
     if name not in declared:
         raise UsageError(f"{flag} names no input. Use one of: {', '.join(declared)}.")
+    if shape == declared[name]:
+        return
     if not all(isinstance(size, Integral) and size > 0 for size in shape):
         raise UsageError(f"{flag} is not a shape. Give whole numbers of at least 1.")
     dims = declared[name]

@@ -13,6 +13,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from crosstune.errors import ModelError
+from crosstune.frontend.functions import inlined
 
 # Field numbers in onnx.proto: ModelProto.graph, GraphProto.initializer, TensorProto.raw_data.
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
@@ -26,7 +27,7 @@ _EXPORT = "Pass an .onnx file, such as one that torch.onnx.export writes."
 
 
 def read_skeleton(path: Path, label: str) -> onnx.ModelProto:
-    """The model, with large initializers as external data. Errors start with `label`."""
+    """The model in one graph, with large weights as external data. Errors start with `label`."""
     try:
         if path.is_dir():
             found = min(path.glob("*.onnx"), default=None)
@@ -50,7 +51,7 @@ def read_skeleton(path: Path, label: str) -> onnx.ModelProto:
     except DecodeError:
         model = onnx.ModelProto()
     if model.graph.output and model.opset_import:
-        return model
+        return inlined(model, label)
     if head.startswith(_FIRST_BYTE):
         raise ModelError(
             f"{label}: the ONNX file is truncated or damaged. Download or export it again."

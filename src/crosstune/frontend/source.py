@@ -1,18 +1,23 @@
 """Finds the model that a user names, checks it and fixes its input shapes, without TVM."""
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
+from numpy.typing import NDArray
 
 from crosstune.errors import ModelError, UsageError
 from crosstune.files import replacing
 from crosstune.frontend import zoo
+from crosstune.frontend.deciding import deciding_inputs
+from crosstune.frontend.limits import MOST_AXES, check_size
 from crosstune.frontend.shapes import Dim, Dims, Shape, bind_shapes, format_shape
 from crosstune.frontend.skeleton import read_skeleton
-from crosstune.frontend.support import check_support
+from crosstune.frontend.support import check_support, describe_node
 from crosstune.frontend.weights import check_weights
 from crosstune.records.home import cache_folder
 
@@ -24,6 +29,7 @@ class TensorSpec:
     name: str
     shape: Shape
     dtype: str
+    fixed: tuple[float, ...] | None = None  # The only values that it may hold, in row-major order.
 
 
 @dataclass(frozen=True)
@@ -36,11 +42,15 @@ class Source:
     output_names: tuple[str, ...]
 
 
-def open_model(spec: str | os.PathLike[str], shapes: Mapping[str, Shape] | None = None) -> Source:
+def open_model(
+    spec: str | os.PathLike[str],
+    shapes: Mapping[str, Shape] | None = None,
+    values: Mapping[str, NDArray[Any]] | None = None,
+) -> Source:
     """Opens an ONNX file, `hf:OWNER/NAME` or `zoo:NAME`, and reads none of its weights.
 
     Raises ModelError for a model that cannot be compiled, and UsageError for shapes that do not
-    fit it or leave a dimension dynamic.
+    fit it or leave a dimension dynamic. An input that decides a shape is fixed at its `values`.
     """
     name = os.fspath(spec)
     path = _locate(name, shapes or {})
@@ -50,12 +60,32 @@ def open_model(spec: str | os.PathLike[str], shapes: Mapping[str, Shape] | None 
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in weights]
     bound = bind_shapes(name, {value.name: _dims(value) for value in inputs}, shapes or {})
-    return Source(
-        name,
-        path,
-        tuple(TensorSpec(value.name, bound[value.name], _dtype(value, name)) for value in inputs),
-        tuple(value.name for value in model.graph.output),
-    )
+    _check_sizes(name, bound | {tensor.name: tensor.dims for tensor in model.graph.initializer})
+    fixed = {
+        input_name: _fixed(name, input_name, bound[input_name], reader, values or {})
+        for input_name, reader in deciding_inputs(model.graph).items()
+    }
+    specs = (TensorSpec(x.name, bound[x.name], _dtype(x, name), fixed.get(x.name)) for x in inputs)
+    return Source(name, path, tuple(specs), tuple(value.name for value in model.graph.output))
+
+
+def _check_sizes(label: str, shapes: Mapping[str, Sequence[int]]) -> None:
+    for name, shape in shapes.items():
+        try:
+            check_size(shape)
+        except ValueError as error:
+            raise ModelError(f"{label}: {name} is too large: {error}. Use a smaller one.") from None
+
+
+def _fixed(
+    label: str, name: str, shape: Shape, reader: onnx.NodeProto, values: Mapping[str, NDArray[Any]]
+) -> tuple[float, ...]:
+    cause = f"{label}: the values of the input {name} decide the form of {describe_node(reader)}"
+    if len(shape) > 1 or math.prod(shape) > 2 * MOST_AXES:
+        raise ModelError(f"{cause}. Export it without that step, or with a constant in its place.")
+    if name not in values and all(shape):
+        raise ModelError(f"{cause}. Fix them with --inputs. The tuned model then takes no others.")
+    return tuple(values[name].ravel().tolist()) if name in values else ()
 
 
 def _locate(name: str, shapes: Mapping[str, Shape]) -> Path:

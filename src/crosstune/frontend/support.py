@@ -9,32 +9,37 @@ from crosstune.errors import ModelError
 from crosstune.frontend.weights import stored_tensors
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+MICROSOFT = "com.microsoft"
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# What TVM's importer converts, less the families refused below. A test holds it to TVM's table.
+# What we or TVM's importer convert, less the families refused below. A test holds it to both.
 OPERATORS = _names("""
-    Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool
-    BatchNormalization BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast CastLike Ceil Clip
-    Concat Constant ConstantOfShape Conv ConvTranspose Cos Cosh CumSum DepthToSpace Div Dropout
-    Einsum Elu Equal Erf Exp Expand EyeLike Flatten Floor Gather GatherElements GatherND Gelu Gemm
-    GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual GridSample
-    GroupNormalization HardSigmoid HardSwish Hardmax Identity InstanceNormalization IsInf IsNaN LRN
-    LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax LpPool MatMul Max MaxPool
-    MaxRoiPool MaxUnpool Mean MeanVarianceNormalization Min Mish Mod Mul Neg Not OneHot Or PRelu
-    Pad Pow RMSNormalization Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
-    ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize
-    RoiAlign Round Scatter ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh Size
-    Slice Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Tan Tanh
-    ThresholdedRelu Tile TopK Transpose Trilu Unsqueeze Upsample Where Xor
+    Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool
+    BatchNormalization BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow
+    Cast CastLike CausalConvWithState Ceil Celu CenterCropPad Clip Col2Im Concat Constant
+    ConstantOfShape Conv ConvTranspose Cos Cosh CumProd CumSum DFT DeformConv DepthToSpace Div
+    Dropout Einsum Elu Equal Erf Exp Expand Expm1 EyeLike Flatten Floor GRU Gather GatherElements
+    GatherND GeGLU Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual
+    GridSample GroupNormalization GroupedMatMul HammingWindow HannWindow HardSigmoid HardSwish
+    Hardmax Identity InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu Less
+    LessOrEqual Log Log1p LogCumSumExp LogSoftmax LpNormalization LpPool MatMul Max MaxPool
+    MaxRoiPool MaxUnpool Mean MeanVarianceNormalization MelWeightMatrix Min Mish Mod Mul Neg
+    NegativeLogLikelihoodLoss Not OneHot Or PRelu Pack Pad Pow RMSNormalization RNN Range Reciprocal
+    ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
+    ReduceSum ReduceSumSquare Relu Reshape Resize ReverseSequence RoiAlign RotaryEmbedding Round
+    STFT Scatter ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh Size Slice
+    Softmax SoftmaxCrossEntropyLoss Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum SwiGLU
+    Swish Tan Tanh TensorScatter ThresholdedRelu Tile TopK Transpose Trilu Unpack Unsqueeze Upsample
+    Where Xor
 """)
-# TVM ignores domains. Its Attention is Microsoft's, which the standard operator does not match.
 MICROSOFT_OPERATORS = _names(
     "Attention BiasGelu EmbedLayerNormalization FastGelu Gelu SkipLayerNormalization"
 )
+_OTHER_DOMAINS = {MICROSOFT: MICROSOFT_OPERATORS, "ai.onnx.preview": {"FlexAttention"}}
 
 _CONTROL_FLOW = _names("If Loop Scan")
 _VALUE_SHAPED = _names("Compress NonMaxSuppression NonZero Unique")
@@ -53,6 +58,11 @@ _UNSIZED = (
     "has shapes that depend on its input's values",
     "Export it without that step, and do the step on the outputs.",
 )
+_RANDOM = ("draws random numbers", "Pass them in as an input, so that a result can be checked.")
+_CACHED = (
+    "keeps a cache that grows from call to call",
+    "Export it without past keys and values (use_cache=False), and pad the input to one length.",
+)
 _UNKNOWN = (
     "has unsupported operators",
     "Export it without them, from the original model and with no runtime's optimiser applied.",
@@ -65,12 +75,20 @@ def check_support(model: onnx.ModelProto, label: str) -> None:
     for graph in _graphs(model.graph):
         for refusal, name in (*_operator_faults(graph), *_type_faults(graph)):
             found.setdefault(refusal, set()).add(name)
+    if caches := [value.name for value in model.graph.input if _is_growing_cache(value)]:
+        found[_CACHED] = {caches[0]}
     if found:
         causes = " and ".join(
             f"{cause} ({', '.join(sorted(names))})" for (cause, _), names in found.items()
         )
         raise ModelError(f"{label}: the model {causes}. {' '.join(fix for _, fix in found)}")
     _check_order(model.graph, label)
+
+
+def _is_growing_cache(value: onnx.ValueInfoProto) -> bool:
+    """Exporters agree on nothing but the word "past". One of a fixed length is a plain input."""
+    dims = value.type.tensor_type.shape.dim
+    return len(dims) >= 4 and not dims[-2].HasField("dim_value") and "past" in value.name.lower()
 
 
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -87,16 +105,18 @@ def _operator_faults(graph: onnx.GraphProto) -> Iterator[tuple[tuple[str, str], 
         standard = node.domain in STANDARD_DOMAINS
         if standard and op in OPERATORS:
             continue
-        if node.domain == "com.microsoft" and op in MICROSOFT_OPERATORS:
+        if op in _OTHER_DOMAINS.get(node.domain, ()):
             continue
         name = op if standard else f"{node.domain}.{op}"
         if any(mark in op for mark in _QUANTISED_MARKS):
             yield _QUANTISED, name
         elif standard and op in _CONTROL_FLOW:
             yield _BRANCHING, name
+        elif standard and (op.startswith("Random") or op in ("Bernoulli", "Multinomial")):
+            yield _RANDOM, name
         elif standard and op in _VALUE_SHAPED:
             yield _UNSIZED, name
-        elif standard and ("Sequence" in op or "Optional" in op) and op != "ReverseSequence":
+        elif standard and ("Sequence" in op or "Optional" in op):
             yield _CONTAINERS, name
         else:
             yield _UNKNOWN, name

@@ -127,8 +127,15 @@ def _rms_norm(c: Call) -> Node | None:
 def _log_softmax(c: Call) -> Node:
     x, axes = c.args[0], [c.attrs.axis]
     shifted = elementwise("subtract", x, ops.reduce("max", x, axes))
-    total = ops.reduce("sum", elementwise("exp", shifted), axes)
-    return elementwise("subtract", shifted, elementwise("log", total))
+    # The maximum's own 1 is left out of the sum, which would round a small rest away.
+    top = elementwise("equal", shifted, 0)
+    ties = ops.reduce("sum", elementwise("cast", top, dtype=x.dtype), axes)
+    rest = ops.reduce("sum", elementwise("where", top, 0, elementwise("exp", shifted)), axes)
+    rest = elementwise("add", rest, elementwise("subtract", ties, 1))
+    total = elementwise("add", rest, 1)
+    lost = elementwise("subtract", rest, elementwise("subtract", total, 1))
+    logarithm = elementwise("add", elementwise("log", total), elementwise("divide", lost, total))
+    return elementwise("subtract", shifted, logarithm)
 
 
 def _matmul(c: Call) -> Node:
@@ -137,16 +144,22 @@ def _matmul(c: Call) -> Node:
     return ops.reshape(ops.matmul(ops.with_rank(a, max(2, len(a.shape))), b), c.shape)
 
 
-def _windowed(c: Call, window: Shape, make: Callable[[Node, Shape, dict[str, Any]], Node]) -> Node:
+def _windowed(
+    c: Call,
+    x: Node,
+    pads: Shape,
+    window: Shape,
+    make: Callable[[Node, Shape, dict[str, Any]], Node],
+) -> Node:
     """Runs a 1-D or 2-D window with channels last, a 1-D one as a single row."""
-    x, rank = c.args[0], len(c.shape)
+    rank = len(c.shape)
     to_last = (0, *range(2, rank), 1)
     lift = (1,) * (4 - rank)
     attrs = {
         "window": lift + window,
         "strides": lift + c.ints("strides"),
         "dilations": lift + c.ints("dilation"),
-        "pads": (0,) * (4 - rank) + c.ints("padding")[: rank - 2],
+        "pads": (0,) * (4 - rank) + pads[: rank - 2],
     }
     x = ops.reshape(ops.transpose(x, to_last), (x.shape[0], *lift, *x.shape[2:], x.shape[1]))
     result = make(x, (c.shape[0], *lift, *c.shape[2:], c.shape[1]), attrs)
@@ -168,7 +181,12 @@ def _conv(c: Call) -> Node | None:
             return ops.matmul(x, filters)
         return Node("conv", (x, filters), shape, x.dtype, {**attrs, "groups": int(c.attrs.groups)})
 
-    return _windowed(c, weight.shape[2:], make)
+    x, pads = c.args[0], list(c.ints("padding"))
+    for axis in reversed(range(2, len(c.shape))):  # A Pad before it becomes its own padding.
+        inner, before, after = ops.without_zeros(x, axis)
+        if max(before + pads[axis - 2], after + pads[axis + len(c.shape) - 4]) < weight.shape[axis]:
+            x, pads[axis - 2] = inner, pads[axis - 2] + before
+    return _windowed(c, x, tuple(pads), weight.shape[2:], make)
 
 
 def _pool(reduce: str) -> Converter:
@@ -177,7 +195,9 @@ def _pool(reduce: str) -> Converter:
             pooled = Node("pool", (x,), shape, x.dtype, {**attrs, "reduce": reduce})
             return pooled if reduce == "max" else elementwise("divide", pooled, _pool_sizes(c))
 
-        return _windowed(c, c.ints("pool_size"), make) if c.attrs.layout.startswith("NC") else None
+        if not c.attrs.layout.startswith("NC"):
+            return None
+        return _windowed(c, c.args[0], c.ints("padding"), c.ints("pool_size"), make)
 
     return convert
 

@@ -86,7 +86,9 @@ class _Reader:
 
     def _value(self, expr: Any) -> Any:
         if isinstance(expr, tvm.ir.GenericConst):
-            return ops.const(np.from_dlpack(expr.value))
+            if expr not in self._values:  # So that a weight that is used twice is stored once.
+                self._values[expr] = ops.const(np.from_dlpack(expr.value))
+            return self._values[expr]
         if isinstance(expr, tirx.IntImm | tirx.FloatImm):
             return expr.value
         if isinstance(expr, relax.Var):

@@ -12,16 +12,14 @@ from crosstune.records.types import Shape
 
 def guarded_arguments(op: str, c: Call) -> list[Node]:
     args = list(c.args)
-    if op in ("gather_elements", "gather_nd", "scatter_nd"):
+    if op == "scatter_nd":
         # The importer has already counted negative indices from the end, so one that is still
         # negative must not wrap again.
         negative = ops.elementwise("less", args[1], 0)
         args[1] = ops.elementwise("where", negative, np.iinfo(args[1].dtype).max, args[1])
-    if op in ("gather_elements", "scatter_elements"):
+        args[1] = _checked_tuples(args[1], args[0].shape)
+    elif op == "scatter_elements":
         args[1] = _checked(args[1], args[0].shape[int(c.attrs.axis)])
-    elif op in ("gather_nd", "scatter_nd"):
-        first = int(getattr(c.attrs, "batch_dims", 0))
-        args[1] = _checked_tuples(args[1], args[0].shape[first:])
     elif op in ("mod", "floor_mod", "floor_divide") and np.dtype(c.dtype).kind in "iu":
         harmless = ops.elementwise("equal", args[1], 0)
         if op != "floor_divide" and np.dtype(c.dtype).kind == "i":  # x mod -1 is x mod 1.

@@ -25,7 +25,7 @@ _MOST_GPU_ELEMENTS = 1 << 30  # Its kernels count in 32 bits.
 def lower(graph: Graph, gpu: bool = False) -> Network:
     graph = simplify(graph)
     for node in graph.nodes:
-        if node.size == 0:
+        if node.size == 0 and graph.users[node]:
             raise ModelError("it computes with an empty tensor. Use shapes without a 0 in them.")
         if node.op != "const" and np.dtype(node.dtype).kind == "f" and node.dtype != "float32":
             raise ModelError(f"it computes in {node.dtype}. Export it in float32.")
@@ -126,7 +126,7 @@ class _Lowering:
         self._calls.append(KernelCall(kernel, tuple(inputs), output, index_sources))
 
     def _copy(self, source: View, to: View) -> None:
-        if source != to:
+        if source != to and all(to.shape):
             self._add_rows([source], to, (to.shape, ()), (Step("input", dtype=source.dtype),))
 
     def _compact(self, view: View) -> View:

@@ -13,18 +13,36 @@ from typing import Any
 
 import numpy as np
 
-from crosstune.graph.nodes import Node
+from crosstune.graph.nodes import VIEWS, Node
 from crosstune.graph.views import View
 from crosstune.records.types import Shape
 from crosstune.space import steps
 
 _COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum", "equal", "not_equal"})
 _COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal"})
+_MOST_WRITTEN_OUT = 1 << 16
 
 
 def const(value: Any, dtype: str | None = None) -> Node:
     array = np.asarray(value, dtype)
     return Node("const", (), array.shape, array.dtype.name, {"value": array})
+
+
+def _repeats_constant(x: Node) -> bool:
+    return x.op == "broadcast" and x.args[0].op == "const"
+
+
+def _written_out(x: Node) -> Node:
+    """A repeated constant as a plain one, for where it would else be copied in every run."""
+    return const(np.broadcast_to(x.args[0].attrs["value"], x.shape)) if _repeats_constant(x) else x
+
+
+def _narrowed(x: Node) -> Node:
+    """Exporters write out masks that hold one value. A layer's own vector is left as it is."""
+    if x.op != "const" or math.prod(x.shape[:-1]) <= 1 or not x.size:
+        return x
+    first = x.attrs["value"].flat[0]
+    return broadcast(const(first), x.shape) if (x.attrs["value"] == first).all() else x
 
 
 def inverse(order: Sequence[int]) -> Shape:
@@ -37,8 +55,10 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
         x = x.args[0]
     if shape == x.shape:
         return x
-    if x.op == "const":
-        return const(x.attrs["value"].reshape(shape))
+    if _repeats_constant(x) and x.args[0].size == 1:
+        return broadcast(reshape(x.args[0], ()), shape)
+    if x.op == "const" or (_repeats_constant(x) and x.size <= _MOST_WRITTEN_OUT):
+        return const(_written_out(x).attrs["value"].reshape(shape))
     if x.op == "transpose" and x.size:
         source = View.whole("arena", x.args[0].shape, x.dtype)
         if view := source.transposed(x.attrs["order"]).reshaped(shape):
@@ -95,6 +115,7 @@ def elementwise(op: str, *operands: Node | float, dtype: str | None = None) -> N
     if op in _COMMUTATIVE and args[0].op == "const":
         args.reverse()
     shape = np.broadcast_shapes(*(x.shape for x in args))
+    args = args if all(x.op == "const" for x in args) else list(map(_narrowed, args))
     if any(x.op == "broadcast" for x in args):
         narrow = (x.args[0] if x.op == "broadcast" else x for x in args)
         return broadcast(elementwise(op, *narrow, dtype=dtype), shape)
@@ -153,8 +174,8 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     parts = [part for part in parts if part.size] or parts[:1]
     if len(parts) == 1:
         return parts[0]
-    if all(part.op == "const" for part in parts):
-        return const(np.concatenate([part.attrs["value"] for part in parts], axis))
+    if all(part.op == "const" or _repeats_constant(part) for part in parts):
+        return const(np.concatenate([_written_out(part).attrs["value"] for part in parts], axis))
     largest = max(parts, key=lambda part: part.size)
     if largest.op == "transpose":
         order = largest.attrs["order"]
@@ -167,6 +188,23 @@ def _joined(parts: Sequence[Node], axis: int) -> Node:
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
     return Node("concat", tuple(parts), tuple(shape), parts[0].dtype, {"axis": axis})
+
+
+def without_zeros(x: Node, axis: int) -> tuple[Node, int, int]:
+    """What is left without any zeros that were joined to that axis's ends, and their extents."""
+    if x.op == "transpose":
+        inner, before, after = without_zeros(x.args[0], x.attrs["order"][axis])
+        return transpose(inner, x.attrs["order"]), before, after
+    if x.op == "concat" and x.attrs["axis"] == axis:
+        kept = [number for number, part in enumerate(x.args) if not _is_zero(part)]
+        if len(kept) == 1:
+            before, inner = sum(part.shape[axis] for part in x.args[: kept[0]]), x.args[kept[0]]
+            return inner, before, x.shape[axis] - inner.shape[axis] - before
+    return x, 0, 0
+
+
+def _is_zero(x: Node) -> bool:
+    return _is_zero(x.args[0]) if x.op in VIEWS else x.scalar == 0
 
 
 def matmul(a: Node, b: Node) -> Node:
@@ -190,6 +228,10 @@ def gather(table: Node, indices: Node, axis: int) -> Node:
     if indices.scalar is not None and -extent <= indices.scalar < extent:
         position = int(indices.scalar) % extent
         return reshape(sliced(table, axis, range(position, position + 1)), shape)
+    if table.op == "transpose" and len(indices.shape) == 1:
+        order = table.attrs["order"]
+        if order[axis] < len(order) - 1:  # Along the last axis, it would copy single values.
+            return transpose(gather(table.args[0], indices, order[axis]), order)
     outer, inner = math.prod(before), math.prod(after)
     args = reshape(table, (outer, extent, inner)), reshape(indices, (indices.size,))
     return reshape(Node("gather", args, (outer, indices.size, inner), table.dtype), shape)

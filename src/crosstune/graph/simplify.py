@@ -17,7 +17,8 @@ _DISCONTINUOUS = frozenset({"floor", "ceil", "cast", "equal", "not_equal", "gene
 
 
 def simplify(graph: Graph) -> Graph:
-    for rewrite in (_reciprocals, _gelus, _fold_affine, _scale_products, _merge_projections):
+    products = _fold_affine, _scale_products, _merge_projections, _late_guards
+    for rewrite in (_reciprocals, _gelus, *products):
         graph = rewrite(graph)
     return graph
 
@@ -129,6 +130,27 @@ def _scale_products(graph: Graph) -> Graph:
         (a, a_scale), (b, b_scale) = (unscaled(arg, new) for arg in node.args)
         scale = a_scale * b_scale
         return None if scale == 1 else ops.elementwise("multiply", node.with_args([a, b]), scale)
+
+    return graph.rewrite(rule)
+
+
+def _late_guards(graph: Graph) -> Graph:
+    """PyTorch zeroes the NaN weights of a query that may see nothing, which would split attention.
+
+    A softmax's row is NaN throughout or nowhere, so the same can be done to the product's rows.
+    """
+
+    def rule(node: Node, new: New) -> Node | None:
+        if node.op != "matmul" or node.args[0].op != "where":
+            return None
+        test, fill, weights = node.args[0].args
+        by_rows = weights.op == "softmax" and weights.attrs["axes"] == (len(weights.shape) - 1,)
+        if not (
+            by_rows and fill.scalar == 0 and (test.op, test.args) == ("not_equal", (weights,) * 2)
+        ):
+            return None
+        product = node.with_args([new[weights], new[node.args[1]]])
+        return ops.elementwise("where", ops.elementwise("not_equal", product, product), 0, product)
 
     return graph.rewrite(rule)
 

@@ -6,7 +6,6 @@ model has both built in, so there is one for each set of them.
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 
 from crosstune.api.tuning import tune
 from crosstune.errors import UsageError
+from crosstune.files import scratch_folder
 from crosstune.runtime.model import load
 
 __all__ = ["backend"]
@@ -51,7 +51,7 @@ class _Graph(torch.nn.Module):
 
 
 def _tuned(graph: Call, arguments: Sequence[Any], fed: Sequence[int], options: Any) -> Call:
-    with tempfile.TemporaryDirectory(prefix="crosstune-") as folder:
+    with scratch_folder() as folder:
         examples = tuple(arguments[place].detach().clone() for place in fed)
         module, path = _Graph(graph, arguments, fed).eval(), Path(folder, "model.ct")
         tune(module, path, example_inputs=examples, **{"budget_s": _USUAL_BUDGET_S, **options})

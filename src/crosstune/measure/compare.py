@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 _PAUSE_S = 0.1  # Every runtime's threads spin after a call, and would slow the next one.
@@ -41,6 +41,10 @@ def compare(
             time.sleep(_PAUSE_S)
             rounds_s[name].append(_burst_s(calls[name]))
     return Comparison(rounds_s)
+
+
+def in_turn(calls: Sequence[Callable[[], object]]) -> Callable[[], object]:
+    return calls[0] if len(calls) == 1 else lambda: [call() for call in calls]
 
 
 def least_seconds(latency_s: float, runtimes: int) -> float:

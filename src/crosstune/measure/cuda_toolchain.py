@@ -8,13 +8,13 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from crosstune.errors import CrosstuneError
+from crosstune.files import scratch_folder
 
 
 class Compiler(NamedTuple):
@@ -84,7 +84,7 @@ def _with_nvrtc(nvrtc: ctypes.CDLL, source: str, architecture: str) -> bytes:
 
 
 def _with_nvcc(command: str, source: str, architecture: str) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="crosstune-") as folder:
+    with scratch_folder() as folder:
         Path(folder, "kernel.cu").write_text(source)
         kind = "-cubin" if architecture.startswith("sm_") else "-ptx"
         words = [command, kind, f"-arch={architecture}", "-w", "-o", "output", "kernel.cu"]

@@ -7,13 +7,13 @@ import platform
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from functools import cache
 from importlib import resources
 from pathlib import Path
 
 from crosstune.errors import CrosstuneError
+from crosstune.files import scratch_folder
 from crosstune.records.types import Device
 from crosstune.runtime.cpu import INSTRUCTION_SETS
 
@@ -46,7 +46,7 @@ def compiler(isa: str) -> list[str]:
 
 
 def _run_compiler(isa: str, flags: Sequence[str], objects: Sequence[bytes] = ()) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="crosstune-") as folder:
+    with scratch_folder() as folder:
         inputs = [Path(folder, f"{number}.o") for number in range(len(objects))]
         for path, code in zip(inputs, objects, strict=True):
             path.write_bytes(code)

@@ -22,8 +22,10 @@ def page(story: Story) -> str:
     style.text = (resources.files(__package__) / "page.css").read_text()
     threads = f", threads: {info.threads}" if info.threads else ""
     facts = f"Tuned in {clock(story.elapsed_s)}, on {info.trials:,} trials. "
-    facts += "Its outputs matched ONNX Runtime's." if info.checked else "It is NOT CHECKED."
+    by, shapes = info.checked_against, len(info.variants)
+    facts += f"Its outputs matched those of {by}." if by else "It is NOT CHECKED."
     facts += f" A run takes {duration(story.profile.latency_s)}." if story.profile else ""
+    facts += f" Times are summed over its {shapes} sets of shapes." if shapes > 1 else ""
     sections = {
         "Latency against tuning time": _timeline(story),
         "Roofline": _roofline(story),

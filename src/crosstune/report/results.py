@@ -11,7 +11,7 @@ from rich.table import Table
 from crosstune.report.text import printable
 
 if TYPE_CHECKING:
-    from crosstune.api.benchmark import BenchResult
+    from crosstune.api.benchmark import BenchResult, ShapeResult
     from crosstune.api.profiling import Profile
     from crosstune.api.tuning import TuneResult
     from crosstune.api.using import Info
@@ -45,15 +45,26 @@ def _threads(count: int) -> str:
     return "1 thread" if count == 1 else f"{count} threads"
 
 
-def latency_line(result: TuneResult | BenchResult) -> str:
-    assert result.latency_s is not None
-    line = f"{duration(result.latency_s)} a run{f' on {result.gpu}' if result.gpu else ''}"
-    if result.onnxruntime_latency_s and result.speedup:
-        theirs = duration(result.onnxruntime_latency_s) + (" on the CPU" if result.gpu else "")
-        line += f", against ONNX Runtime's {theirs}: {result.speedup:.2f}x its speed"
-    if result.gpu and not result.speedup:
+def _latency_line(
+    result: TuneResult | BenchResult, times: TuneResult | ShapeResult, what: str = "a run"
+) -> str:
+    assert times.latency_s is not None
+    line = f"{duration(times.latency_s)} {what}{f' on {result.gpu}' if result.gpu else ''}"
+    if times.onnxruntime_latency_s and times.speedup:
+        theirs = duration(times.onnxruntime_latency_s) + (" on the CPU" if result.gpu else "")
+        line += f", against ONNX Runtime's {theirs}: {times.speedup:.2f}x its speed"
+    if result.gpu and not times.speedup:
         return line
     return f"{line} ({_threads(result.threads)} of {result.cpu})"
+
+
+def bench_summary(result: BenchResult) -> str:
+    lines = [f"Its outputs match those of {result.checked_against}."] * bool(result.checked_against)
+    for row in result.by_shape:
+        shapes = " ".join(f"{name}={'x'.join(map(str, x))}" for name, x in row.shapes.items())
+        label = f"{printable(shapes)}: " if len(result.by_shape) > 1 else ""
+        lines.append(label + _latency_line(result, row))
+    return "\n".join(lines)
 
 
 def tuning_summary(result: TuneResult) -> str:
@@ -62,10 +73,11 @@ def tuning_summary(result: TuneResult) -> str:
         f" {result.path} after {result.elapsed_s:.0f} s, with {result.trials} new trials and "
         f"{result.trials_reused} reused."
     )
-    if result.checked:
+    if result.checked_against:
         untimed = "A stand-in for the device ran it, so it has no measured speed."
-        speed = untimed if result.latency_s is None else latency_line(result)
-        return f"{start} Its outputs match ONNX Runtime's.\n{speed}"
+        what = "a run" if result.shapes == 1 else f"for a run at each of {result.shapes} shapes"
+        speed = untimed if result.latency_s is None else _latency_line(result, result, what)
+        return f"{start} Its outputs match those of {result.checked_against}.\n{speed}"
     return (
         f"{start} It is NOT CHECKED, because nothing at hand can run {result.target} code. On a "
         f"machine that can, check it with `crosstune bench {result.path} --against MODEL`."
@@ -75,9 +87,11 @@ def tuning_summary(result: TuneResult) -> str:
 def print_info(info: Info) -> None:
     threads = f", {_threads(info.threads)}" if info.threads else ""
     rows = [("model", info.model), ("tuned for", f"{info.device}: {info.target}{threads}")]
-    rows.append(("checked", "against ONNX Runtime" if info.checked else "NO"))
-    for side, tensors in (("input", info.inputs), ("output", info.outputs)):
-        rows += [(side, f"{x['name']}: {x['dtype']} {x['shape']}") for x in tensors]
+    rows.append(("checked", f"against {info.checked_against}" if info.checked_against else "NO"))
+    for side in ("input", "output"):
+        for same in zip(*(variant[f"{side}s"] for variant in info.variants), strict=True):
+            shapes = (f"{x['shape']}" + (f" = {x['fixed']}" if "fixed" in x else "") for x in same)
+            rows.append((side, f"{same[0]['name']}: {same[0]['dtype']} {' or '.join(shapes)}"))
     sizes = (f"{size / 2**20:.1f} MiB" for size in (info.weight_bytes, info.activation_bytes))
     rows += [
         ("kernels", f"{info.kernels}, in {info.calls} calls, from {info.trials:,} trials"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import json
 import zipfile
@@ -28,30 +29,33 @@ class ArtifactWriter:
     def __init__(self, file: IO[bytes]) -> None:
         self._archive = zipfile.ZipFile(file, "w")
 
-    def write_weights(self, arrays: Iterable[NDArray[Any]]) -> list[int]:
-        """Streams the arrays out, and returns the offset of each and then the total size."""
-        offsets = [0]
+    def write_weights(self, arrays: Iterable[NDArray[Any]], may_repeat: bool) -> list[int]:
+        """Streams the arrays out and returns their offsets. Repeats are found and stored once."""
+        offsets: list[int] = []
+        size = 0
+        written: dict[bytes | int, int] = {}
         with self._archive.open("weights.bin", "w", force_zip64=True) as member:
             for array in arrays:
                 data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-                padding = -len(data) % 64
-                member.write(data.data)
-                member.write(bytes(padding))
-                offsets.append(offsets[-1] + len(data) + padding)
+                key = hashlib.sha256(data.data).digest() if may_repeat else len(offsets)
+                if key not in written:
+                    written[key] = size
+                    size += member.write(data.data) + member.write(bytes(-len(data) % 64))
+                offsets.append(written[key])
         return offsets
 
     def finish(
         self,
         manifest: Mapping[str, Any],
         library: bytes,
-        samples: Mapping[int, NDArray[Any]],
+        samples: Mapping[tuple[int, int], NDArray[Any]],
         history: Mapping[str, Any] | None,
     ) -> None:
         if history:
             self._archive.writestr("history.json", json.dumps(history))
         self._archive.writestr("model.so", library)
-        for number, sample in samples.items():
-            with self._archive.open(f"samples/{number}.npy", "w") as member:
+        for (variant, number), sample in samples.items():
+            with self._archive.open(f"samples/{variant}/{number}.npy", "w") as member:
                 np.save(member, sample, allow_pickle=False)
         stamped = {"format": FORMAT, "version": VERSION, **manifest}
         self._archive.writestr("manifest.json", json.dumps(stamped))
@@ -95,16 +99,21 @@ class ArtifactReader:
                 weights[start : start + _CHUNK_BYTES] = chunk
         return weights
 
-    def sample_inputs(self) -> dict[str, NDArray[Any]]:
-        """Valid inputs: the stored ones for indices and masks, random ones for floats."""
-        rng, samples = np.random.default_rng(0), {}
-        for number, spec in enumerate(self.manifest["inputs"]):
+    def sample_inputs(self) -> list[dict[str, NDArray[Any]]]:
+        """Valid inputs for each variant: stored ones for indices and masks, random floats."""
+        rng = np.random.default_rng(0)
+
+        def sample(spec: Mapping[str, Any], member: str) -> NDArray[Any]:
+            if "fixed" in spec:
+                return np.array(spec["fixed"], spec["dtype"]).reshape(spec["shape"])
             if spec["dtype"] == "float32":
-                samples[spec["name"]] = np.asarray(rng.standard_normal(spec["shape"]), np.float32)
-            else:
-                data = io.BytesIO(self._archive.read(f"samples/{number}.npy"))
-                samples[spec["name"]] = np.load(data, allow_pickle=False)
-        return samples
+                return np.asarray(rng.standard_normal(spec["shape"]), np.float32)
+            return np.asarray(np.load(io.BytesIO(self._archive.read(member)), allow_pickle=False))
+
+        return [
+            {x["name"]: sample(x, f"samples/{v}/{n}.npy") for n, x in enumerate(variant["inputs"])}
+            for v, variant in enumerate(self.manifest["variants"])
+        ]
 
 
 @contextmanager

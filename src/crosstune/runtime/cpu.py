@@ -6,6 +6,7 @@ import math
 import os
 import platform
 import re
+from collections.abc import Iterator
 from functools import cache
 from numbers import Integral
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from crosstune.errors import UsageError
 
 _MOST_THREADS = 1024
+_CGROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 class InstructionSet(NamedTuple):
@@ -75,12 +77,23 @@ def missing_instructions(target: str) -> list[str]:
     return sorted(wanted.flags - set(processor().get("flags", "").split()))
 
 
+def _quota_files() -> Iterator[list[Path]]:
+    """In both versions of cgroups. A quota may be on this process's group or on any above it."""
+    try:
+        groups = re.findall(r"^(?:0:|\d+:[\w,]*\bcpu\b[\w,]*):/(.*)", _OWN_GROUPS.read_text(), re.M)
+    except OSError:
+        groups = []
+    for group in {Path(), *(x for name in groups for x in (Path(name), *Path(name).parents))}:
+        yield [group / "cpu.max"]
+        yield ["cpu" / group / f"cpu.cfs_{part}_us" for part in ("quota", "period")]
+
+
 def usable_cores() -> int:
     """The cores that this process may run on, or fewer under a container's CPU quota."""
     cores = len(os.sched_getaffinity(0))
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+    for files in _quota_files():
         try:
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
+            text = " ".join((_CGROUPS / name).read_text() for name in files)
             quota, period = map(int, text.split())
         except (OSError, ValueError):  # No such controller, or the quota is "max".
             continue

@@ -33,24 +33,48 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
         return Model(artifact, threads)
 
 
+class _Variant:
+    """The model at one set of shapes."""
+
+    def __init__(self, manifest: Mapping[str, Any], variant: Mapping[str, Any]) -> None:
+        self.inputs, self.outputs = (
+            [TensorInfo(x["name"], tuple(x["shape"]), x["dtype"]) for x in variant[side]]
+            for side in ("inputs", "outputs")
+        )
+        self.shapes = [spec.shape for spec in self.inputs]
+        self.fixed = {n: x["fixed"] for n, x in enumerate(variant["inputs"]) if "fixed" in x}
+        self.launch_calls = [call for call, _ in launches_of(manifest, variant)]
+
+    def has_values(self, arrays: Sequence[NDArray[Any]]) -> bool:
+        return all(arrays[n].ravel().tolist() == values for n, values in self.fixed.items())
+
+    def describe(self) -> str:
+        return ", ".join(
+            f"{x.name} = {self.fixed[n]}" if n in self.fixed else f"{x.name} {x.shape}"
+            for n, x in enumerate(self.inputs)
+        )
+
+
 class Model:
     """Made by `load`. Calls from several threads are safe, and take turns."""
 
     def __init__(self, artifact: ArtifactReader, threads: int | None) -> None:
         manifest = artifact.manifest
         self.threads: int = threads or manifest["threads"]
-        self._inputs, self._outputs = (
-            [TensorInfo(x["name"], tuple(x["shape"]), x["dtype"]) for x in manifest[side]]
-            for side in ("inputs", "outputs")
-        )
+        self._variants = [_Variant(manifest, variant) for variant in manifest["variants"]]
+        self._inputs, self._outputs = self._variants[0].inputs, self._variants[0].outputs
         self._input_types = [np.dtype(spec.dtype) for spec in self._inputs]
         self._output_numbers = {spec.name: number for number, spec in enumerate(self._outputs)}
-
         self._engine = open_engine(artifact, self.threads)
-        self._launch_calls = [call for call, _ in launches_of(manifest)]
         self._lock = threading.Lock()
 
+    @property
+    def shapes(self) -> list[dict[str, tuple[int, ...]]]:
+        """Each set of input shapes that it was tuned for."""
+        return [{x.name: x.shape for x in variant.inputs} for variant in self._variants]
+
     def get_inputs(self) -> list[TensorInfo]:
+        """At the first of `shapes`, as are `get_outputs`."""
         return list(self._inputs)
 
     def get_outputs(self) -> list[TensorInfo]:
@@ -62,12 +86,30 @@ class Model:
         """The named outputs, or all of them for None, as ONNX Runtime's `run` gives them."""
         wanted = self._wanted(output_names) if output_names else None
         inputs = self._checked(input_feed)
-        outputs = [np.empty(spec.shape, spec.dtype) for spec in self._outputs]
+        variant = self._variants[number := self._chosen(inputs)]
+        outputs = [np.empty(spec.shape, spec.dtype) for spec in variant.outputs]
         with self._lock:
-            failed = self._engine.run(inputs, outputs)
+            failed = self._engine.run(number, inputs, outputs)
         if failed >= 0:
-            raise UsageError(self._launch_calls[failed]["index_error"])
+            raise UsageError(variant.launch_calls[failed]["index_error"])
         return outputs if wanted is None else [outputs[number] for number in wanted]
+
+    def _chosen(self, arrays: Sequence[NDArray[Any]]) -> int:
+        shapes = [array.shape for array in arrays]
+        for number, variant in enumerate(self._variants):
+            if variant.shapes == shapes and (not variant.fixed or variant.has_values(arrays)):
+                return number
+        given = ", ".join(
+            f"{x.name!r} holds {array.ravel()[:32].tolist()}"
+            if n in self._variants[0].fixed
+            else f"{x.name!r} has shape {array.shape}"
+            for n, (x, array) in enumerate(zip(self._inputs, arrays, strict=True))
+        )
+        known = "; or ".join(variant.describe() for variant in self._variants)
+        raise UsageError(
+            f"Input {given}, but the model was tuned for {known}. Pad to fit, or tune again with "
+            "--shape or --inputs."
+        )
 
     def _wanted(self, names: Sequence[str]) -> list[int]:
         if isinstance(names, str) or any(name not in self._output_numbers for name in names):
@@ -83,17 +125,12 @@ class Model:
             names = [spec.name for spec in specs]
             raise UsageError(f"The model takes the inputs {names}, but was given {list(feed)}.")
         arrays = []
-        for (name, shape, _), dtype in zip(specs, self._input_types, strict=True):
+        for (name, _, _), dtype in zip(specs, self._input_types, strict=True):
             array = feed[name]
             if not isinstance(array, np.ndarray | np.generic):
                 raise UsageError(f"Input {name!r} is a {type(array).__name__}. Pass a NumPy array.")
             if array.dtype != dtype:
                 raise UsageError(f"Input {name!r} is {array.dtype}. Convert it to {dtype}.")
-            if array.shape != shape:
-                raise UsageError(
-                    f"Input {name!r} has shape {array.shape}, but the model was tuned for {shape}. "
-                    "Pad it to that, or tune again with --shape."
-                )
             ready = isinstance(array, np.ndarray) and array.flags.c_contiguous
             arrays.append(array if ready and array.flags.aligned else np.array(array, order="C"))
         return arrays

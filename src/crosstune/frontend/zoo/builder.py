@@ -91,12 +91,17 @@ class GraphBuilder:
     def reshape(self, x: str, shape: Sequence[int]) -> str:
         return self.node("Reshape", x, self.integers(shape))
 
-    def finish(self, outputs: Mapping[str, tuple[str, Sequence[int]]]) -> onnx.ModelProto:
+    def finish(
+        self,
+        outputs: Mapping[str, tuple[str, Sequence[int]]],
+        types: Mapping[str, int] | None = None,
+    ) -> onnx.ModelProto:
         """The model. `outputs` maps each public name to its value and shape."""
         public = {value: name for name, (value, _) in outputs.items()}
         for node in self._graph.node:
             node.input[:] = [public.get(value, value) for value in node.input]
             node.output[:] = [public.get(value, value) for value in node.output]
         for name, (_, shape) in outputs.items():
-            self._graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+            dtype = (types or {}).get(name, TensorProto.FLOAT)
+            self._graph.output.append(helper.make_tensor_value_info(name, dtype, shape))
         return self._model

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <memory>
 #include <mutex>
@@ -22,6 +23,7 @@ namespace crosstune {
 struct Tensor {
   std::string name, dtype;  // NumPy's name for it.
   std::vector<int64_t> shape;
+  std::vector<unsigned char> fixed;  // If there are any, the only bytes that an input may hold.
 
   size_t bytes() const {
     size_t size = dtype == "bool" ? 1 : std::stoi(dtype.substr(dtype.find_first_of("1368"))) / 8;
@@ -41,20 +43,31 @@ struct Launch {
   const char *index_error;
 };
 
+// The model at one set of shapes.
+struct Variant {
+  std::vector<Tensor> inputs, outputs;
+  std::vector<Launch> launches;
+
+  bool accepts(const std::vector<const void *> &data) const {
+    for (size_t n = 0; n < inputs.size(); n++)
+      if (auto &x = inputs[n].fixed; !x.empty() && memcmp(data[n], x.data(), x.size())) return false;
+    return true;
+  }
+};
+
 struct Plan {
   const char *target;
   bool runs_here;
   int64_t threads;
   size_t weight_bytes, arena_bytes, local_bytes;
-  std::vector<Tensor> inputs, outputs;
-  std::vector<Launch> launches;
+  std::vector<Variant> variants;
 };
 
 class Model {
  public:
   // With no `threads`, it takes those that it was tuned for. Every refusal is a runtime_error.
   Model(const Plan &plan, const std::string &weights_path, int64_t threads = 0)
-      : plan_(plan), status_(plan.launches.size()), local_bytes_((plan.local_bytes / 4096 + 2) * 4096) {
+      : plan_(plan), local_bytes_((plan.local_bytes / 4096 + 2) * 4096) {
     if (!plan.runs_here) throw std::runtime_error(std::string("this CPU cannot run ") + plan.target);
     threads = threads > 0 ? threads : plan.threads;
     weights_ = allocate(plan.weight_bytes);
@@ -63,24 +76,34 @@ class Model {
     std::ifstream file(weights_path, std::ios::binary);
     if (!file.read(weights_.get(), plan.weight_bytes) || file.peek() != EOF)
       throw std::runtime_error(weights_path + " is missing, or is not this model's");
-    for (const Launch &x : plan.launches)
-      steps_.push_back({x.function, x.tasks, int64_t(x.addresses.size()), x.addresses.data()});
+    for (const Variant &variant : plan.variants) {
+      std::vector<Step> &steps = steps_.emplace_back();
+      for (const Launch &x : variant.launches)
+        steps.push_back({x.function, x.tasks, int64_t(x.addresses.size()), x.addresses.data()});
+      if (steps.size() > status_.size()) status_.resize(steps.size());
+    }
     pool_.reset(crosstune_create(threads));
     if (!pool_) throw std::runtime_error("the threads cannot be started");
   }
 
-  // Each points to a tensor of the plan, in row-major order. Calls from several threads take turns.
-  void run(const std::vector<const void *> &inputs, const std::vector<void *> &outputs) {
-    if (inputs.size() != plan_.inputs.size() || outputs.size() != plan_.outputs.size())
+  // Each points to a tensor of that variant, in row-major order. Calls from several threads take turns.
+  void run(const std::vector<const void *> &inputs, const std::vector<void *> &outputs,
+           size_t number = 0) {
+    if (number >= plan_.variants.size()) throw std::runtime_error("the model has no such variant");
+    const Variant &variant = plan_.variants[number];
+    if (inputs.size() != variant.inputs.size() || outputs.size() != variant.outputs.size())
       throw std::runtime_error("the model has another number of inputs or outputs");
+    if (!variant.accepts(inputs))
+      throw std::runtime_error("an input that decides a shape has other values than in tuning");
     std::vector<const void *> regions{weights_.get(), arena_.get()};
     regions.insert(regions.end(), inputs.begin(), inputs.end());
     regions.insert(regions.end(), outputs.begin(), outputs.end());
     std::lock_guard<std::mutex> turn(mutex_);
-    Run run{steps_.data(), int64_t(steps_.size()), regions.data(), local_.get(),
-            local_bytes_,  status_.data(),         nullptr};
+    const std::vector<Step> &steps = steps_[number];
+    Run run{steps.data(), int64_t(steps.size()), regions.data(), local_.get(),
+            local_bytes_, status_.data(),        nullptr};
     if (int64_t failed = crosstune_run(pool_.get(), &run); failed >= 0)
-      throw std::runtime_error(plan_.launches[failed].index_error);
+      throw std::runtime_error(variant.launches[failed].index_error);
   }
 
  private:
@@ -114,7 +137,7 @@ class Model {
   std::vector<int32_t> status_;
   int64_t local_bytes_;
   Memory weights_, arena_, local_;
-  std::vector<Step> steps_;
+  std::vector<std::vector<Step>> steps_;
   std::mutex mutex_;
   std::unique_ptr<void, void (*)(void *)> pool_{nullptr, crosstune_destroy};
 };

@@ -3,44 +3,58 @@
 //   c++ -std=c++17 -O2 example.cpp -L. -lmodel -Wl,-rpath,'$ORIGIN' -pthread -o example
 //   ./example weights.bin INPUT... OUTPUT...
 #include <iostream>
+#include <iterator>
 
 #include "model.hpp"
 
-static void list(const char *side, const std::vector<crosstune::Tensor> &tensors) {
+static std::string describe(const std::vector<crosstune::Tensor> &tensors) {
+  std::string text;
   for (const crosstune::Tensor &tensor : tensors) {
-    std::cerr << "  " << side << ": " << tensor.dtype;
-    for (int64_t extent : tensor.shape) std::cerr << '[' << extent << ']';
-    std::cerr << '\n';
+    text += " " + tensor.dtype;
+    for (int64_t extent : tensor.shape) text += "[" + std::to_string(extent) + "]";
   }
+  return text;
 }
 
 int main(int count, char **arguments) try {
   const crosstune::Plan &plan = model_plan();
-  if (size_t(count) != 2 + plan.inputs.size() + plan.outputs.size()) {
-    std::cerr << "Name weights.bin, and then a file for each of these:\n";
-    list("input", plan.inputs), list("output", plan.outputs);
-    return 2;
-  }
+  const crosstune::Variant &first = plan.variants[0];
+  std::string usage = "Name weights.bin, and then a file for each tensor of one of these:";
+  for (const crosstune::Variant &variant : plan.variants)
+    usage += "\n  inputs" + describe(variant.inputs) + ", outputs" + describe(variant.outputs);
+  if (size_t(count) != 2 + first.inputs.size() + first.outputs.size())
+    throw std::runtime_error(usage);
   crosstune::Model model(plan, *++arguments);
 
   std::vector<std::vector<char>> memory;
   std::vector<const void *> inputs;
-  std::vector<void *> outputs;
-  for (const crosstune::Tensor &tensor : plan.inputs) {
-    char *data = memory.emplace_back(tensor.bytes()).data();
+  for (size_t n = 0; n < first.inputs.size(); n++) {
     std::ifstream file(*++arguments, std::ios::binary);
-    if (!file.read(data, tensor.bytes()) || file.peek() != EOF)
-      throw std::runtime_error(*arguments + (" needs " + std::to_string(tensor.bytes()) + " bytes"));
-    inputs.push_back(data);
+    if (!file) throw std::runtime_error(std::string(*arguments) + " cannot be read");
+    memory.emplace_back(std::istreambuf_iterator<char>(file), std::istreambuf_iterator<char>());
+    inputs.push_back(memory.back().data());
   }
-  for (const crosstune::Tensor &tensor : plan.outputs)
+  // Raw files have no shapes, so their sizes have to tell the variants apart.
+  std::vector<size_t> fitting;
+  for (size_t number = 0; number < plan.variants.size(); number++) {
+    bool fits = true;
+    for (size_t n = 0; n < inputs.size(); n++)
+      fits &= memory[n].size() == plan.variants[number].inputs[n].bytes();
+    if (fits && plan.variants[number].accepts(inputs)) fitting.push_back(number);
+  }
+  if (fitting.size() != 1)
+    throw std::runtime_error("The inputs fit " + std::to_string(fitting.size()) + " shapes. " + usage);
+
+  const std::vector<crosstune::Tensor> &results = plan.variants[fitting[0]].outputs;
+  std::vector<void *> outputs;
+  for (const crosstune::Tensor &tensor : results)
     outputs.push_back(memory.emplace_back(tensor.bytes()).data());
 
-  model.run(inputs, outputs);
+  model.run(inputs, outputs, fitting[0]);
 
   for (size_t n = 0; n < outputs.size(); n++) {
     std::ofstream file(*++arguments, std::ios::binary);
-    if (!file.write(static_cast<char *>(outputs[n]), plan.outputs[n].bytes()).flush())
+    if (!file.write(static_cast<char *>(outputs[n]), results[n].bytes()).flush())
       throw std::runtime_error(std::string(*arguments) + " cannot be written");
   }
 } catch (const std::exception &error) {

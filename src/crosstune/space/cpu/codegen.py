@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import tempfile
+import os
 from collections.abc import Sequence
 
 import tvm
@@ -46,6 +46,7 @@ def compile_program(
 
         module = lower(module)
     compiled = tvm.get_global_func("target.build.llvm")(module, target)
-    with tempfile.TemporaryFile() as file:  # Nameless, so that a killed worker leaves nothing.
+    # In memory, so that a killed worker leaves nothing and a full disk fails no candidate.
+    with os.fdopen(os.memfd_create("object"), "rb") as file:
         compiled.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
         return file.read()

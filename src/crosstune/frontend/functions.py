@@ -1,0 +1,50 @@
+"""Puts the functions that a model defines for itself in place of their calls."""
+
+from collections.abc import Iterable, Iterator
+
+import onnx
+import onnx.inliner
+
+from crosstune.errors import ModelError
+from crosstune.frontend.limits import DEEPEST_NESTING, check_nodes
+
+_Key = tuple[str, str, str]
+
+
+def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those of their branches and loop bodies."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield from nested_nodes(inner.node)
+
+
+def inlined(model: onnx.ModelProto, label: str) -> onnx.ModelProto:
+    """It counts first, since a few functions that call each other can stand for any number."""
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    measured: dict[_Key, tuple[int, int]] = {}
+
+    def measure(nodes: Iterable[onnx.NodeProto], depth: int) -> tuple[int, int]:
+        """The count of nodes, and how deep the calls below them go."""
+        count = below = 0
+        for node in nested_nodes(nodes):
+            key = node.domain, node.op_type, node.overload
+            if key in functions and key not in measured and depth <= DEEPEST_NESTING:
+                measured[key] = measure(functions[key].node, depth + 1)
+            own, levels = measured.get(key, (1, -1))
+            count, below = count + max(own, 1), max(below, levels + 1)
+        if depth + below > DEEPEST_NESTING:
+            raise ValueError(f"its functions nest more than {DEEPEST_NESTING} deep")
+        return count, below
+
+    try:
+        check_nodes(measure(model.graph.node, 0)[0])
+    except ValueError as error:
+        raise ModelError(f"{label}: {error}. Split the model, and tune each part.") from None
+    try:
+        return onnx.inliner.inline_local_functions(model) if functions else model
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise ModelError(
+            f"{label}: its functions are malformed ({error}). Export it again."
+        ) from None

@@ -1,0 +1,36 @@
+"""The operators that TVM's importer lacks, gets wrong, or turns into loops that cannot be tuned."""
+
+from crosstune.frontend.operators import (
+    arithmetic,
+    definitions,
+    movement,
+    products,
+    recurrent,
+    reductions,
+    resizing,
+    sampling,
+    scattering,
+    windows,
+)
+from crosstune.frontend.operators.call import Converter
+
+_BY_DEFINITION = """
+    Attention CausalConvWithState Celu CenterCropPad FlexAttention GeGLU
+    GroupNormalization GroupedMatMul MeanVarianceNormalization
+    NegativeLogLikelihoodLoss Pack RotaryEmbedding SoftmaxCrossEntropyLoss SwiGLU Swish Unpack
+"""
+_TABLES = "BlackmanWindow HammingWindow HannWindow MelWeightMatrix Range"
+
+CONVERTERS: dict[str, Converter] = {
+    **dict.fromkeys(_BY_DEFINITION.split(), definitions.expanded),
+    **dict.fromkeys(_TABLES.split(), definitions.of_constants),
+    **arithmetic.CONVERTERS,
+    **movement.CONVERTERS,
+    **products.CONVERTERS,
+    **recurrent.CONVERTERS,
+    **reductions.CONVERTERS,
+    **resizing.CONVERTERS,
+    **sampling.CONVERTERS,
+    **scattering.CONVERTERS,
+    **windows.CONVERTERS,
+}

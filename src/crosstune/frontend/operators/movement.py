@@ -1,0 +1,191 @@
+"""Operators that move values and compute none. Most become views, or look-ups."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import numpy as np
+from onnx.helper import tensor_dtype_to_np_dtype
+from onnx.numpy_helper import to_array
+
+from crosstune.frontend.limits import check_size
+from crosstune.frontend.operators.call import Call, Converter
+from crosstune.frontend.operators.tensor import Tensor, along, apply, concat, constant, where
+
+
+def _gather(c: Call) -> Tensor:
+    """One look-up, where TVM spends four more operators on negative indices."""
+    axis, indices = c.axis(c.attr("axis", 0)), c[1]
+    extent = c[0].shape[axis]
+    if indices.is_constant and ((indices.value < -extent) | (indices.value >= extent)).any():
+        raise ValueError(f"it indexes past the end of an axis of {extent}")
+    return c[0].take(indices, axis)
+
+
+def _slice(c: Call) -> Tensor:
+    x, starts, ends = c[0], c.setting("starts", 1, []), c.setting("ends", 2, [])
+    axes, steps = c.setting("axes", 3, range(len(starts))), c.setting("", 4, [1] * len(starts))
+    for axis, start, end, step in zip(map(c.axis, axes), starts, ends, steps, strict=True):
+        extent = x.shape[axis]
+        x = x.slice(axis, range(extent)[max(start, -extent) : end : step])
+    return x
+
+
+def _split(c: Call) -> list[Tensor]:
+    axis, count = c.axis(c.attr("axis", 0)), len(c.node.output)
+    extent = c[0].shape[axis]
+    sizes = c.setting("split", 1)
+    if sizes and sum(sizes) != extent:
+        raise ValueError(f"its parts do not add up to {extent}")
+    bounds = [0, *itertools.accumulate(sizes or [-(-extent // count)] * count)]
+    return [c[0].slice(axis, range(extent)[a:b]) for a, b in itertools.pairwise(bounds)]
+
+
+def _reshape(c: Call) -> Tensor:
+    sizes = enumerate(c.setting("shape", 1, []))
+    return c[0].reshape(*(n if n or c.attr("allowzero") else c[0].shape[a] for a, n in sizes))
+
+
+def _shape(c: Call) -> Tensor:
+    return constant(c[0].shape[c.attr("start", 0) : c.attr("end")], "int64")
+
+
+def _expand(c: Call) -> Tensor:
+    return c[0].broadcast(*np.broadcast_shapes(c[0].shape, tuple(c[1].value.tolist())))
+
+
+def _constant_of_shape(c: Call) -> Tensor:
+    fill = to_array(c.attr("value")) if c.attr("value") else np.float32(0)
+    return constant(fill.reshape(())).broadcast(*c[0].value.tolist())
+
+
+def _tile(c: Call) -> Tensor:
+    pairs = list(zip(c[1].value.tolist(), c[0].shape, strict=True))
+    x = c[0].reshape(*(n for _, extent in pairs for n in (1, extent)))
+    return x.broadcast(*itertools.chain(*pairs)).reshape(*map(math.prod, pairs))
+
+
+def _pad(c: Call) -> Tensor:
+    x, pads, mode = c[0], c.setting("pads", 1, []), c.attr("mode", "constant")
+    axes = [c.axis(axis) for axis in c.setting("", 3, range(x.rank))]
+    fill = c[2] if c.optional(2) and c[2].size else c.attr("value", 0)
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        ends = max(before, 0), max(after, 0)
+        x = x.pad(axis, *ends, fill) if mode == "constant" else x
+        x = x.slice(axis, range(max(-before, 0), x.shape[axis] + min(after, 0)))
+        if mode != "constant" and any(ends):
+            check_size([x.shape[axis] + sum(ends)])
+            x = x.take(np.pad(np.arange(x.shape[axis]), ends, mode), axis)
+    return x
+
+
+def _trilu(c: Call) -> Tensor:
+    rows, columns = c[0].shape[-2:]
+    diagonals = constant(np.arange(columns), "int64") - np.arange(rows)[:, None]
+    k = c[1].reshape() if c.optional(1) else 0
+    return where(diagonals >= k if c.attr("upper", 1) else diagonals <= k, c[0], 0)
+
+
+def _eye_like(c: Call) -> Tensor:
+    dtype = tensor_dtype_to_np_dtype(c.attr("dtype")).name if c.attr("dtype") else c[0].dtype
+    return constant(np.eye(c[0].shape[0], c[0].shape[1], c.attr("k", 0), dtype))
+
+
+def _depth_to_space(c: Call) -> Tensor:
+    (batch, _, height, width), size = c[0].shape, c.attr("blocksize")
+    if c.attr("mode") == "CRD":
+        x = c[0].reshape(batch, -1, size, size, height, width).transpose(0, 1, 4, 2, 5, 3)
+    else:
+        x = c[0].reshape(batch, size, size, -1, height, width).transpose(0, 3, 4, 1, 5, 2)
+    return x.reshape(batch, -1, height * size, width * size)
+
+
+def _space_to_depth(c: Call) -> Tensor:
+    (batch, channels, height, width), size = c[0].shape, c.attr("blocksize")
+    x = c[0].reshape(batch, channels, height // size, size, width // size, size)
+    x = x.transpose(0, *((1, 3, 5) if c.attr("mode") == "CRD" else (3, 5, 1)), 2, 4)
+    return x.reshape(batch, -1, height // size, width // size)
+
+
+def _one_hot(c: Call) -> Tensor:
+    indices, depth = c[0].cast("int64"), int(c[1].value.item())
+    axis = c.axis(c.attr("axis", -1), indices.rank + 1)
+    indices = indices.reshape(*indices.shape[:axis], 1, *indices.shape[axis:])
+    indices = where(indices < 0, indices + depth, indices) if c.opset >= 11 else indices
+    off, on = c[2].unstack(0)
+    return where(indices.equals(along(np.arange(depth), axis, indices.rank)), on, off)
+
+
+def take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """As NumPy's `take_along_axis`. The indices have to lie inside the axis."""
+    flat = indices * math.prod(x.shape[axis + 1 :])
+    for other, extent in enumerate(x.shape):
+        if other != axis:
+            flat += along(np.arange(extent) * math.prod(x.shape[other + 1 :]), other, x.rank)
+    return x.reshape(-1).take(flat, 0)
+
+
+def _checked(indices: Tensor, extent: int) -> Tensor:
+    """Looking an index up in 0, 1, 2, ... resolves a negative one and fails on a bad one."""
+    return constant(np.arange(extent), "int64").take(indices, 0)
+
+
+def _gather_elements(c: Call) -> Tensor:
+    x, axis = c[0], c.axis(c.attr("axis", 0))
+    for other, extent in enumerate(c[1].shape):
+        x = x if other == axis else x.slice(other, range(extent))
+    return take_along(x, _checked(c[1], x.shape[axis]), axis)
+
+
+def _gather_nd(c: Call) -> Tensor:
+    x, batch, depth = c[0], c.attr("batch_dims", 0), c[1].shape[-1]
+    flat = constant(np.arange(math.prod(x.shape[:batch])), "int64")
+    flat = flat.reshape(*x.shape[:batch], *[1] * (c[1].rank - 1 - batch))
+    for column, extent in zip(c[1].unstack(-1), x.shape[batch:], strict=False):
+        flat = flat * extent + _checked(column, extent)
+    return x.reshape(-1, *x.shape[batch + depth :]).take(flat, 0)
+
+
+def _reverse_sequence(c: Call) -> Tensor:
+    x, time, batch = c[0], c.attr("time_axis", 0), c.attr("batch_axis", 1)
+    lengths = c[1].reshape(*along(np.empty(c[1].size), batch, x.rank).shape)
+    steps = along(np.arange(x.shape[time]), time, x.rank)
+    sources = where(lengths > steps, lengths - 1 - steps, steps)
+    return take_along(x, _checked(sources, x.shape[time]), time)
+
+
+def _tensor_scatter(c: Call) -> Tensor:
+    cache, update, axis = c[0], c[1], c.axis(c.attr("axis", -2))
+    length, count = cache.shape[axis], update.shape[axis]
+    starts = (c.optional(2) or constant([0], "int64")).reshape(-1, *[1] * (cache.rank - 1))
+    circular = c.attr("mode") == "circular"
+    starts = starts if circular else _checked(starts, length - count + 1)
+    offsets = along(np.arange(length), axis, cache.rank) - starts
+    offsets = apply("floor_mod", offsets, length) if circular else offsets
+    written = (offsets >= 0) & (offsets < count)
+    return where(written, take_along(update, where(written, offsets, 0), axis), cache)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Concat": lambda c: concat(c.tensors, c.axis(c.attr("axis"))),
+    "ConstantOfShape": _constant_of_shape,
+    "DepthToSpace": _depth_to_space,
+    "Expand": _expand,
+    "EyeLike": _eye_like,
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "OneHot": _one_hot,
+    "Pad": _pad,
+    "Reshape": _reshape,
+    "ReverseSequence": _reverse_sequence,
+    "Shape": _shape,
+    "Size": lambda c: constant(c[0].size, "int64"),
+    "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
+    "Split": _split,
+    "TensorScatter": _tensor_scatter,
+    "Tile": _tile,
+    "Trilu": _trilu,
+}

@@ -1,0 +1,159 @@
+"""Operators that combine the values along some axes: reductions, norms, scans and selections."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from crosstune.frontend.operators.call import Call, Converter
+from crosstune.frontend.operators.definitions import expanded
+from crosstune.frontend.operators.movement import take_along
+from crosstune.frontend.operators.tensor import Tensor, along, apply, constant, where
+
+Reduction = Callable[[Tensor, Sequence[int]], Tensor]  # It keeps the axes.
+
+_LONGEST_RANKED = 1 << 14
+
+
+def _plain(op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    if x.dtype == "bool":
+        return x.cast("int32").reduce(op, axes).cast("bool")
+    return x.reduce(op, axes)
+
+
+def _in_floats(op: str, x: Tensor) -> Tensor:
+    return apply(op, x.cast("float32")).cast(x.dtype)
+
+
+def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
+    floats = x.cast("float32")
+    largest = floats.reduce("max", axes)
+    shift = where(apply("abs", largest) < math.inf, largest, 0)
+    return (apply("log", apply("exp", floats - shift).reduce("sum", axes)) + shift).cast(x.dtype)
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    **{op.title(): partial(_plain, op) for op in ("sum", "mean", "prod", "max", "min")},
+    "L1": lambda x, axes: apply("abs", x).reduce("sum", axes),
+    "L2": lambda x, axes: _in_floats("sqrt", (x * x).reduce("sum", axes)),
+    "LogSum": lambda x, axes: _in_floats("log", x.reduce("sum", axes)),
+    "LogSumExp": _log_sum_exp,
+    "SumSquare": lambda x, axes: (x * x).reduce("sum", axes),
+}
+
+
+def _without(x: Tensor, axes: Sequence[int], c: Call) -> Tensor:
+    kept = (extent for axis, extent in enumerate(x.shape) if axis not in axes)
+    return x if c.attr("keepdims", 1) else x.reshape(*kept)
+
+
+def _reduce(reduction: Reduction, c: Call) -> Tensor:
+    every = () if c.attr("noop_with_empty_axes") else range(c[0].rank)
+    axes = sorted({c.axis(axis) for axis in np.ravel(c.setting("axes", 1) or every).tolist()})
+    return _without(reduction(c[0], axes), axes, c)
+
+
+def _position(op: str, x: Tensor, axis: int, last: bool) -> Tensor:
+    """Of the first or last maximum or minimum, where a NaN counts as one."""
+    found = x.equals(x.reduce(op, [axis])) | x.equals(x).equals(False)
+    extent = x.shape[axis]
+    places = constant(along(np.arange(extent), axis, x.rank), "int32")
+    return where(found, places, 0 if last else extent - 1).reduce("max" if last else "min", [axis])
+
+
+def _arg(op: str, c: Call) -> Tensor:
+    axis = c.axis(c.attr("axis", 0))
+    position = _position(op, c[0], axis, c.attr("select_last_index", 0))
+    return _without(position.cast("int64"), [axis], c)
+
+
+def _top_k(c: Call) -> list[Tensor]:
+    """Each value's rank is the count of those that come before it."""
+    axis, k = c.axis(c.attr("axis", -1)), c.number("k", 1)
+    x = c[0].move(axis, -1)
+    *rest, extent = x.shape
+    if not 0 <= k <= extent <= _LONGEST_RANKED:
+        raise ValueError(f"it takes {k} of {extent} values, and {_LONGEST_RANKED} can be ranked")
+    keys = where(x.equals(x), x, math.inf) if x.dtype == "float32" else x
+    own, other = keys.reshape(*rest, extent, 1), keys.reshape(*rest, 1, extent)
+    # Floats count exactly this far. Being computed from the input, no square table is stored.
+    places = keys.equals(keys).cast("float32") * np.arange(extent)
+    earlier = places.reshape(*other.shape) < places.reshape(*own.shape)
+    ahead = (other > own if c.attr("largest", 1) else other < own) | (other.equals(own) & earlier)
+    ranks = ahead.cast("float32").reduce("sum", [-1]).reshape(*other.shape)
+    chosen = where(ranks.equals(np.arange(k)[:, None]), places.reshape(*other.shape), 0)
+    indices = chosen.reduce("max", [-1], keep=False).cast("int64")
+    return [take_along(x, indices, x.rank - 1).move(-1, axis), indices.move(-1, axis)]
+
+
+def _log_cum_sum_exp(c: Call) -> Tensor:
+    def combined(a: Tensor, b: Tensor) -> Tensor:
+        gap = where(a.equals(b), 0, apply("abs", a - b))  # Equal infinities have no difference.
+        return apply("maximum", a, b) + c.onnx("Log1p", apply("exp", -gap))
+
+    return _scan(combined, -math.inf, c)
+
+
+def _scan(op: Callable[[Tensor, Tensor], Tensor], neutral: float, c: Call) -> Tensor:
+    """By doubling strides, so that every step is elementwise."""
+    x, axis = c[0], c.axis(c.number("axis", 1, 0))
+    extent = x.shape[axis]
+
+    def shifted(by: int) -> Tensor:
+        if c.attr("reverse"):
+            return x.slice(axis, range(by, extent)).pad(axis, 0, by, neutral)
+        return x.slice(axis, range(extent - by)).pad(axis, by, 0, neutral)
+
+    x = shifted(1) if c.attr("exclusive") else x
+    for power in range((extent - 1).bit_length()):
+        x = op(x, shifted(1 << power))
+    return x
+
+
+def _lp_normalisation(c: Call) -> Tensor:
+    norm = _REDUCTIONS[f"L{c.attr('p', 2)}"](c[0], [c.axis(c.attr("axis", -1))])
+    return c[0] / where(norm.equals(0), 1, norm)
+
+
+def _standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """With the mean and the variance."""
+    mean = x.reduce("mean", axes)
+    centred = x - mean
+    variance = (centred * centred).reduce("mean", axes)
+    return centred / apply("sqrt", variance + epsilon), mean, variance
+
+
+def _per_channel(x: Tensor, c: Call) -> Tensor:
+    scale, shift = (c[n].reshape(-1, *[1] * (x.rank - 2)) for n in (1, 2))
+    return x * scale + shift
+
+
+def _instance_norm(c: Call) -> Tensor:
+    return _per_channel(_standardised(c[0], range(2, c[0].rank), c.attr("epsilon", 1e-5))[0], c)
+
+
+def _batch_norm(c: Call) -> list[Tensor] | None:
+    if not c.attr("training_mode"):
+        return None
+    x, momentum = c[0], c.attr("momentum", 0.9)
+    y, *moments = _standardised(x, [0, *range(2, x.rank)], c.attr("epsilon", 1e-5))
+    running = (c[n] * momentum + m.reshape(-1) * (1 - momentum) for n, m in enumerate(moments, 3))
+    return [_per_channel(y, c), *running]
+
+
+CONVERTERS: dict[str, Converter] = {
+    **{f"Reduce{name}": partial(_reduce, reduction) for name, reduction in _REDUCTIONS.items()},
+    "ArgMax": partial(_arg, "max"),
+    "ArgMin": partial(_arg, "min"),
+    "BatchNormalization": _batch_norm,
+    "CumProd": partial(_scan, Tensor.__mul__, 1),
+    "CumSum": partial(_scan, Tensor.__add__, 0),
+    "InstanceNormalization": _instance_norm,
+    "LayerNormalization": lambda c: expanded(c) if c.wants(1) or not c.optional(2) else None,
+    "LogCumSumExp": _log_cum_sum_exp,
+    "LpNormalization": _lp_normalisation,
+    "TopK": _top_k,
+}

@@ -1,0 +1,142 @@
+"""Resize, as look-ups whose positions and weights are worked out here, once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crosstune.frontend.limits import check_nodes, check_size
+from crosstune.frontend.operators.call import Call, Converter
+from crosstune.frontend.operators.tensor import Tensor, along, where
+
+Array = NDArray[Any]
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+}
+
+
+class _Axis(NamedTuple):
+    old: int
+    new: int
+    scale: float
+    region: tuple[float, float]
+
+
+def _axes(c: Call) -> dict[int, _Axis]:
+    """Those that change."""
+    x, modern = c[0], c.opset >= 11 and c.node.op_type == "Resize"
+    axes = [c.axis(axis) for axis in c.attr("axes", range(x.rank))]
+    old = [x.shape[axis] for axis in axes]
+    if sizes := c.setting("", 3):
+        scales = [size / extent for size, extent in zip(sizes, old, strict=True)]
+        if (policy := c.attr("keep_aspect_ratio_policy", "stretch")) != "stretch":
+            scales = [{"not_larger": min, "not_smaller": max}[policy](scales)] * len(axes)
+            sizes = [int(scales[0] * extent + 0.5) for extent in old]
+    else:
+        scales = c.setting("scales", 2 if modern else 1)
+        sizes = [int(np.float32(scale) * n) for scale, n in zip(scales, old, strict=True)]
+    check_size(sizes)
+    cropped = c.attr("coordinate_transformation_mode") == "tf_crop_and_resize"
+    region = c.setting("", 1) if cropped else [0] * len(axes) + [1] * len(axes)
+    found = map(_Axis, old, sizes, scales, zip(region, region[len(axes) :], strict=False))
+    return {a: x for a, x in zip(axes, found, strict=True) if x != (x.old, x.old, 1, (0, 1))}
+
+
+def _origins(c: Call, axis: _Axis) -> Array:
+    """Where each new position lies among the old ones."""
+    old, new, scale, (start, end) = axis
+    at = np.arange(new)
+    centred, spread = (at + 0.5) / scale - 0.5, at * (old - 1) / max(new - 1, 1)
+    by_mode = {
+        "asymmetric": at / scale,
+        "align_corners": spread,
+        "half_pixel": centred,
+        "half_pixel_symmetric": centred + (old - new / scale) / 2,
+        "pytorch_half_pixel": centred * (new > 1),
+        "tf_half_pixel_for_nn": centred + 0.5,
+        "tf_crop_and_resize": start * (old - 1)
+        + (end - start) * (spread if new > 1 else spread + (old - 1) / 2),
+    }
+    usual = "half_pixel" if c.opset >= 11 else "asymmetric"
+    # Runtimes work in float32, which decides on which side of a tie a position falls.
+    return np.asarray(by_mode[c.attr("coordinate_transformation_mode", usual)], np.float32)
+
+
+def _nearest(c: Call, axis: _Axis) -> Array:
+    usual = "round_prefer_floor" if c.opset >= 11 else "floor" if axis.scale >= 1 else "ceil"
+    positions = _ROUNDINGS[c.attr("nearest_mode", usual)](_origins(c, axis))
+    return np.asarray(np.clip(positions, 0, axis.old - 1), np.int64)
+
+
+def cubic_weight(distance: Any, a: float) -> tuple[Any, Any]:
+    """Keys' kernel, for a distance of up to 1 and for one from 1 to 2."""
+    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
+    return near, (((distance - 5) * distance + 8) * distance - 4) * a
+
+
+def _taps(c: Call, axis: _Axis) -> tuple[Array, Array]:
+    """Positions and weights, with a row for each tap."""
+    cubic, origins = c.attr("mode") == "cubic", _origins(c, axis).astype(float)
+    narrowing = min(axis.scale, 1) if c.attr("antialias") else 1
+    reach = math.ceil((1 + cubic) / narrowing)
+    check_nodes(6 * reach)
+    positions = np.floor(origins).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
+    distance = np.abs(positions - origins) * narrowing
+    weights = np.maximum(1 - distance, 0)
+    if cubic:
+        near, far = cubic_weight(distance, c.attr("cubic_coeff_a", -0.75))
+        weights = np.where(distance <= 1, near, far * (distance < 2))
+    if c.attr("exclude_outside"):
+        weights *= (positions >= 0) & (positions < axis.old)
+    total = weights.sum(axis=0)
+    return np.clip(positions, 0, axis.old - 1), weights / np.where(total, total, 1)
+
+
+def _resize(c: Call) -> Tensor:
+    x, axes = c[0], _axes(c)
+    # With channels last, as convolutions keep them, a look-up copies whole vectors.
+    if channels_last := x.rank > 2 and 1 not in axes:
+        x, axes = x.move(1, -1), {max(a - 1, 0): axis for a, axis in axes.items()}
+    if c.attr("mode", "nearest") == "nearest":
+        x = _looked_up(c, x, axes)
+    elif x.dtype == "float32":
+        x = _interpolated(c, x, axes)
+    else:
+        raise ValueError(f"it interpolates {x.dtype}, which runtimes round in different ways")
+    if c.attr("coordinate_transformation_mode") == "tf_crop_and_resize":
+        for a, axis in axes.items():
+            outside = along((_origins(c, axis) < 0) | (_origins(c, axis) > axis.old - 1), a, x.rank)
+            x = where(outside, c.attr("extrapolation_value", 0.0), x)
+    return x.move(-1, 1) if channels_last else x
+
+
+def _looked_up(c: Call, x: Tensor, axes: dict[int, _Axis]) -> Tensor:
+    """One look-up, over all axes from the first that changes to the last."""
+    if not axes:
+        return x
+    first, end = min(axes), max(axes) + 1
+    each = [_nearest(c, axes[a]) if a in axes else np.arange(x.shape[a]) for a in range(first, end)]
+    check_size(list(map(len, each)))
+    positions = np.ravel_multi_index(np.ix_(*each), x.shape[first:end])
+    return x.reshape(*x.shape[:first], -1, *x.shape[end:]).take(np.asarray(positions), first)
+
+
+def _interpolated(c: Call, x: Tensor, axes: dict[int, _Axis]) -> Tensor:
+    for a in sorted(axes, reverse=True):
+        terms = [
+            x.take(positions, a) * along(weights, a, x.rank)
+            for positions, weights in zip(*_taps(c, axes[a]), strict=True)
+            if weights.any()
+        ]
+        x = sum(terms[1:], terms[0])
+    return x
+
+
+CONVERTERS: dict[str, Converter] = {"Resize": _resize, "Upsample": _resize}
