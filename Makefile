@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup lint test demo bench bench-search bench-tuning bench-remote study corpus knowledge gpu-check wheel-check
+.PHONY: setup lint test demo bench bench-search bench-tuning bench-remote bench-exports conformance study corpus knowledge gpu-check wheel-check
 
 setup: .venv/.installed
 
@@ -52,6 +52,14 @@ bench-tuning: setup
 # ON holds addresses that lead back to this machine.
 bench-remote: setup
 	$(BIN)/python -m benchmarks.remote $(ON)
+
+bench-exports: setup
+	$(BIN)/pip install --quiet --editable ".[exports]"
+	$(BIN)/python -m benchmarks.exports $(PART)
+
+# CASE is a pattern for the cases to run again.
+conformance: setup
+	$(BIN)/python -m benchmarks.conformance $(CASE)
 
 # TIME gives each of this CPU's platforms its budget: the widest first, on two threads and then one.
 TIME ?= 20m 5m 10m 5m 5m 5m

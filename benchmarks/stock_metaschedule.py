@@ -8,6 +8,7 @@ It has two repairs, without which it uses half the cores and can time out every 
 import importlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -91,8 +92,17 @@ def run(path: Path, trials: int, cost_model: str, folder: Path) -> list[tuple[in
 def checkpoints(
     source, trials: int, cost_model: str, folder: Path
 ) -> Iterator[tuple[int, float, Callable[[], object]]]:
-    """The trials, the seconds with the build, and a checked call, at points along one run."""
-    batches = run(source.path, trials, cost_model, folder)
+    """The trials, the seconds with the build, and a checked call, at points along one run.
+
+    A search that has ended in `folder` is not made again.
+    """
+    if not (ended := folder / "batches.json").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        batches = run(source.path, trials, cost_model, folder)
+        (folder / _RECORDS).rename(folder / "all.json")
+        ended.write_text(json.dumps(batches))
+    batches = list(map(tuple, json.loads(ended.read_text())))
     mod, target = _prepared(source.path)
     import tvm
 
@@ -101,7 +111,7 @@ def checkpoints(
 
     inputs, passes = sample_inputs(source, 0), tvm.relax.transform
     expected = peer.onnxruntime_call(source, inputs, THREADS)()
-    lines = (folder / _RECORDS).read_text().splitlines(keepends=True)
+    lines = (folder / "all.json").read_text().splitlines(keepends=True)
     for made, seconds in dict.fromkeys(batches[round(s * (len(batches) - 1))] for s in _CHECKED):
         (folder / _RECORDS).write_text("".join(lines[:made]))
         start = time.monotonic()

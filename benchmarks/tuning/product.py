@@ -1,8 +1,7 @@
 """The whole command at short budgets, against a long one, the peers and stock MetaSchedule."""
 
-import tempfile
+import shutil
 from functools import partial
-from pathlib import Path
 
 import crosstune
 from benchmarks import latency, results, stock_metaschedule
@@ -11,6 +10,7 @@ from benchmarks.tuning.curves import Point
 from crosstune.frontend.samples import sample_inputs
 from crosstune.frontend.source import open_model
 from crosstune.measure.compare import compare
+from crosstune.runtime.cpu import processor_name
 
 BUDGETS = {"0 trials": ("5m", "--trials", "0"), "1m": ("1m",), "10m": ("10m",)}
 STOCK_TRIALS = 3000
@@ -49,15 +49,17 @@ def stock(name: str, trials: int = STOCK_TRIALS) -> dict:
     source = open_model(CASES[name].model, CASES[name].shapes)
     runs, calls = _tuned(name, ["0 trials", "1m"])
     points = {b: ("crosstune", run["trials"], run["wall_s"]) for b, run in runs.items()}
+    folder = results.WORK / f"stock-{name}-{trials} on {processor_name()}"
+    # With fewer than half the trials, its first round would leave some kernels with no schedule.
     for model, count in (("xgb", trials), ("mamba", trials // 2)):
-        with tempfile.TemporaryDirectory() as folder:
-            for made, seconds, call in stock_metaschedule.checkpoints(
-                source, count, model, Path(folder)
-            ):
-                points[f"{model} {made}"] = f"metaschedule-{model}", made, seconds
-                calls[f"{model} {made}"] = call
+        for made, seconds, call in stock_metaschedule.checkpoints(
+            source, count, model, folder / model
+        ):
+            points[f"{model} {made}"] = f"metaschedule-{model}", made, seconds
+            calls[f"{model} {made}"] = call
     comparison, curves = compare(calls, latency.ROUNDS), {}
     for key, (arm, made, seconds) in points.items():
         latency_s = comparison.latency_s("1m") / comparison.speedup(key, "1m")
         curves.setdefault(arm, []).append(Point(made, seconds, latency_s))
+    shutil.rmtree(folder)  # It was kept for a run that is cut short.
     return {"curves": curves}

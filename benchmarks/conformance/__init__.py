@@ -1,0 +1,1 @@
+"""ONNX's own node tests, through `tune --trials 0` and `run`."""

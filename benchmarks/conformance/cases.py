@@ -1,0 +1,108 @@
+"""The standard's cases, and some of them again in each older opset that has their operator."""
+
+import functools
+import re
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx.backend.test.loader import load_model_tests
+
+from crosstune.frontend.functions import nested_nodes
+
+OLDEST_OPSET = 11
+
+_PLAIN = {"float32", "bool", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))}
+_CONTROL_FLOW = {"If", "Loop", "Scan", "SequenceMap"}
+_PER_VERSION = 2
+
+
+class Case(NamedTuple):
+    operator: str
+    model: onnx.ModelProto
+    data: list[tuple[list, list]]  # Inputs, and the outputs that they must give.
+    rtol: float
+    atol: float
+
+    @property
+    def counts(self) -> bool:
+        """Whether it has float32, integer and boolean tensors alone, and no control flow."""
+        values = [x for pair in self.data for side in pair for x in side]
+        types = {
+            x.type.WhichOneof("value") for x in (*self.model.graph.input, *self.model.graph.output)
+        }
+        operators = {node.op_type for node in nested_nodes(self.model.graph.node)}
+        plain = all(isinstance(x, np.ndarray) and x.dtype.name in _PLAIN for x in values)
+        return plain and types == {"tensor_type"} and not operators & _CONTROL_FLOW
+
+    def matches(self, actual: list, expected: list) -> bool:
+        def equal(a: np.ndarray, b: np.ndarray) -> bool:
+            if (a.shape, a.dtype) != (b.shape, b.dtype):
+                return False
+            if b.dtype.kind == "f":
+                return np.allclose(a, b, self.rtol, self.atol, equal_nan=True)
+            return np.array_equal(a, b)
+
+        return len(actual) == len(expected) and all(map(equal, actual, expected))
+
+
+def _array(value):
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+@functools.cache
+def standard() -> dict[str, Case]:
+    np.random.seed(0)
+    with warnings.catch_warnings(action="ignore"):
+        tests = {test.name: test for test in load_model_tests(kind="node")}
+    cases = {}
+    for name, test in sorted(tests.items()):
+        # An expanded case is another's operator, written out as its definition.
+        whole = tests.get(re.sub(r"_expanded(_ver\d+)?$", "", name), test)
+        data = [([*map(_array, x)], [*map(_array, y)]) for x, y in test.data_sets]
+        cases[name] = Case(
+            whole.model.graph.node[-1].op_type, test.model, data, test.rtol, test.atol
+        )
+    return cases
+
+
+def older() -> dict[str, Case]:
+    """Named `CASE@OPSET`. It is kept where ONNX Runtime shows that its outputs still hold."""
+    found, versions = {}, {}
+    for name, case in standard().items():
+        if len(case.model.graph.node) == 1 and case.counts and not case.model.graph.node[0].domain:
+            for opset in _versions(case):
+                taken = versions.setdefault((case.operator, opset), [])
+                if len(taken) < _PER_VERSION and (moved := _moved(case, opset)):
+                    taken.append(name)
+                    found[f"{name}@{opset}"] = moved
+    return found
+
+
+def _versions(case: Case) -> Iterator[int]:
+    for opset in range(OLDEST_OPSET, case.model.opset_import[0].version):
+        if onnx.defs.has(case.operator, opset):
+            since = onnx.defs.get_schema(case.operator, opset).since_version
+            if opset in (since, OLDEST_OPSET):
+                yield opset
+
+
+def _moved(case: Case, opset: int) -> Case | None:
+    model, (inputs, outputs) = onnx.ModelProto(), case.data[0]
+    model.CopyFrom(case.model)
+    model.opset_import[0].version, model.ir_version = opset, 8
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        actual = session.run(
+            None, dict(zip((x.name for x in model.graph.input), inputs, strict=True))
+        )
+    except Exception:  # That opset has no such form.
+        return None
+    return case._replace(model=model) if case.matches(actual, outputs) else None

@@ -1,0 +1,1 @@
+"""Models as people bring them: exported from PyTorch, by both of its exporters."""

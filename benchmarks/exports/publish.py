@@ -1,0 +1,23 @@
+"""Writes the exports' tables into docs/exports.md."""
+
+import json
+
+from benchmarks import pages, results
+
+PAGE, RESULTS = pages.DOCS / "exports.md", results.FOLDER / "exports.json"
+
+
+def page_text() -> str:
+    stored, speeds, depths = json.loads(RESULTS.read_text()), [], []
+    for row in stored["cases"].pop("growth", {}).get("rows", ()):
+        costs = f"{row['seconds']:.1f} s", f"{row['added_bytes'] / 2**20:.0f} MiB"
+        depths.append([f"{row['layers']}", f"{row['nodes']:,}", *costs])
+    for name, runs in stored["cases"].items():
+        times = (f"{runs['dynamo'][key] * 1e3:.1f}" for key in ("latency_s", "peer_s"))
+        speeds.append([name, *times, *(f"{run['speedup']:.2f}x" for run in runs.values())])
+    header = ["crosstune, ms", "ONNX Runtime, ms", "Speed over it", "TorchScript's file, no trials"]
+    tables = {
+        "exports": pages.table([f"On {stored['cpu']}", *header], speeds),
+        "growth": pages.table(["Layers", "Nodes", "Time", "Added memory"], depths, 0),
+    }
+    return pages.filled(PAGE, tables)
