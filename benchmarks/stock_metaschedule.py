@@ -19,8 +19,9 @@ from pathlib import Path
 
 THREADS = len(os.sched_getaffinity(0))
 
-_RECORDS, _TIMES = "database_tuning_record.json", "times.json"
-_CHECKED = (0.35, 0.42, 0.5, 0.6, 0.7, 0.8, 0.9, 1)  # Shares of a run's batches.
+_RECORDS, _KERNELS, _TIMES = "database_tuning_record.json", "database_workload.json", "times.json"
+_ALL_RECORDS, _ENDED = "all.json", "batches.json"
+_CHECKPOINTS = 7
 
 
 def load_only_x86_intrinsics():
@@ -89,20 +90,26 @@ def run(path: Path, trials: int, cost_model: str, folder: Path) -> list[tuple[in
     return [(made, clock - start) for made, clock in batches]
 
 
-def checkpoints(
-    source, trials: int, cost_model: str, folder: Path
-) -> Iterator[tuple[int, float, Callable[[], object]]]:
-    """The trials, the seconds with the build, and a checked call, at points along one run.
+def spread(batches: list[tuple[int, float]], kernels: int) -> list[tuple[int, float]]:
+    """Evenly, from the end of the first round: until then, some kernel has no schedule."""
+    whole = batches[kernels - 1 :] or batches[-1:]
+    places = (round(i * (len(whole) - 1) / (_CHECKPOINTS - 1)) for i in range(_CHECKPOINTS))
+    return [whole[place] for place in dict.fromkeys(places)]
 
-    A search that has ended in `folder` is not made again.
-    """
-    if not (ended := folder / "batches.json").exists():
+
+def search(path: Path, trials: int, cost_model: str, folder: Path) -> None:
+    """Leaves a run in `folder`, unless one has ended there already."""
+    if not (folder / _ENDED).exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        batches = run(source.path, trials, cost_model, folder)
-        (folder / _RECORDS).rename(folder / "all.json")
-        ended.write_text(json.dumps(batches))
-    batches = list(map(tuple, json.loads(ended.read_text())))
+        batches = run(path, trials, cost_model, folder)
+        (folder / _RECORDS).rename(folder / _ALL_RECORDS)
+        (folder / _ENDED).write_text(json.dumps(batches))
+
+
+def checkpoints(source, folder: Path) -> Iterator[tuple[int, float, Callable[[], object]]]:
+    """The trials, the seconds with the build, and a checked call, at points along a search."""
+    batches = json.loads((folder / _ENDED).read_text())
     mod, target = _prepared(source.path)
     import tvm
 
@@ -111,8 +118,8 @@ def checkpoints(
 
     inputs, passes = sample_inputs(source, 0), tvm.relax.transform
     expected = peer.onnxruntime_call(source, inputs, THREADS)()
-    lines = (folder / "all.json").read_text().splitlines(keepends=True)
-    for made, seconds in dict.fromkeys(batches[round(s * (len(batches) - 1))] for s in _CHECKED):
+    lines = (folder / _ALL_RECORDS).read_text().splitlines(keepends=True)
+    for made, seconds in spread(batches, len((folder / _KERNELS).read_text().splitlines())):
         (folder / _RECORDS).write_text("".join(lines[:made]))
         start = time.monotonic()
         with target:

@@ -13,7 +13,8 @@ from crosstune.measure.compare import compare
 from crosstune.runtime.cpu import processor_name
 
 BUDGETS = {"0 trials": ("5m", "--trials", "0"), "1m": ("1m",), "10m": ("10m",)}
-STOCK_TRIALS = 3000
+# With many fewer, its first round would leave some kernels with no schedule.
+STOCK_TRIALS = {"xgb": 3000, "mamba": 1500}
 
 
 def first_run() -> dict:
@@ -44,17 +45,16 @@ def budgets(name: str) -> dict:
     return {"runs": {b: run | {"speed": comparison.speedup(b, "10m")} for b, run in runs.items()}}
 
 
-def stock(name: str, trials: int = STOCK_TRIALS) -> dict:
-    """MetaSchedule with XGBoost, then with our model in its place, and our shortest runs."""
+def stock(name: str, cost_models: tuple[str, ...]) -> dict:
+    """MetaSchedule with each of these cost models, and our shortest runs."""
     source = open_model(CASES[name].model, CASES[name].shapes)
+    folder = results.WORK / f"stock-{name}-{STOCK_TRIALS['xgb']} on {processor_name()}"
+    for model in cost_models:
+        stock_metaschedule.search(source.path, STOCK_TRIALS[model], model, folder / model)
     runs, calls = _tuned(name, ["0 trials", "1m"])
     points = {b: ("crosstune", run["trials"], run["wall_s"]) for b, run in runs.items()}
-    folder = results.WORK / f"stock-{name}-{trials} on {processor_name()}"
-    # With fewer than half the trials, its first round would leave some kernels with no schedule.
-    for model, count in (("xgb", trials), ("mamba", trials // 2)):
-        for made, seconds, call in stock_metaschedule.checkpoints(
-            source, count, model, folder / model
-        ):
+    for model in cost_models:
+        for made, seconds, call in stock_metaschedule.checkpoints(source, folder / model):
             points[f"{model} {made}"] = f"metaschedule-{model}", made, seconds
             calls[f"{model} {made}"] = call
     comparison, curves = compare(calls, latency.ROUNDS), {}

@@ -1,6 +1,7 @@
 import numpy as np
 
 from benchmarks.corpus import files
+from benchmarks.stock_metaschedule import spread
 from benchmarks.tuning import arms, pools, replay
 from benchmarks.tuning.arms import Arm
 from benchmarks.tuning.curves import Point, latency_at, speedup
@@ -17,6 +18,13 @@ def test_a_speed_up_runs_from_when_each_first_came_within_three_percent():
     assert speedup(run, BASELINE) == (5, 10)
     assert speedup(BASELINE, run) is None
     assert speedup([Point(0, 3, 9.0)], BASELINE) == (100, 20)
+
+
+def test_metaschedule_is_judged_only_once_every_kernel_has_had_a_batch():
+    batches = [(64 * n, 60.0 * n) for n in range(1, 24)]
+    assert [made // 64 for made, _ in spread(batches, 11)] == [11, 13, 15, 17, 19, 21, 23]
+    assert spread(batches, 22) == batches[-2:]
+    assert spread(batches, 30) == batches[-1:]
 
 
 def test_the_latency_at_a_time_is_never_a_later_points():
