@@ -26,8 +26,7 @@ PARTS = {
         f"budgets-{name}": partial(product.budgets, name)
         for name in ("resnet18", "mobilenetv2", "minilm")
     },
-    "stock-resnet18": partial(product.stock, "resnet18", ("xgb", "mamba")),
-    "stock-bert-tiny": partial(product.stock, "bert-tiny", ("xgb",)),
+    **{f"stock-{name}": partial(product.stock, name) for name in ("resnet18", "bert-tiny")},
 }
 
 

@@ -45,15 +45,15 @@ def budgets(name: str) -> dict:
     return {"runs": {b: run | {"speed": comparison.speedup(b, "10m")} for b, run in runs.items()}}
 
 
-def stock(name: str, cost_models: tuple[str, ...]) -> dict:
-    """MetaSchedule with each of these cost models, and our shortest runs."""
+def stock(name: str) -> dict:
+    """MetaSchedule with XGBoost, then with our model in its place, and our shortest runs."""
     source = open_model(CASES[name].model, CASES[name].shapes)
     folder = results.WORK / f"stock-{name}-{STOCK_TRIALS['xgb']} on {processor_name()}"
-    for model in cost_models:
-        stock_metaschedule.search(source.path, STOCK_TRIALS[model], model, folder / model)
+    for model, trials in STOCK_TRIALS.items():
+        stock_metaschedule.search(source.path, trials, model, folder / model)
     runs, calls = _tuned(name, ["0 trials", "1m"])
     points = {b: ("crosstune", run["trials"], run["wall_s"]) for b, run in runs.items()}
-    for model in cost_models:
+    for model in STOCK_TRIALS:
         for made, seconds, call in stock_metaschedule.checkpoints(source, folder / model):
             points[f"{model} {made}"] = f"metaschedule-{model}", made, seconds
             calls[f"{model} {made}"] = call
