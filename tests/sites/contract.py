@@ -71,9 +71,10 @@ class Contract:
         text = "(int64[2] at) => (float[2,8] y) { y = Gather(table, at) }"
         built = Built(parse(text, table=(3, 8)), tmp_path)
         artifact = built.path.read_bytes()
-        outputs, latency_s, fault = runner.perform(artifact, built.inputs, 0.1)
+        feeds = [{"at": np.array([0, 9])}, built.inputs]
+        bad, (outputs, latency_s, fault) = runner.perform(artifact, feeds, 0.1)
         assert np.array_equal(outputs, built.model.run(None, built.inputs))
         assert latency_s > 0 and not fault
-        assert "out of range" in runner.perform(artifact, {"at": np.array([0, 9])}, None).fault
+        assert "out of range" in bad.fault
         with pytest.raises(CrosstuneError, match="damaged"):
-            runner.perform(artifact[:-30], built.inputs, None)
+            runner.perform(artifact[:-30], feeds, None)

@@ -76,11 +76,7 @@ def _checked(
             f"{path} and {against} differ in their inputs or outputs. {error} Give --against "
             "the model that was tuned."
         ) from None
-    outputs, by = peer.expected(source, inputs, threads)
+    (outputs, by), call = peer.expected_with_call(source, inputs, threads)
     if mismatch := peer.first_mismatch(source.output_names, actual, outputs, by):
         raise MismatchError(f"{path}: {mismatch}. Give --against the model that was tuned.")
-    return (
-        inputs,
-        by,
-        peer.onnxruntime_call(source, inputs, threads) if by == peer.RUNTIME else None,
-    )
+    return inputs, by, call

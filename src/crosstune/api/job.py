@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from crosstune.api import peer
 from crosstune.api.assemble import Variant
@@ -19,8 +20,10 @@ from crosstune.api.placement import Placement
 from crosstune.api.progress import KernelProgress, Observer, Progress
 from crosstune.api.tuning import Settings, TuneResult
 from crosstune.frontend.samples import sample_inputs
+from crosstune.frontend.source import Source
 from crosstune.graph.network import Network
 from crosstune.learn.model import CostModel
+from crosstune.measure.agent import Feed
 from crosstune.measure.compare import Comparison, compare, in_turn, least_seconds
 from crosstune.measure.lowered import LoweredFeatures
 from crosstune.measure.runner import LiveRunner
@@ -34,6 +37,19 @@ _FINALS_SHARE = 0.1  # Of the budget.
 _LONGEST_FINALS_S = 40.0
 _SHORTEST_SEARCH_S = 2.0  # About one batch.
 _EXIT_S = 0.7
+
+
+class _Case(NamedTuple):
+    """The model at one set of shapes."""
+
+    source: Source
+    samples: Feed  # Made up.
+    inputs: Feed  # To check on: the user's, or else those.
+
+
+def _case(source: Source, inputs: Feed | None, seed: int) -> _Case:
+    samples = sample_inputs(source, seed)
+    return _Case(source, samples, samples if inputs is None else inputs)
 
 
 def _closing_s(tuner: Tuner, peer_s: float) -> float:
@@ -59,11 +75,7 @@ class Job:
         self._settings, self._observer, self._budget = settings, observer, budget
         self._stage, self._learning_s = "", 0.0
         self._tuner: Tuner | None = None
-        self._samples = [sample_inputs(source, settings.seed) for source, _ in opened]
-        self._cases = [
-            (source, samples if inputs is None else inputs)
-            for (source, inputs), samples in zip(opened, self._samples, strict=True)
-        ]
+        self._cases = [_case(source, inputs, settings.seed) for source, inputs in opened]
         self._history: History | None = None
 
     def run(self, store: Store) -> TuneResult:
@@ -86,31 +98,28 @@ class Job:
             self._learning_s = knowledge.learning_seconds(budget.seconds) * base.learns
             variants = [
                 Variant(source, import_network(source, self._gpu), samples)
-                for (source, _), samples in zip(self._cases, self._samples, strict=True)
+                for source, samples, _ in self._cases
             ]
             # What is tuned for is one run at each set of shapes.
             network = Network(tuple(call for x in variants for call in x.network.calls), ())
             start = time.monotonic()
             checks = [
-                Check(x, peer.expected(source, x, self._threads)) for source, x in self._cases
+                Check(variant, inputs, peer.expected(source, inputs, self._threads))
+                for variant, (source, _, inputs) in zip(variants, self._cases, strict=True)
             ]
             peer_s = time.monotonic() - start
             self._tuner = tuner = Tuner(
                 network.kernels, device, runner, store, settings.trials, seed, self._report, opening
             )
             self._history = History(tuner, budget)
-            means = self._place, runner, self._destination, self._history
-            maker = Maker(variants, checks, *means)
+            maker = Maker(checks, self._place, runner, self._destination, self._history)
             if tuner.trials_left():
                 self._search(network, runner, maker, tuner, cost_model, peer_s)
             self._report("building")
             model, latency_s = maker.publish(tuner.tasks)
             kernels, checked_against = len(network.kernels), maker.checked_against
-            del (
-                network,
-                variants,
-                maker,
-            )  # ONNX Runtime is about to load its own copy of the weights.
+            # ONNX Runtime is about to load its own copy of the weights.
+            del network, variants, checks, maker
             if base.learns and tuner.trials:
                 self._report("learning")
             left_s = min(self._learning_s, budget.remaining_s() - _closing_s(tuner, peer_s))
@@ -142,10 +151,10 @@ class Job:
 
     def _comparison(self, model: Model, checked_against: str | None) -> Comparison:
         self._report("comparing")
-        calls = {"ours": in_turn([partial(model.run, None, inputs) for _, inputs in self._cases])}
+        calls = {"ours": in_turn([partial(model.run, None, x.inputs) for x in self._cases])}
         if checked_against == peer.RUNTIME:
             calls["theirs"] = in_turn(
-                [peer.onnxruntime_call(*x, self._threads) for x in self._cases]
+                [peer.onnxruntime_call(x.source, x.inputs, self._threads) for x in self._cases]
             )
         hurried = self._budget.interrupted or self._settings.trials == 0
         spare_s = 0.0 if hurried else self._budget.remaining_s()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -12,13 +12,12 @@ from crosstune.api.assemble import Variant, write_artifact
 from crosstune.api.destination import Destination
 from crosstune.api.history import History
 from crosstune.api.placement import Placement
-from crosstune.errors import MismatchError, UsageError
-from crosstune.measure.agent import Performance
+from crosstune.errors import MismatchError
+from crosstune.measure.agent import Feed, Performance, performance
 from crosstune.measure.runner import LiveRunner
 from crosstune.records.types import Kernel
 from crosstune.runtime.model import Model, load
 from crosstune.search.task import Task
-from crosstune.space.steps import Array
 
 # The sketches that round differently enough to carry a sensitive model out of tolerance.
 _LESS_EXACT = ("winograd",)
@@ -31,14 +30,14 @@ class Made(NamedTuple):
 
 
 class Check(NamedTuple):
-    inputs: Mapping[str, Array]
+    variant: Variant
+    inputs: Feed
     expected: peer.Expected
 
 
 @dataclass(frozen=True)
 class Maker:
-    variants: Sequence[Variant]
-    checks: Sequence[Check]  # One for each.
+    checks: Sequence[Check]  # One for each set of shapes.
     place: Placement
     runner: LiveRunner
     destination: Destination
@@ -61,9 +60,9 @@ class Maker:
             outcome = self._attempt(tasks, _LESS_EXACT, publish)
         if isinstance(outcome, str):
             raise MismatchError(
-                f"{self.variants[0].source.name}: {outcome}. {self.destination.path} was not "
-                "written. Run this model in ONNX Runtime, or export it without the operator that "
-                "is at fault."
+                f"{self.checks[0].variant.source.name}: {outcome}. {self.destination.path} was "
+                "not written. Run this model in ONNX Runtime, or export it without the operator "
+                "that is at fault."
             )
         return outcome
 
@@ -75,7 +74,7 @@ class Maker:
         programs = self.place.device, winners, self.runner.objects(winners)
         with self.destination.draft() as draft:
             about = self.checked_against, self.history.data(winners)
-            write_artifact(draft, self.variants, *programs, *about)
+            write_artifact(draft, [check.variant for check in self.checks], *programs, *about)
             draft.flush()
             made = self._check(draft, publish) if self.checked_against else Made()
             if publish and isinstance(made, Made):
@@ -84,23 +83,19 @@ class Maker:
 
     def _check(self, draft: IO[bytes], timed: bool) -> Made | str:
         model = load(Path(f"/proc/self/fd/{draft.fileno()}")) if self.place.is_local else None
+        runs = self._runs(model, draft, timed and self.place.real)
         total_s = 0.0
-        for (source, _, _), (inputs, expected) in zip(self.variants, self.checks, strict=True):
-            outputs, latency_s, fault = self._run(model, draft, inputs, timed and self.place.real)
-            if fault:
-                return f"it fails on inputs that {expected.by} accepts ({fault})"
-            if wrong := peer.first_mismatch(source.output_names, outputs, *expected):
+        for (variant, _, expected), run in zip(self.checks, runs, strict=True):
+            if run.fault:
+                return f"it fails on inputs that {expected.by} accepts ({run.fault})"
+            if wrong := peer.first_mismatch(variant.source.output_names, run.outputs, *expected):
                 return wrong
-            total_s += latency_s or 0
+            total_s += run.latency_s or 0
         return Made(model if self.place.real else None, total_s or None)
 
-    def _run(
-        self, model: Model | None, draft: IO[bytes], inputs: Mapping[str, Array], timed: bool
-    ) -> Performance:
+    def _runs(self, model: Model | None, draft: IO[bytes], timed: bool) -> Iterable[Performance]:
+        feeds = [check.inputs for check in self.checks]
         if model is None:
             draft.seek(0)
-            return self.runner.perform(draft.read(), inputs, _TIMING_S if timed else None)
-        try:
-            return Performance(model.run(None, inputs))
-        except UsageError as error:
-            return Performance(fault=str(error))
+            return self.runner.perform(draft.read(), feeds, _TIMING_S if timed else None)
+        return (performance(model, feed) for feed in feeds)

@@ -53,12 +53,20 @@ def onnxruntime_call(
 
 
 def expected(source: Source, inputs: Mapping[str, Array], threads: int) -> Expected:
+    return expected_with_call(source, inputs, threads)[0]
+
+
+def expected_with_call(
+    source: Source, inputs: Mapping[str, Array], threads: int
+) -> tuple[Expected, Callable[[], list[Array]] | None]:
+    """The call is ONNX Runtime's, if the outputs are."""
     try:
-        return Expected(onnxruntime_call(source, inputs, threads)(), RUNTIME)
+        call = onnxruntime_call(source, inputs, threads)
+        return Expected(call(), RUNTIME), call
     except ModelError as error:
         if _LACKS.search(str(error.__cause__)):
             with contextlib.suppress(Exception):  # It fails with whatever NumPy raises.
-                return Expected(_evaluated(source, inputs), EVALUATOR)
+                return Expected(_evaluated(source, inputs), EVALUATOR), None
         raise
 
 

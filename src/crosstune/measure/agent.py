@@ -24,8 +24,10 @@ from crosstune.measure.rehearsal import Performer
 from crosstune.measure.timer import Timing
 from crosstune.measure.worker import CallFailed, Worker, WorkerDied, WorkerHung
 from crosstune.records.types import Candidate, Device, Features, Kernel, Record, Status
-from crosstune.runtime.model import load
+from crosstune.runtime.model import Model, load
 from crosstune.space.steps import Array
+
+Feed = Mapping[str, Array]
 
 _TIMING_LIMIT_S = 20.0
 _MODEL_LIMIT_S = 600.0
@@ -111,17 +113,18 @@ class Agent:
         return times_s
 
     def perform(
-        self, device: Device, artifact: bytes, inputs: Mapping[str, Array], seconds: float | None
-    ) -> Performance:
-        """Runs a whole model, and then times it for about `seconds` unless they are None."""
+        self, device: Device, artifact: bytes, feeds: Sequence[Feed], seconds: float | None
+    ) -> Sequence[Performance]:
+        """Runs a whole model on each feed, and times each for about `seconds` unless None."""
         self.close()  # A board may not have the memory for both.
         with tempfile.TemporaryFile() as file, contextlib.closing(Worker(_Player)) as player:
             file.write(artifact)
             file.flush()
             path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+            limit_s = _MODEL_LIMIT_S * len(feeds)
             try:
                 with self._turn(device):
-                    done: Performance = player.call(_MODEL_LIMIT_S, "play", path, inputs, seconds)
+                    done: list[Performance] = player.call(limit_s, "play", path, feeds, seconds)
             except (WorkerHung, WorkerDied, CallFailed) as error:
                 raise CrosstuneError(
                     f"The model cannot run on {device.name} ({error}). Check that there is free "
@@ -164,14 +167,20 @@ class Agent:
 
 
 class _Player:
-    def play(self, path: str, inputs: Mapping[str, Array], seconds: float | None) -> Performance:
+    def play(self, path: str, feeds: Sequence[Feed], seconds: float | None) -> list[Performance]:
         try:
-            run = partial(load(path).run, None, inputs)
-            outputs = run()
-        except UsageError as error:
-            return Performance(fault=str(error))
+            model = load(path)
         except ArtifactError as error:
             raise ArtifactError(str(error).removeprefix(f"{path}: ")) from None
-        if seconds is None:
-            return Performance(outputs)
-        return Performance(outputs, compare({"ours": run}, _ROUNDS, seconds).latency_s("ours"))
+        return [performance(model, feed, seconds) for feed in feeds]
+
+
+def performance(model: Model, feed: Feed, seconds: float | None = None) -> Performance:
+    run = partial(model.run, None, feed)
+    try:
+        outputs = run()
+    except UsageError as error:
+        return Performance(fault=str(error))
+    if seconds is None:
+        return Performance(outputs)
+    return Performance(outputs, compare({"ours": run}, _ROUNDS, seconds).latency_s("ours"))

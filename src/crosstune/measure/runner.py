@@ -8,14 +8,13 @@ from typing import Any, NamedTuple, Protocol
 
 from crosstune import __version__
 from crosstune.errors import CrosstuneError
-from crosstune.measure.agent import Failure, Performance, Rig, record_of
+from crosstune.measure.agent import Failure, Feed, Performance, Rig, record_of
 from crosstune.measure.backends import BACKENDS
 from crosstune.measure.builders import Choice
 from crosstune.measure.rehearsal import Performer
 from crosstune.measure.sites.local import LocalSite
 from crosstune.measure.sites.site import Site
 from crosstune.records.types import Candidate, Device, Features, Kernel, Record
-from crosstune.space.steps import Array
 
 _WORTH_KEEPING = 1.5  # Times the best cost: such a candidate's code may be needed again.
 
@@ -126,8 +125,8 @@ class LiveRunner:
         return None if isinstance(times_s, Failure) else times_s
 
     def perform(
-        self, artifact: bytes, inputs: Mapping[str, Array], seconds: float | None
-    ) -> Performance:
+        self, artifact: bytes, feeds: Sequence[Feed], seconds: float | None
+    ) -> Sequence[Performance]:
         self._builders.wait_until_ready()
-        done: Performance = self._ask("perform", self._device, artifact, inputs, seconds)
+        done: Sequence[Performance] = self._ask("perform", self._device, artifact, feeds, seconds)
         return done

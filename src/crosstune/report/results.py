@@ -8,6 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from crosstune.frontend.shapes import format_shape
 from crosstune.report.text import printable
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ def _latency_line(
 def bench_summary(result: BenchResult) -> str:
     lines = [f"Its outputs match those of {result.checked_against}."] * bool(result.checked_against)
     for row in result.by_shape:
-        shapes = " ".join(f"{name}={'x'.join(map(str, x))}" for name, x in row.shapes.items())
+        shapes = " ".join(f"{name}={format_shape(x)}" for name, x in row.shapes.items())
         label = f"{printable(shapes)}: " if len(result.by_shape) > 1 else ""
         lines.append(label + _latency_line(result, row))
     return "\n".join(lines)

@@ -79,16 +79,13 @@ class CpuEngine:
 class GpuEngine:
     def __init__(self, artifact: ArtifactReader) -> None:
         manifest, gpu = artifact.manifest, cuda.open_gpu()
+        target = manifest["target"]
         # Code runs on later GPUs of its own generation, which is all but the last digit.
-        if (
-            gpu.architecture[:-1] != (target := manifest["target"])[:-1]
-            or gpu.architecture < target
-        ):
+        if gpu.architecture[:-1] != target[:-1] or gpu.architecture < target:
             raise GpuError(f"this machine's {gpu.name} is {gpu.architecture}")
         phases = (phase for kernel in manifest["kernels"] for phase in kernel["phases"])
-        if (most := max((phase[3] for phase in phases), default=0)) > gpu.properties[
-            "shared_bytes"
-        ]:
+        most = max((shared_bytes for *_, shared_bytes in phases), default=0)
+        if most > gpu.properties["shared_bytes"]:
             raise GpuError(f"this machine's {gpu.name} cannot give a block {most} bytes to share")
         weights, self._modules = artifact.weights(), Modules(gpu, artifact.library())
         self._memory = [gpu.allocate(size) for size in (len(weights), manifest["arena_bytes"])]
