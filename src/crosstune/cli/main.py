@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import sys
 import warnings
 from pathlib import Path
@@ -153,6 +155,9 @@ app.add_typer(data.app, name="data")
 
 
 def main() -> None:
+    # Walking the objects of torch and TVM costs a second, as they are imported and again at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
     try:
         app(prog_name="crosstune")

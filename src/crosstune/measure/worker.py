@@ -146,13 +146,15 @@ def _serve(descriptor: int, parent: int) -> None:
         return
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     sys.modules["torch"] = None  # type: ignore[assignment]  # TVM would spend seconds loading it.
+    gc.disable()  # Collections would walk all of TVM's modules, as they load and afterwards.
     connection, instance = Connection(descriptor), None
     while True:
         try:
             what, arguments = connection.recv()
             if instance is None:
                 instance, value = what(*arguments), None
-                gc.freeze()  # Collections would otherwise walk all of TVM's modules.
+                gc.freeze()
+                gc.enable()
             else:
                 value = getattr(instance, what)(*arguments)
         except EOFError:
