@@ -88,6 +88,7 @@ def new_platform() -> dict:
     models = {
         "unadapted": known.model,
         "all": distilling.taught(known, "ckd", dataclasses.replace(lesson, sample=own)).model,
+        "alone": teaching.train(mamba(), own, knowledge.STEPS),
         **{
             name: distilling.taught(
                 known, name, lesson, 1 if name == "scratch" else distilling.PACE
