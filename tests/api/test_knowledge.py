@@ -94,6 +94,14 @@ def test_rehearsal_keeps_what_is_known_of_other_kernels_of_the_same_device():
     assert drifts[0] < drifts[1]
 
 
+def test_a_later_lesson_is_learnt_as_fast_as_by_a_model_fresh_from_its_file():
+    known = distilling.taught(knowledge.shipped(), "ckd", Lesson(RECORDS[:100], 5))
+    reread = replace(known, model=knowledge.shipped().model.copy(0))
+    reread.model.restore(*known.model.state())
+    lesson = Lesson(RECORDS[100:], 5)
+    assert same_weights(*(distilling.taught(x, "ckd", lesson) for x in (known, reread)))
+
+
 def test_a_failed_write_leaves_the_old_file_and_only_warns(store, monkeypatch):
     base(store).save(knowledge.shipped())
     before = knowledge.own_path().read_bytes()

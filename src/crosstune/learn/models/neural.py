@@ -117,6 +117,11 @@ class Recipe:
     weight_decay: float = 0.05
     anneals: bool = True
     mixes_kernels: bool = False
+    pace: float = 1.0  # The share of `learning_rate` that is used.
+
+    @property
+    def paced_rate(self) -> float:
+        return self.pace * self.learning_rate
 
     def source(self, rng: np.random.Generator, searching: bool) -> ListSource:
         if self.mixes_kernels:
@@ -161,15 +166,15 @@ class NeuralCostModel:
         return torch.Generator().manual_seed(int(self.rng.integers(2**63)))
 
     def optimiser(self, network: nn.Module) -> Adam:
-        return Adam(network, self.recipe.learning_rate, self.recipe.weight_decay)
+        return Adam(network, self.recipe.paced_rate, self.recipe.weight_decay)
 
-    def untrained(self, seed: int, pace: float = 1.0) -> Self:
-        """`pace` multiplies the learning rate."""
-        recipe = replace(self.recipe, learning_rate=pace * self.recipe.learning_rate)
+    def untrained(self, seed: int, pace: float | None = None) -> Self:
+        """`pace` takes the place of this model's own, so that copies of copies do not slow down."""
+        recipe = self.recipe if pace is None else replace(self.recipe, pace=pace)
         options = {"use_estimate": self._use_estimate, "own_heads": self.own_heads}
         return type(self)(self.name, self._build, recipe, seed, **options)
 
-    def copy(self, seed: int, pace: float = 1.0) -> Self:
+    def copy(self, seed: int, pace: float | None = None) -> Self:
         twin = self.untrained(seed, pace)
         twin.restore(*self.state())
         return twin

@@ -141,7 +141,7 @@ def _compress(
     anchors = {name: weight.detach() for name, weight in old.network.named_parameters()}
     importance = {name: grown(base.importance.get(name), x) for name, x in anchors.items()}
     # Weight decay would pull the weights off their anchors, whatever their importance.
-    optimiser = Adam(base.network, base.recipe.learning_rate, weight_decay=0)
+    optimiser = Adam(base.network, base.recipe.paced_rate, weight_decay=0)
     for step, (lists, factor) in enumerate(course):
         outputs = base.outputs(lists.candidates)
         taught = torch.tensor([teacher[id(candidate)] for candidate in lists.candidates])
