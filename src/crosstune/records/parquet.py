@@ -45,7 +45,14 @@ _SCHEMA = pa.schema(
 def write(file: IO[bytes], records: Iterable[Record]) -> int:
     """Returns how many there were."""
     rows, count = map(_row, records), 0
-    with pq.ParquetWriter(file, _SCHEMA, compression="zstd", write_page_checksum=True) as writer:
+    with pq.ParquetWriter(
+        file,
+        _SCHEMA,
+        compression="zstd",
+        compression_level=9,
+        use_dictionary=False,  # Most bytes are floats, which compress better without one.
+        write_page_checksum=True,
+    ) as writer:
         while group := list(itertools.islice(rows, _GROUP_ROWS)):
             writer.write_table(pa.Table.from_pylist(group, _SCHEMA))
             count += len(group)
