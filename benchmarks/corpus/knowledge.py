@@ -15,7 +15,8 @@ from crosstune.records.types import Device, Exemplar, Record
 
 STEPS = 6000  # On the first platform, with all its records.
 GPU_STEPS = 1000  # In its place for a GPU, which has a tenth of the records.
-LATER_STEPS, LATER_SHARE, LATER_PACE = 1500, 0.7, 0.6
+LATER_STEPS, LATER_SHARE = 1500, 0.7
+REVIEW_STEPS = 3000  # On all the records, to bring back what a long chain of CKD forgets.
 
 
 def winners(records: Sequence[Record]) -> list[Exemplar]:
@@ -34,8 +35,12 @@ def build(platforms: Mapping[Device, Sequence[Record]]) -> TrainedModel:
     known = TrainedModel(model, (), frozenset(), tuple(winners(first))).after(model, first)
     for records in later:
         lesson = Lesson(chosen(known, records, LATER_SHARE), LATER_STEPS)
-        known = distilling.taught(known, "ckd", lesson, LATER_PACE)
+        known = distilling.taught(known, "ckd", lesson)
         known = distilling.with_winners(known, winners(records))
+    if later:
+        everything = [record for records in platforms.values() for record in records]
+        model = teaching.train(known.model.copy(0, distilling.PACE), everything, REVIEW_STEPS)
+        known = known.after(model, everything)
     known.model.network.trunk.confine(platforms)
     return dataclasses.replace(known, origin=weights.checksum(known.model.state()[1]))
 

@@ -15,6 +15,7 @@ PARTS = {
     "first-run": product.first_run,
     "pools": pools.measure,
     "ranking": offline.ranking,
+    "shipped": partial(offline.ranking, ["mamba"]),  # Quick, so it can follow each new one.
     "replay": offline.replays,
     "new-platform": offline.new_platform,
     **{

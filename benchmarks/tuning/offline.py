@@ -28,12 +28,12 @@ def _accuracy(model, groups: Sequence[Sequence[Record]]) -> list[float]:
     return [result.top1, result.top5, result.pairwise]
 
 
-def ranking() -> dict:
+def ranking(names: Sequence[str] = (*arms.COST_MODELS, "estimate")) -> dict:
     """Top-1, top-5 and pairwise by kernel, and then top-1 and top-5 by network."""
     stored, rows = pools.load(), {}
     with KeptFeatures() as lowered:
-        models = {name: arms.make(name, 0, lowered).model for name in arms.COST_MODELS}
-        for name, model in (models | {"estimate": mamba()}).items():
+        for name in names:
+            model = mamba() if name == "estimate" else arms.make(name, 0, lowered).model
             scored = {
                 kernel: (model.score([r.features for r in own]), [r.cost for r in own])
                 for kernel, own in stored.drawn.items()

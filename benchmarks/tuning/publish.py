@@ -106,6 +106,7 @@ def tables(parts: Mapping[str, dict]) -> dict[str, str]:
     singles = {
         "first-run": _first_run,
         "ranking": _ranking,
+        "shipped": _ranking,
         "replay": _replay,
         "new-platform": _new_platform,
     }
