@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import dataclasses
 import gzip
@@ -11,6 +12,7 @@ import pytest
 
 import crosstune
 from crosstune.api import data
+from crosstune.records import parquet
 from crosstune.records.logs import results
 from crosstune.records.store import Store
 from tests.records import samples
@@ -97,12 +99,30 @@ def test_an_export_opens_whole_in_another_store(folder, tmp_path, monkeypatch):
         assert list(store.all_records()) == before
 
 
+def flipped(content, at):
+    return content[:at] + bytes([content[at] ^ 0x55]) + content[at + 1 :]
+
+
+def test_no_damaged_byte_of_parquet_is_read_as_other_records(tmp_path):
+    records, path = [samples.record(3), samples.record(4, size=9)], tmp_path / "all.parquet"
+    with path.open("wb") as file:
+        parquet.write(file, records)
+    whole = path.read_bytes()
+    assert list(parquet.read(path)) == records
+    for at in range(len(whole)):
+        path.write_bytes(flipped(whole, at))
+        with contextlib.suppress(crosstune.UsageError):
+            assert list(parquet.read(path)) == records, at
+
+
 def test_damaged_newer_and_foreign_parquet_is_refused(folder, tmp_path):
     imported(folder)
     path = tmp_path / "all.parquet"
     data.export(str(path))
     whole, table = path.read_bytes(), pq.read_table(path)
-    for content in (whole[:-100], whole[:60] + b"?" + whole[61:]):
+    column = pq.read_metadata(path).row_group(0).column(0)
+    at = column.data_page_offset + column.total_compressed_size - 5
+    for content in (whole[:-100], flipped(whole, at)):
         path.write_bytes(content)
         with pytest.raises(crosstune.UsageError, match="damaged"):
             imported(path)

@@ -97,9 +97,16 @@ def read(path: Path) -> Iterator[Record]:
     try:
         with path.open("rb") as file:
             table = pq.ParquetFile(file, page_checksum_verification=True)
+            # The checksums cover neither the pages' headers nor the footer.
+            if not table.schema_arrow.equals(_SCHEMA):
+                raise ValueError("its columns are not those of records")
+            count = 0
             for group in range(table.num_row_groups):
                 for batch in table.iter_batches(_GROUP_ROWS, [group], use_threads=False):
+                    count += len(batch)
                     yield from map(_record, batch.to_pylist())
+            if count != table.metadata.num_rows:
+                raise ValueError(f"{count} of its {table.metadata.num_rows} records can be read")
     except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
         raise _damaged(path, error) from None
 
