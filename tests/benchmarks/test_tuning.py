@@ -1,3 +1,5 @@
+import statistics
+
 import numpy as np
 
 from benchmarks.corpus import files
@@ -45,11 +47,13 @@ def test_in_replay_the_learning_search_ends_near_the_best_and_ahead_of_random_pi
     assert excess(mamba) < min(0.05, 0.75 * excess(RandomCostModel))
 
 
-def test_in_replay_the_product_starts_and_ends_near_the_best_on_a_network_that_it_has_not_seen():
-    stored = pools.load()
-    kernels = stored.networks["resnet18"]
-    ours, blind = (
-        replay.curve(arms.make(name, 0), kernels, stored.records, 8 * len(kernels), 0)
-        for name in ("crosstune", "random")
-    )
-    assert ours[0].latency_s < min(1.25, blind[-1].latency_s) and ours[-1].latency_s < 1.08
+def test_in_replay_the_product_starts_and_ends_near_the_best_on_networks_that_it_has_not_seen():
+    stored, firsts = pools.load(), []
+    for kernels in stored.networks.values():
+        ours, blind = (
+            replay.curve(arms.make(name, 0), kernels, stored.records, 8 * len(kernels), 0)
+            for name in ("crosstune", "random")
+        )
+        assert ours[0].latency_s < 1.25 and ours[-1].latency_s < min(1.08, blind[-1].latency_s)
+        firsts.append(ours[0].latency_s)
+    assert statistics.geometric_mean(firsts) < 1.13  # Without pretraining it is 1.16.
