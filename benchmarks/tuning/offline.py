@@ -1,6 +1,5 @@
 """The parts that need no hardware: ranking, replay, and a platform that is left out."""
 
-import dataclasses
 import zlib
 from collections.abc import Callable, Sequence
 
@@ -84,10 +83,11 @@ def new_platform() -> dict:
     taught = {device: [r for r in corpus[device] if not _held_back(r)] for device in corpus}
     known, own = knowledge.build({d: taught[d] for d in earlier}), taught[stored.device]
     old = [record for device in earlier for record in taught[device]]
-    lesson = Lesson(knowledge.chosen(known, own, _SHARE), knowledge.LATER_STEPS, earlier=old)
+    tenth = knowledge.chosen(known, own, _SHARE)
+    lesson = Lesson(tenth, distilling.steps_for(tenth), earlier=old)
     models = {
         "unadapted": known.model,
-        "all": distilling.taught(known, "ckd", dataclasses.replace(lesson, sample=own)).model,
+        "all": distilling.taught(known, "ckd", Lesson(own, distilling.steps_for(own))).model,
         "alone": teaching.train(mamba(), own, knowledge.STEPS),
         **{
             name: distilling.taught(

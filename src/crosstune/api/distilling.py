@@ -68,6 +68,11 @@ def taught(known: TrainedModel, method: str, lesson: Lesson, pace: float = PACE)
     return known.after(model, lesson.sample)
 
 
+def steps_for(sample: Sequence[Record]) -> int:
+    """Given time enough."""
+    return min(_FEWEST_STEPS + len(sample) // _RECORDS_PER_STEP, teaching.STEPS)
+
+
 def taught_in_time(
     known: TrainedModel,
     method: str,
@@ -89,7 +94,7 @@ def taught_in_time(
     affordable = int((plain_steps - _RECORD_COST * len(sample)) / _STEP_COST)
     if affordable < _FEWEST_STEPS:
         return None
-    steps = min(affordable, _FEWEST_STEPS + len(sample) // _RECORDS_PER_STEP, teaching.STEPS)
+    steps = min(affordable, steps_for(sample))
 
     def watch(done: float) -> None:
         if stop() or time.monotonic() > deadline:
