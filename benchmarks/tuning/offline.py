@@ -89,12 +89,7 @@ def new_platform() -> dict:
         "unadapted": known.model,
         "all": distilling.taught(known, "ckd", Lesson(own, distilling.steps_for(own))).model,
         "alone": teaching.train(mamba(), own, knowledge.STEPS),
-        **{
-            name: distilling.taught(
-                known, name, lesson, 1 if name == "scratch" else distilling.PACE
-            ).model
-            for name in METHODS
-        },
+        **{name: distilling.taught(known, name, lesson).model for name in METHODS},
         "joint": teaching.train(joint(), [*old, *lesson.sample], knowledge.STEPS),
     }
     tests = [evaluation.rankable(filter(_held_back, corpus[device])) for device in earlier]

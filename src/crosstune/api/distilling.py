@@ -60,11 +60,11 @@ def rehearsal(
     return pools
 
 
-def taught(known: TrainedModel, method: str, lesson: Lesson, pace: float = PACE) -> TrainedModel:
+def taught(known: TrainedModel, method: str, lesson: Lesson) -> TrainedModel:
     assert isinstance(known.model, NeuralCostModel)
     pools = rehearsal(known, lesson.sample, lesson.steps // 4, random.Random(lesson.seed))
     lesson = dataclasses.replace(lesson, rehearsal=pools)
-    model = teaching.adapt(known.model.copy(lesson.seed, pace), method, lesson)
+    model = teaching.adapt(known.model.copy(lesson.seed, PACE), method, lesson)
     return known.after(model, lesson.sample)
 
 

@@ -51,7 +51,7 @@ def _finetune(source: NeuralCostModel, lesson: Lesson) -> NeuralCostModel:
 
 
 def _scratch(source: NeuralCostModel, lesson: Lesson) -> NeuralCostModel:
-    model = source.untrained(lesson.seed)
+    model = source.untrained(lesson.seed, pace=1)  # It has nothing to keep.
     model.train(lesson.sample, lesson.steps, lesson.on_progress)
     return model
 
