@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 
+from crosstune.api.distilling import PACE, RECALL
 from crosstune.learn import teaching, weights
 from crosstune.learn.metrics import pairwise_accuracy
 from crosstune.learn.models import catalogue
 from crosstune.learn.models.mamba import mamba
 from crosstune.learn.transfer import ckd, moses
 from crosstune.learn.transfer.methods import METHODS, Lesson
-from tests.learn.synthetic import lowering, on, trials
+from tests.learn.synthetic import DEVICE, lowering, on, trials
 
 OLD = trials(64, 300)
 # On this device, wide tiles are slow.
@@ -54,6 +55,43 @@ def test_every_method_learns_the_new_device(source, adapted, method):
 def test_it_forgets_less_than_fine_tuning(source, adapted, method):
     assert accuracy(adapted[method], OLD) > accuracy(source, OLD) - 0.05
     assert accuracy(adapted[method], OLD) > accuracy(adapted["finetune"], OLD) + 0.05
+
+
+def cached(megabytes, records):
+    return on(f"{megabytes} MB", records, l3_bytes=megabytes << 20)
+
+
+def test_the_products_recall_keeps_a_device_that_differs_in_one_cache_alone():
+    old, new = cached(32, OLD), cached(36, NEW)
+    known = teaching.train(mamba(), old[:200], 200)
+    loose, firm = (
+        teaching.adapt(known.copy(0, PACE), "ckd", Lesson(new[:200], 200, recall=recall))
+        for recall in (ckd.Recall(), RECALL)
+    )
+    assert accuracy(firm, new) > 0.8
+    assert accuracy(firm, old) > accuracy(known, old) - 0.02 > accuracy(loose, old)
+
+
+@pytest.mark.parametrize(
+    ("new", "nearest", "confined", "expected"),
+    [
+        (24, 0, False, [4, 8, 16, 32]),
+        (24, 2, False, [32, 4, 16, 8, 32, 16, 16, 32]),
+        (8, 0, False, [4, 16, 32]),
+        (256, 1, False, [32, 4, 32, 8, 32, 16, 32, 32]),
+        (256, 1, True, [16, 4, 16, 8, 16, 16]),  # It is shown as 32.
+    ],
+)
+def test_the_likest_devices_are_recalled_most_but_never_one_that_looks_the_same(
+    new, nearest, confined, expected
+):
+    model = mamba()
+    for size in (4, 8, 16, 32):
+        model.train(cached(size, OLD[:10]), 1)
+    if confined:
+        model.network.trunk.confine(model.devices.values())
+    turns = ckd.turns(model, [replace(DEVICE, l3_bytes=new << 20)], nearest)
+    assert [device.l3_bytes >> 20 for device in turns] == expected
 
 
 def test_the_knowledge_base_does_not_grow_and_keeps_its_importance(source, adapted, tmp_path):

@@ -13,6 +13,7 @@ from crosstune.learn.lists import labelled
 from crosstune.learn.metrics import pairwise_accuracy
 from crosstune.learn.model import CostModel
 from crosstune.learn.models.neural import NeuralCostModel
+from crosstune.learn.transfer.ckd import Recall
 from crosstune.learn.transfer.methods import Lesson
 from crosstune.learn.weights import TrainedModel
 from crosstune.records.types import Exemplar, Features, Record
@@ -29,6 +30,9 @@ _STEP_COST, _RECORD_COST = 3.5, 0.02
 _FEWEST_STEPS = 20
 _RECORDS_PER_STEP = 4  # More steps than this allows would learn the records by heart.
 _REHEARSED = 16  # Candidates of one kernel.
+# Two CPUs may differ in one cache's size alone, and yet rank programs differently. To keep one
+# while the other is learnt takes all three of these.
+RECALL = Recall(mu=4, nearest=2, device_pace=30)
 
 
 class _Stopped(Exception):
@@ -63,7 +67,7 @@ def rehearsal(
 def taught(known: TrainedModel, method: str, lesson: Lesson) -> TrainedModel:
     assert isinstance(known.model, NeuralCostModel)
     pools = rehearsal(known, lesson.sample, lesson.steps // 4, random.Random(lesson.seed))
-    lesson = dataclasses.replace(lesson, rehearsal=pools)
+    lesson = dataclasses.replace(lesson, recall=dataclasses.replace(RECALL, rehearsal=pools))
     model = teaching.adapt(known.model.copy(lesson.seed, PACE), method, lesson)
     return known.after(model, lesson.sample)
 

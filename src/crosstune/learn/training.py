@@ -87,8 +87,10 @@ class Adam:
         """`pace` multiplies the learning rate."""
         self.apply(gradients(self._network, loss), pace)
 
-    def apply(self, slopes: ByName, pace: float, masks: Mapping[str, Tensor] | None = None) -> None:
-        """Weights whose mask is 0 take no step."""
+    def apply(
+        self, slopes: ByName, pace: float, scales: Mapping[str, Tensor | float] | None = None
+    ) -> None:
+        """`scales` multiply the steps of the weights that they name."""
         norm = float(torch.cat([slope.flatten() for slope in slopes.values()]).norm())
         if not math.isfinite(norm):
             return  # One such update would spoil every weight for the rest of the run.
@@ -106,5 +108,5 @@ class Adam:
                 square.mul_(_BETA_SQUARE).addcmul_(slope, slope, value=(1 - _BETA_SQUARE) * clip**2)
                 if parameter.ndim > 1 and self._weight_decay:
                     parameter.mul_(1 - plain_rate * self._weight_decay)
-                push = mean * masks[name] if masks else mean
+                push = mean * scales[name] if scales and name in scales else mean
                 parameter.addcdiv_(push, square.sqrt().add_(1e-8), value=-rate)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, silu
 
 from crosstune.learn import features
+from crosstune.learn.model import Floats
 from crosstune.learn.models.neural import Trunk
 from crosstune.learn.training import Dense
 from crosstune.records.types import Device, Features
@@ -35,6 +36,7 @@ class ContextTrunk(Trunk):
     """
 
     origin: Tensor
+    device_weights = ("embed_device",)
 
     def __init__(self, generator: torch.Generator, width: int) -> None:
         super().__init__()
@@ -77,11 +79,18 @@ class ContextTrunk(Trunk):
         ranges = enumerate(zip(tokens.min(0).tolist(), tokens.max(0).tolist(), strict=True))
         self._bounds = [(column, low, high) for column, (low, high) in ranges if low < high]
 
+    def shown(self, device: Device) -> Floats:
+        return self._confined(features.device_token(device))
+
+    def _confined(self, tokens: Floats) -> Floats:
+        for column, low, high in self._bounds:
+            tokens[..., column] = tokens[..., column].clip(low, high)
+        return tokens
+
     def sequences(self, candidates: Sequence[Features]) -> Sequences:
         batch = features.encode(candidates, self.slots, _PATCH)
-        for column, low, high in self._bounds:
-            batch.device[:, column] = batch.device[:, column].clip(low, high)
-        difference = torch.tanh(_DEVICE_GAIN * (torch.from_numpy(batch.device) - self.origin))
+        shown = torch.from_numpy(self._confined(batch.device))
+        difference = torch.tanh(_DEVICE_GAIN * (shown - self.origin))
         device = difference @ self.embed_device
         shift, first_scale, second_scale, device_token = device.tensor_split(
             [_HIDDEN, 2 * _HIDDEN, 3 * _HIDDEN], dim=1

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from crosstune.learn.features import device_token
 from crosstune.learn.lists import KernelLists, Lists, ListSource, MixedLists
 from crosstune.learn.losses import Loss, lambda_rank, squared_pairwise
 from crosstune.learn.model import Floats, OnProgress, unwatched
@@ -45,12 +46,18 @@ class Trunk(nn.Module):
 
     # The `Dense` layers into which a knowledge base's lateral links lead.
     linked: ClassVar[tuple[str, ...]] = ()
+    # The weights that tell one device from another.
+    device_weights: ClassVar[tuple[str, ...]] = ()
 
     def meet(self, candidates: Sequence[Features]) -> None:
         """Makes room for what is new in training candidates. It changes no score."""
 
     def note_devices(self, devices: Iterable[Device]) -> None:
         """Gets all that the model has been trained on, before each step."""
+
+    def shown(self, device: Device) -> Floats:
+        """The device's token, as the network gets it."""
+        return device_token(device)
 
     def layout(self) -> dict[str, Any]:
         """What `meet` has added, as JSON data."""

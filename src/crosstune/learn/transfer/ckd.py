@@ -25,13 +25,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import relu
 
-from crosstune.learn.features import device_token
 from crosstune.learn.lists import Lists
 from crosstune.learn.model import OnProgress, stretch
 from crosstune.learn.models.neural import NeuralCostModel, in_batches
@@ -41,10 +42,19 @@ from crosstune.records.types import Device, Features, Record
 _PROGRESS_SHARE = 0.4
 _BETA = 0.5
 _LAMBDA = 10.0
-_MU = 1.0
 _GAMMA = 1.0
 _LINK_WIDTH = 32
 _IMPORTANCE_SHARE = 1 / 40  # Of the steps of training, for estimating F.
+
+
+@dataclasses.dataclass(frozen=True)
+class Recall:
+    """How the KB holds to its old scores. The defaults suit a few devices that differ widely."""
+
+    mu: float = 1.0
+    nearest: int = 0  # So many devices, the likest to the new one, get every second turn.
+    device_pace: float = 1.0  # Multiplies the steps of the weights that tell devices apart.
+    rehearsal: Sequence[Sequence[Features]] = ()  # Unmeasured candidates, by kernel.
 
 
 class _Link(nn.Module):
@@ -102,19 +112,30 @@ def learn(
     sample: Sequence[Record],
     steps: int,
     on_progress: OnProgress,
-    rehearsal: Sequence[Sequence[Features]] = (),
+    recall: Recall,
 ) -> None:
     """Steps 1 and 2, which share the `steps`."""
     candidates = [record.features for record in sample]
-    # A device with the same properties as a new one cannot be told from it.
-    new = {device_token(device).tobytes() for device in {c.device for c in candidates}}
-    earlier = [d for d in base.devices.values() if device_token(d).tobytes() not in new]
+    earlier = turns(base, {c.device for c in candidates}, recall.nearest)
     first = int(_PROGRESS_SHARE * steps)
     with one_thread(), torch.enable_grad():
         base.meet(candidates)
         teacher = _progress(base, sample, first, stretch(on_progress, 0, 0.25))
         course = base.course(sample, steps - first, stretch(on_progress, 0.25, 1))
-        _compress(base, course, teacher, earlier, rehearsal)
+        _compress(base, course, teacher, earlier, recall)
+
+
+def turns(base: NeuralCostModel, new: Iterable[Device], nearest: int) -> list[Device]:
+    """The order in which earlier devices are recalled.
+
+    One that the model cannot tell from a new device has no turn: it would undo the lesson.
+    """
+    shown, known = base.network.trunk.shown, base.devices.values()
+    tokens = [shown(device) for device in new]
+    gaps = {d: min((np.abs(shown(d) - x).sum() for x in tokens), default=0) for d in known}
+    earlier = [device for device, gap in gaps.items() if gap]
+    likest = sorted(earlier, key=gaps.__getitem__)[:nearest]
+    return [d for pair in zip(itertools.cycle(likest), earlier) for d in pair] or earlier
 
 
 def _progress(
@@ -135,9 +156,10 @@ def _compress(
     course: Iterator[tuple[Lists, float]],
     teacher: dict[int, float],
     earlier: Sequence[Device],
-    rehearsal: Sequence[Sequence[Features]],
+    recall: Recall,
 ) -> None:
-    old = base.copy(0)
+    old, rehearsal = base.copy(0), recall.rehearsal
+    scales = {f"trunk.{name}": recall.device_pace for name in base.network.trunk.device_weights}
     anchors = {name: weight.detach() for name, weight in old.network.named_parameters()}
     importance = {name: grown(base.importance.get(name), x) for name, x in anchors.items()}
     # Weight decay would pull the weights off their anchors, whatever their importance.
@@ -157,13 +179,13 @@ def _compress(
         if recalled:
             with torch.no_grad():
                 remembered = old.outputs(recalled)
-            loss = loss + _MU * _distance(base.outputs(recalled) - remembered, sizes)
+            loss = loss + recall.mu * _distance(base.outputs(recalled) - remembered, sizes)
         slopes = gradients(base.network, loss)
         for name, weight in base.network.named_parameters():
             if name in slopes:
                 drift = weight.detach() - anchors[name]
                 slopes[name] = slopes[name].addcmul(importance[name], drift, value=_LAMBDA)
-        optimiser.apply(slopes, factor)
+        optimiser.apply(slopes, factor, scales)
 
 
 def _distance(errors: Tensor, sizes: list[int]) -> Tensor:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from crosstune.learn.model import OnProgress, unwatched
 from crosstune.learn.models.neural import NeuralCostModel
 from crosstune.learn.transfer import ckd, moses
-from crosstune.records.types import Features, Record
+from crosstune.records.types import Record
 
 
 @dataclass(frozen=True)
@@ -18,13 +18,12 @@ class Lesson:
     seed: int = 0
     earlier: Sequence[Record] = ()  # Of the model's own devices. Only `mtl` reads them.
     on_progress: OnProgress = unwatched
-    # Unmeasured candidates by kernel, whose scores `ckd` keeps as they are.
-    rehearsal: Sequence[Sequence[Features]] = ()
+    recall: ckd.Recall = field(default_factory=ckd.Recall)  # Only `ckd` reads it.
 
 
 def _ckd(source: NeuralCostModel, lesson: Lesson) -> NeuralCostModel:
     base = source.copy(lesson.seed)
-    ckd.learn(base, lesson.sample, lesson.steps, lesson.on_progress, lesson.rehearsal)
+    ckd.learn(base, lesson.sample, lesson.steps, lesson.on_progress, lesson.recall)
     return base
 
 
