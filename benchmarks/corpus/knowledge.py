@@ -18,6 +18,8 @@ GPU_STEPS = 1000  # In its place for a GPU, which has a tenth of the records.
 LATER_STEPS, LATER_SHARE = 1500, 0.7
 REVIEW_STEPS = 3000  # On all the records, to bring back what a long chain of CKD forgets.
 
+Platforms = Mapping[Device, Sequence[Record]]
+
 
 def winners(records: Sequence[Record]) -> list[Exemplar]:
     fastest = (min(group, key=lambda r: r.cost) for group in evaluation.rankable(records))
@@ -29,7 +31,12 @@ def chosen(known: TrainedModel, records: Sequence[Record], share: float) -> list
     return sampling.from_log(records, share, "rdu", scout, 0, cold=False)
 
 
-def build(platforms: Mapping[Device, Sequence[Record]]) -> TrainedModel:
+def total_steps(platforms: int) -> int:
+    """Of a CPUs' knowledge base."""
+    return STEPS + (LATER_STEPS * (platforms - 1) + REVIEW_STEPS if platforms > 1 else 0)
+
+
+def chained(platforms: Platforms) -> TrainedModel:
     first, *later = platforms.values()
     model = teaching.train(mamba(), first, STEPS if first[0].device.kind == "cpu" else GPU_STEPS)
     known = TrainedModel(model, (), frozenset(), tuple(winners(first))).after(model, first)
@@ -37,12 +44,20 @@ def build(platforms: Mapping[Device, Sequence[Record]]) -> TrainedModel:
         lesson = Lesson(chosen(known, records, LATER_SHARE), LATER_STEPS)
         known = distilling.taught(known, "ckd", lesson)
         known = distilling.with_winners(known, winners(records))
-    if later:
+    return known
+
+
+def reviewed(known: TrainedModel, platforms: Platforms) -> TrainedModel:
+    if len(platforms) > 1:
         everything = [record for records in platforms.values() for record in records]
         model = teaching.train(known.model.copy(0, distilling.PACE), everything, REVIEW_STEPS)
         known = known.after(model, everything)
     known.model.network.trunk.confine(platforms)
     return dataclasses.replace(known, origin=weights.checksum(known.model.state()[1]))
+
+
+def build(platforms: Platforms) -> TrainedModel:
+    return reviewed(chained(platforms), platforms)
 
 
 if __name__ == "__main__":

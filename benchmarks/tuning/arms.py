@@ -64,8 +64,7 @@ def pretrained(name: str, seed: int, lowering: Lowering) -> CostModel:
         with kept:
             if name in catalogue.READ_PROGRAMS:
                 kept([record.features for record in records])
-            later_steps = knowledge.LATER_STEPS * (len(platforms) - 1) + knowledge.REVIEW_STEPS
-            model.train(records, knowledge.STEPS + later_steps)
+            model.train(records, knowledge.total_steps(len(platforms)))
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             file.write(weights.to_bytes(weights.TrainedModel(model, (), frozenset())))

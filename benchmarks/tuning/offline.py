@@ -81,7 +81,9 @@ def new_platform() -> dict:
     earlier = [device for device in corpus if device.name != stored.device.name]
     earlier = earlier or [device for device in corpus if device != stored.device]
     taught = {device: [r for r in corpus[device] if not _held_back(r)] for device in corpus}
-    known, own = knowledge.build({d: taught[d] for d in earlier}), taught[stored.device]
+    platforms, own = {device: taught[device] for device in earlier}, taught[stored.device]
+    chain = knowledge.chained(platforms)
+    known = knowledge.reviewed(chain, platforms)
     old = [record for device in earlier for record in taught[device]]
     tenth = knowledge.chosen(known, own, _SHARE)
     lesson = Lesson(tenth, distilling.steps_for(tenth), earlier=old)
@@ -96,6 +98,7 @@ def new_platform() -> dict:
     return {
         "platform": files.title(stored.device),
         "other_silicon": earlier[0].name != stored.device.name,
+        "unreviewed": [_accuracy(chain.model, groups)[2] for groups in tests],
         "models": {
             name: {
                 "accuracy": _accuracy(model, list(stored.drawn.values())),

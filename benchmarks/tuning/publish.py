@@ -97,6 +97,14 @@ def _new_platform(part: dict) -> str:
     return table([f"{part['platform']}, {where}", *header], rows)
 
 
+def _review(part: dict) -> str:
+    both = (part["unreviewed"], part["models"]["unadapted"]["earlier"])
+    return table(
+        ["Pairwise", "After the chain of CKD", "After the closing pass"],
+        [[f"Mean of {len(both[0])} platforms", *(f"{statistics.mean(x):.3f}" for x in both)]],
+    )
+
+
 def _family(parts: Mapping[str, dict], prefix: str) -> dict[str, dict]:
     members = {name: part for name, part in parts.items() if name.startswith(prefix)}
     return {name.removeprefix(prefix) or "resnet18": part for name, part in members.items()}
@@ -111,6 +119,7 @@ def tables(parts: Mapping[str, dict]) -> dict[str, str]:
         "new-platform": _new_platform,
     }
     found = {name: make(parts[name]) if name in parts else "" for name, make in singles.items()}
+    found["review"] = _review(parts["new-platform"]) if "new-platform" in parts else ""
     found["budgets"] = _budgets(runs) if (runs := _family(parts, "budgets-")) else ""
     for prefix, baseline in _BASELINES.items():
         races = [_race(name, part, baseline) for name, part in _family(parts, prefix).items()]
