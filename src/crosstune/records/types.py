@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
-import hashlib
-import json
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+
+from crosstune.records.keys import key_of
 
 Shape = tuple[int, ...]
 Attribute = int | float | str | Shape
 
 STORE_FEATURES = 164  # The length of TVM's description of one store in a lowered program.
-
-
-def _digest(data: Any) -> str:
-    text = json.dumps(dataclasses.asdict(data), sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 @dataclass(frozen=True)
@@ -40,6 +34,8 @@ class Device:
     warp_size: int = 0
     shared_bytes: int = 0
 
+    ORIGINAL_FIELDS: ClassVar[int] = 12
+
     @property
     def lanes(self) -> int:
         """float32 values in one vector."""
@@ -47,7 +43,7 @@ class Device:
 
     @cached_property
     def key(self) -> str:
-        return _digest(self)
+        return key_of(self)
 
 
 @dataclass(frozen=True)
@@ -58,6 +54,8 @@ class Operand:
     strides: Shape
     dtype: str = "float32"
     constant: bool = False
+
+    ORIGINAL_FIELDS: ClassVar[int] = 4
 
     @classmethod
     def dense(cls, shape: Shape, dtype: str = "float32", constant: bool = False) -> Operand:
@@ -99,12 +97,14 @@ class Kernel:
     prologue: tuple[Step, ...] = ()
     flops: int = 0
 
+    ORIGINAL_FIELDS: ClassVar[int] = 7
+
     def attr(self, name: str) -> Any:
         return dict(self.attrs)[name]
 
     @cached_property
     def key(self) -> str:
-        return _digest(self)
+        return key_of(self)
 
 
 @dataclass(frozen=True)
