@@ -21,8 +21,10 @@ import psutil
 import crosstune
 from benchmarks import results
 from benchmarks.cases import CASES, Case
-from crosstune.api import peer, profiling
-from crosstune.frontend.samples import sample_inputs
+from crosstune.check import reference
+from crosstune.check.comparison import first_mismatch
+from crosstune.check.inputs import sample_inputs
+from crosstune.commands import profile as profile_command
 from crosstune.frontend.source import Source, open_model
 from crosstune.measure.compare import compare
 
@@ -80,11 +82,11 @@ def measure(case: Case, spec: str, artifact: Path) -> dict:
     inputs = sample_inputs(source, seed=1)  # Not those that `tune` checked with.
     calls = {
         "crosstune": lambda: model.run(None, inputs),
-        "onnxruntime": peer.onnxruntime_call(source, inputs, case.threads),
+        "onnxruntime": reference.onnxruntime_call(source, inputs, case.threads),
         "openvino": openvino_call(source, inputs, case.threads),
     }
     outputs = calls["crosstune"](), calls["onnxruntime"]()
-    if mismatch := peer.first_mismatch(source.output_names, *outputs):
+    if mismatch := first_mismatch(source.output_names, *outputs):
         sys.exit(f"{spec}: {mismatch}")
     comparison = compare(calls, ROUNDS)
     faster = min(PEERS, key=lambda name: comparison.speedup("crosstune", name))
@@ -107,7 +109,7 @@ def main() -> None:
         case, artifact = CASES[name], results.WORK / f"{name}.ct"
         spec = case.spec(results.WORK)
         result = tune(case, spec, artifact, arguments.budget) | measure(case, spec, artifact)
-        profile = dataclasses.asdict(profiling.profile(artifact))
+        profile = dataclasses.asdict(profile_command.profile(artifact))
         artifact.with_suffix(".profile.json").write_text(json.dumps(profile, indent=1))
         result["of_peak"] = sum(k["share"] * k["of_peak"] for k in profile["kernels"])
         result["between_kernels"] = profile["between_kernels_s"] / profile["latency_s"]

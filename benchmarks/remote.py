@@ -12,7 +12,7 @@ from functools import partial
 import crosstune
 from benchmarks import latency, pages, results
 from benchmarks.cases import CASES
-from crosstune.frontend.samples import sample_inputs
+from crosstune.check.inputs import sample_inputs
 from crosstune.frontend.source import open_model
 from crosstune.measure.compare import compare
 

@@ -12,19 +12,19 @@ from unittest import mock
 import crosstune
 from benchmarks import latency, results, stock_metaschedule
 from benchmarks.cases import CASES, Case
-from crosstune.api.assemble import Variant, write_artifact
-from crosstune.api.kernels import import_network
-from crosstune.frontend.samples import sample_inputs
+from crosstune.check.inputs import sample_inputs
+from crosstune.compiler.assemble import Variant, write_artifact
+from crosstune.frontend.network import import_network
 from crosstune.frontend.source import open_model
 from crosstune.graph import fusion
 from crosstune.learn.models.mamba import mamba
 from crosstune.measure.compare import compare
 from crosstune.measure.host import host_device
-from crosstune.measure.runner import LiveRunner
 from crosstune.records.store import Store
 from crosstune.search import proposals
 from crosstune.search.task import Task
 from crosstune.search.tuner import Tuner
+from crosstune.sites.runner import LiveRunner
 from crosstune.space.candidates import Space
 
 CASE = CASES["resnet18"]

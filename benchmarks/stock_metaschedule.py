@@ -113,11 +113,11 @@ def checkpoints(source, folder: Path) -> Iterator[tuple[int, float, Callable[[],
     mod, target = _prepared(source.path)
     import tvm
 
-    from crosstune.api import peer
-    from crosstune.frontend.samples import sample_inputs
+    from crosstune.check import comparison, reference
+    from crosstune.check.inputs import sample_inputs
 
     inputs, passes = sample_inputs(source, 0), tvm.relax.transform
-    expected = peer.onnxruntime_call(source, inputs, THREADS)()
+    expected = reference.onnxruntime_call(source, inputs, THREADS)()
     lines = (folder / _ALL_RECORDS).read_text().splitlines(keepends=True)
     for made, seconds in spread(batches, len((folder / _KERNELS).read_text().splitlines())):
         (folder / _RECORDS).write_text("".join(lines[:made]))
@@ -129,7 +129,7 @@ def checkpoints(source, folder: Path) -> Iterator[tuple[int, float, Callable[[],
         seconds += time.monotonic() - start
         call = partial(machine["main"], *map(tvm.runtime.tensor, inputs.values()))
         outputs = [x.numpy() for x in (call() if len(expected) > 1 else [call()])]
-        if mismatch := peer.first_mismatch(source.output_names, outputs, expected):
+        if mismatch := comparison.first_mismatch(source.output_names, outputs, expected):
             sys.exit(f"MetaSchedule's {source.name}: {mismatch}")
         yield made, seconds, call
 

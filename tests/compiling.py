@@ -7,12 +7,12 @@ import onnx
 import onnx.parser
 
 import crosstune
-from crosstune.api import peer
-from crosstune.api.assemble import Variant, write_artifact
-from crosstune.api.kernels import import_network
-from crosstune.frontend.samples import sample_inputs
+from crosstune.check import comparison, reference
+from crosstune.check.inputs import sample_inputs
+from crosstune.compiler.assemble import Variant, write_artifact
+from crosstune.compiler.backends import BACKENDS
+from crosstune.frontend.network import import_network
 from crosstune.frontend.source import open_model
-from crosstune.measure.backends import BACKENDS
 from crosstune.measure.host import host_device
 from crosstune.space.candidates import Space
 
@@ -55,7 +55,7 @@ class Built:
 
     def mismatch(self, inputs=None):
         inputs = inputs or self.inputs
-        expected = peer.expected(self.source, inputs, 1)
-        return peer.first_mismatch(
+        expected = reference.expected(self.source, inputs, 1)
+        return comparison.first_mismatch(
             self.source.output_names, self.model.run(None, inputs), *expected
         )

@@ -2,12 +2,35 @@ from pathlib import Path
 
 import pytest
 
+from crosstune.compiler import backends, cuda_toolchain
+from crosstune.measure import agent
+from crosstune.measure.host import host_device
+from crosstune.runtime import cuda
+from tests.needs import require
+from tests.space.gpu import emulation
+
 
 @pytest.fixture(autouse=True)
 def home(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
     """Keeps records and zoo files out of the user's own folders."""
     monkeypatch.setenv("CROSSTUNE_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """The device that `--target cuda` now names."""
+    require(emulation.open_pocl(), "pyopencl and PoCL")
+    monkeypatch.setattr(cuda, "open_gpu", emulation.open_pocl)
+    monkeypatch.setitem(backends.BACKENDS, "gpu", emulation.EmulatedBackend())
+    monkeypatch.setitem(agent.TIMERS, "gpu", emulation.EmulatedTimer)
+    return host_device("cuda")
+
+
+@pytest.fixture
+def nvcc():
+    require(cuda_toolchain.nvcc(), "nvcc")
+    return cuda_toolchain.nvcc()
 
 
 pytest.register_assert_rewrite("tests.sites.contract")

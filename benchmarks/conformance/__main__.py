@@ -11,8 +11,8 @@ import onnx
 from benchmarks import results
 from benchmarks.conformance import cases, publish
 from benchmarks.conformance.judging import CRASHED, WRONG, Judge
-from crosstune.measure.worker import Worker, share_out
 from crosstune.runtime.cpu import usable_cores
+from crosstune.worker import Worker, share_out
 
 _LOG = results.WORK / "conformance.jsonl"
 _LIMIT_S = 300

@@ -14,12 +14,13 @@ import onnx
 
 import crosstune
 from benchmarks.conformance.cases import Case
-from crosstune.api import peer, using
-from crosstune.api.arrays import read_arrays, write_arrays
+from crosstune.check import comparison
+from crosstune.commands import run
+from crosstune.compiler.builders import Builders
+from crosstune.compiler.objects import CpuCompiler
 from crosstune.measure import compare
-from crosstune.measure.build import CpuCompiler
-from crosstune.measure.builders import Builders
-from crosstune.measure.sites.local import LocalSite
+from crosstune.npz import read_arrays, write_arrays
+from crosstune.sites.local import LocalSite
 
 # `near` misses the case's own tolerance, but is within the one that crosstune states.
 PASSED, NEAR, REFUSED, WRONG, CRASHED = "passed", "near", "refused", "wrong", "crashed"
@@ -37,10 +38,10 @@ def judge(case: Case, folder: Path) -> tuple[str, str]:
         for feed, (_, expected) in zip(feeds, case.data, strict=True):
             with given.open("wb") as file:
                 write_arrays(file, feed)
-            outputs = using.run(artifact, given, str(made), None)
+            outputs = run.run(artifact, given, str(made), None)
             actual = [read_arrays(made)[name] for name in outputs]
             if not case.matches(actual, expected):
-                wrong = peer.first_mismatch(outputs, actual, expected, "the standard")
+                wrong = comparison.first_mismatch(outputs, actual, expected, "the standard")
                 return (WRONG, wrong) if wrong else (NEAR, "")
     except crosstune.CrosstuneError as error:
         return REFUSED, str(error).replace(f"{path}: ", "").replace(f"{folder}/", "")

@@ -6,16 +6,16 @@ import time
 
 from benchmarks.corpus import files
 from benchmarks.corpus.networks import practice_kernels
-from crosstune.api import collecting
-from crosstune.api.budget import Budget
-from crosstune.api.placement import placed
 from crosstune.cli.values import parse_budget
+from crosstune.commands import collect
 from crosstune.measure.host import host_device
 from crosstune.records import parquet
 from crosstune.records.store import Store
 from crosstune.records.types import Device
-from crosstune.report.learning import print_collection, trial_counts
+from crosstune.report.cost_models import print_collection, trial_counts
 from crosstune.runtime import cpu
+from crosstune.sites.placement import placed
+from crosstune.tuning.budget import Budget
 
 _WORK = files.ROOT / "build" / "corpus"
 
@@ -44,7 +44,7 @@ def main() -> None:
             continue
         budget, watcher = Budget(seconds, time.monotonic()), trial_counts(files.title(device))
         with placed(None, device.isa, device.threads) as place:
-            print_collection(collecting.collect(kernels, place, budget, None, 0, True, watcher))
+            print_collection(collect.collect(kernels, place, budget, None, 0, True, watcher))
         with Store() as store:
             files.write(path, (r for r in store.all_records() if r.device.name == name))
         if budget.interrupted:

@@ -5,8 +5,9 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from benchmarks.corpus import files
-from crosstune.api import distilling, knowledge
 from crosstune.files import replacing
+from crosstune.knowledge import adaptation
+from crosstune.knowledge.base import SHIPPED
 from crosstune.learn import evaluation, sampling, teaching, weights
 from crosstune.learn.models.mamba import mamba
 from crosstune.learn.transfer.methods import Lesson
@@ -27,7 +28,7 @@ def winners(records: Sequence[Record]) -> list[Exemplar]:
 
 
 def chosen(known: TrainedModel, records: Sequence[Record], share: float) -> list[Record]:
-    scout = known.model.copy(0, distilling.PACE)
+    scout = known.model.copy(0, adaptation.PACE)
     return sampling.from_log(records, share, "rdu", scout, 0, cold=False)
 
 
@@ -42,15 +43,15 @@ def chained(platforms: Platforms) -> TrainedModel:
     known = TrainedModel(model, (), frozenset(), tuple(winners(first))).after(model, first)
     for records in later:
         lesson = Lesson(chosen(known, records, LATER_SHARE), LATER_STEPS)
-        known = distilling.taught(known, "ckd", lesson)
-        known = distilling.with_winners(known, winners(records))
+        known = adaptation.taught(known, "ckd", lesson)
+        known = adaptation.with_winners(known, winners(records))
     return known
 
 
 def reviewed(known: TrainedModel, platforms: Platforms) -> TrainedModel:
     if len(platforms) > 1:
         everything = [record for records in platforms.values() for record in records]
-        model = teaching.train(known.model.copy(0, distilling.PACE), everything, REVIEW_STEPS)
+        model = teaching.train(known.model.copy(0, adaptation.PACE), everything, REVIEW_STEPS)
         known = known.after(model, everything)
     known.model.network.trunk.confine(platforms)
     return dataclasses.replace(known, origin=weights.checksum(known.model.state()[1]))
@@ -63,6 +64,6 @@ def build(platforms: Platforms) -> TrainedModel:
 if __name__ == "__main__":
     for kind in sys.argv[1:] or files.FOLDERS:
         content = weights.to_bytes(build(files.read(files.FOLDERS[kind])))
-        with replacing(knowledge.SHIPPED[kind]) as file:
+        with replacing(SHIPPED[kind]) as file:
             file.write(content)
-        print(f"Wrote {knowledge.SHIPPED[kind]}: {len(content):,} bytes.")
+        print(f"Wrote {SHIPPED[kind]}: {len(content):,} bytes.")

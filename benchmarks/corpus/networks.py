@@ -13,12 +13,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from crosstune.api.collecting import kernels_of
+from crosstune.commands.collect import kernels_of
 from crosstune.frontend.zoo.bert import encoder_layer, mask_penalty
 from crosstune.frontend.zoo.builder import GraphBuilder
 from crosstune.frontend.zoo.convnet import Activation, ConvNet, FeatureMap
 from crosstune.frontend.zoo.vision import basic_block, bottleneck, project
-from crosstune.records.types import Device, Kernel
+from crosstune.kernel.types import Kernel
+from crosstune.records.types import Device
 
 
 def _start(size: Sequence[int], channels: int, kernel: int, stride: int = 2, batch: int = 1):

@@ -8,8 +8,8 @@ from benchmarks import latency, results
 from benchmarks.cases import Case
 from benchmarks.exports import growth, publish
 from benchmarks.exports.models import MODELS, exported
-from crosstune.api import peer
-from crosstune.frontend.samples import sample_inputs
+from crosstune.check import comparison, reference
+from crosstune.check.inputs import sample_inputs
 from crosstune.frontend.source import open_model
 from crosstune.measure.compare import compare
 
@@ -25,8 +25,8 @@ def measure(name: str) -> dict:
         run = latency.tune(case, case.model, artifact, *_OPTIONS[exporter])
         inputs = sample_inputs(source, seed=1)  # Not those that `tune` checked with.
         ours = partial(crosstune.load(artifact).run, None, inputs)
-        theirs = peer.onnxruntime_call(source, inputs, case.threads)
-        if mismatch := peer.first_mismatch(source.output_names, ours(), theirs()):
+        theirs = reference.onnxruntime_call(source, inputs, case.threads)
+        if mismatch := comparison.first_mismatch(source.output_names, ours(), theirs()):
             raise SystemExit(f"{path}: {mismatch}")
         timed = compare({"ours": ours, "theirs": theirs}, _ROUNDS)
         times = {"latency_s": timed.latency_s("ours"), "peer_s": timed.latency_s("theirs")}

@@ -33,8 +33,8 @@ def measure(folder: Path) -> list[dict]:
 
 
 def _import(path: str) -> dict:
-    from crosstune.api.kernels import import_network
-    from crosstune.frontend.samples import sample_inputs
+    from crosstune.check.inputs import sample_inputs
+    from crosstune.frontend.network import import_network
     from crosstune.frontend.source import open_model
 
     def peak_bytes() -> int:

@@ -18,23 +18,23 @@ import numpy as np
 
 import crosstune
 from benchmarks.gpu import networks, prebuilt
-from crosstune.api.assemble import Variant, write_artifact
-from crosstune.measure import backends, cuda_toolchain
-from crosstune.measure.build import phase_symbols
+from crosstune.compiler import backends, cuda_toolchain
+from crosstune.compiler.assemble import Variant, write_artifact
+from crosstune.kernel.labels import kernel_label
+from crosstune.kernel.types import Kernel, Operand
 from crosstune.measure.compare import compare
 from crosstune.measure.host import host_device
-from crosstune.measure.runner import LiveRunner
 from crosstune.records import codec
-from crosstune.records.labels import kernel_label
 from crosstune.records.logs import results
 from crosstune.records.store import Store
-from crosstune.records.types import Kernel, Operand, Status
+from crosstune.records.types import Status
 from crosstune.runtime import cuda
 from crosstune.runtime.modules import Modules
 from crosstune.search import finals, survey
 from crosstune.search.openings import by_estimate
 from crosstune.search.tuner import Tuner
-from crosstune.space.candidates import plan_for
+from crosstune.sites.runner import LiveRunner
+from crosstune.space.candidates import phase_symbols, plan_for
 
 VERSION = 1
 WORK = "work.json"
@@ -76,9 +76,10 @@ class Check:
         """And a cost model, which has learnt nothing from the other parts."""
         model, opening = ByEstimate(), by_estimate if self._searches else self._prebuilt
         if self._searches and all(map(importlib.util.find_spec, ("torch", "safetensors"))):
-            from crosstune.api import guidance, knowledge
+            from crosstune.knowledge import guide
+            from crosstune.knowledge.base import shipped
 
-            model, opening = guidance.trained_guide(knowledge.shipped("gpu"), 0, "gpu")
+            model, opening = guide.trained_guide(shipped("gpu"), 0, "gpu")
         return Tuner(kernels, self._device, self._runner, self._store, opening=opening), model
 
     def _prebuilt(self, space):
@@ -125,7 +126,7 @@ class Check:
         symbols = phase_symbols(kernel, candidate, len(program.phases))
         ours = gpu.graph(
             [
-                cuda.Launch(
+                cuda.GpuLaunch(
                     modules.function(symbol),
                     *(phase.tasks, phase.threads, phase.shared_bytes),
                     [0, scratch.address, *(x.data_ptr() for x in (result, a, weight))],

@@ -11,8 +11,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from crosstune.graph.network import KernelCall, Network
 from crosstune.graph.views import Buffer, View
+from crosstune.kernel import reference
 from crosstune.records import codec
-from crosstune.space import reference
 
 _MOST_KEPT = 256  # Floats of one weight.
 

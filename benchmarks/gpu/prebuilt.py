@@ -3,9 +3,11 @@
 import zipfile
 from pathlib import Path
 
-from crosstune.measure.backends import CudaBackend
-from crosstune.measure.build import CudaCompiler, phase_symbols
-from crosstune.records.types import Candidate, Device, Kernel
+from crosstune.compiler.backends import CudaBackend
+from crosstune.compiler.objects import CudaCompiler
+from crosstune.kernel.types import Kernel
+from crosstune.records.types import Candidate, Device
+from crosstune.space.candidates import phase_symbols
 
 ARCHIVE = "prebuilt.zip"
 

@@ -14,17 +14,18 @@ import platformdirs
 import crosstune
 from benchmarks.corpus.networks import practice_kernels
 from benchmarks.gpu import check, networks, prebuilt
-from crosstune.api import guidance, knowledge
-from crosstune.api.kernels import import_network
-from crosstune.frontend.samples import sample_inputs
+from crosstune.check.inputs import sample_inputs
+from crosstune.compiler import cuda_toolchain
+from crosstune.compiler.objects import CudaCompiler
+from crosstune.frontend.network import import_network
 from crosstune.frontend.source import open_model
 from crosstune.frontend.zoo import ZOO
-from crosstune.measure import cuda_toolchain
-from crosstune.measure.build import CudaCompiler
+from crosstune.knowledge import guide
+from crosstune.knowledge.base import shipped
 from crosstune.measure.host import absent_device
-from crosstune.measure.sites.payload import numpy_wheel
 from crosstune.records import codec
 from crosstune.runtime.cpu import usable_cores
+from crosstune.sites.payload import numpy_wheel
 from crosstune.space.candidates import Space
 
 # Its shared memory is the least of the GPUs that can run its PTX.
@@ -46,7 +47,7 @@ def describe(models: dict[str, str], practice) -> dict:
 
 def to_build(work: dict, sampled: int) -> dict:
     """The first choice for each kernel that is timed beside a peer, and random ones for others."""
-    rng, opening = random.Random(0), guidance.trained_guide(knowledge.shipped("gpu"), 0, "gpu")[1]
+    rng, opening = random.Random(0), guide.trained_guide(shipped("gpu"), 0, "gpu")[1]
     needed = [codec.decode_kernel(k) for own in work["networks"].values() for k in own["kernels"]]
     needed += [check.product_kernel(*sizes) for sizes in check.PRODUCTS]
     chosen = {kernel: opening(Space(kernel, DEVICE))[:1] for kernel in needed}

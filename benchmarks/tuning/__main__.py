@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks import results
 from benchmarks.tuning import arms, live, offline, parts, pools, product
-from crosstune.api.knowledge import shipped
+from crosstune.knowledge.base import shipped
 from crosstune.runtime.cpu import processor_name
 
 TRIALS = 1000

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from benchmarks import results
 from benchmarks.corpus import files, knowledge
 from benchmarks.tuning.lowering import KeptFeatures
-from crosstune.api.distilling import PACE
-from crosstune.api.knowledge import shipped
 from crosstune.files import replacing
+from crosstune.knowledge.adaptation import PACE
+from crosstune.knowledge.base import shipped
 from crosstune.learn import weights
 from crosstune.learn.model import CostModel, Lowering
 from crosstune.learn.models import catalogue

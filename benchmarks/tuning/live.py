@@ -9,16 +9,16 @@ import numpy as np
 from benchmarks.cases import CASES
 from benchmarks.tuning import arms, searching
 from benchmarks.tuning.curves import Point
-from crosstune.api.kernels import import_network
+from crosstune.compiler.lowered import LoweredFeatures
+from crosstune.frontend.network import import_network
 from crosstune.frontend.source import open_model
 from crosstune.graph.network import Network
 from crosstune.measure.host import host_device
-from crosstune.measure.lowered import LoweredFeatures
-from crosstune.measure.rehearsal import Performer
-from crosstune.measure.runner import LiveRunner
+from crosstune.measure.network_timer import PlacedCall
 from crosstune.search.finals import placed_calls
+from crosstune.sites.runner import LiveRunner
 
-_REHEARSALS, _REHEARSAL_S = 5, 20.0
+_REHEARSALS, _TIMING_S = 5, 20.0
 
 
 def network(name: str) -> Network:
@@ -48,19 +48,19 @@ def _retimed(
     calls, arena_bytes = placed_calls(whole)
     calls = [(kernel, places) for kernel, places in calls if kernel.op != "generic"]
 
-    def cast(checkpoint: searching.Checkpoint) -> tuple[Performer, ...]:
-        return tuple(Performer(k, checkpoint.leaders[k], places) for k, places in calls)
+    def lineup(checkpoint: searching.Checkpoint) -> tuple[PlacedCall, ...]:
+        return tuple(PlacedCall(k, checkpoint.leaders[k], places) for k, places in calls)
 
-    casts = list(dict.fromkeys(cast(point) for run in runs.values() for point in run))
+    lineups = list(dict.fromkeys(lineup(point) for run in runs.values() for point in run))
     totals_s = []
     for _ in range(_REHEARSALS):
-        if not (times_s := runner.rehearse(casts, arena_bytes, _REHEARSAL_S)):
+        if not (times_s := runner.time_networks(lineups, arena_bytes, _TIMING_S)):
             raise RuntimeError("the timing worker failed on the checkpoints")
         totals_s.append(np.sum(times_s, axis=1))
     latency_s = dict(
-        zip(casts, map(statistics.median, np.transpose(totals_s).tolist()), strict=True)
+        zip(lineups, map(statistics.median, np.transpose(totals_s).tolist()), strict=True)
     )
     return {
-        name: [Point(point.trials, point.seconds, latency_s[cast(point)]) for point in run]
+        name: [Point(point.trials, point.seconds, latency_s[lineup(point)]) for point in run]
         for name, run in runs.items()
     }

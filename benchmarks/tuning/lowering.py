@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from benchmarks import results
-from crosstune.measure.lowered import LoweredFeatures
+from crosstune.compiler.lowered import LoweredFeatures
 from crosstune.records.types import STORE_FEATURES, Features
 
 _BATCH = 500

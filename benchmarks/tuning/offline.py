@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.corpus import files, knowledge
 from benchmarks.tuning import arms, pools, replay
 from benchmarks.tuning.lowering import KeptFeatures
-from crosstune.api import distilling
+from crosstune.knowledge import adaptation
 from crosstune.learn import evaluation, teaching
 from crosstune.learn.metrics import network_top_k
 from crosstune.learn.models.joint import joint
@@ -86,12 +86,12 @@ def new_platform() -> dict:
     known = knowledge.reviewed(chain, platforms)
     old = [record for device in earlier for record in taught[device]]
     tenth = knowledge.chosen(known, own, _SHARE)
-    lesson = Lesson(tenth, distilling.steps_for(tenth), earlier=old)
+    lesson = Lesson(tenth, adaptation.steps_for(tenth), earlier=old)
     models = {
         "unadapted": known.model,
-        "all": distilling.taught(known, "ckd", Lesson(own, distilling.steps_for(own))).model,
+        "all": adaptation.taught(known, "ckd", Lesson(own, adaptation.steps_for(own))).model,
         "alone": teaching.train(mamba(), own, knowledge.STEPS),
-        **{name: distilling.taught(known, name, lesson).model for name in METHODS},
+        **{name: adaptation.taught(known, name, lesson).model for name in METHODS},
         "joint": teaching.train(joint(), [*old, *lesson.sample], knowledge.STEPS),
     }
     tests = [evaluation.rankable(filter(_held_back, corpus[device])) for device in earlier]

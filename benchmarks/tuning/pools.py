@@ -12,15 +12,16 @@ from typing import NamedTuple
 from benchmarks import results
 from benchmarks.corpus import files
 from benchmarks.tuning import live
+from crosstune.kernel.types import Kernel
 from crosstune.learn.lists import grouped
 from crosstune.learn.models.mamba import mamba
 from crosstune.measure.host import host_device
-from crosstune.measure.runner import LiveRunner
 from crosstune.records import parquet
 from crosstune.records.store import Store
-from crosstune.records.types import Candidate, Device, Kernel, Record, Status
+from crosstune.records.types import Candidate, Device, Record, Status
 from crosstune.search import proposals
 from crosstune.search.tuner import TRAINING_STEPS, Tuner
+from crosstune.sites.runner import LiveRunner
 
 FOLDER = results.FOLDER / "pools"
 NETWORKS = ("resnet18", "resnet50", "mobilenetv2", "bert-tiny")

@@ -7,7 +7,7 @@ import crosstune
 from benchmarks import latency, results, stock_metaschedule
 from benchmarks.cases import CASES
 from benchmarks.tuning.curves import Point
-from crosstune.frontend.samples import sample_inputs
+from crosstune.check.inputs import sample_inputs
 from crosstune.frontend.source import open_model
 from crosstune.measure.compare import compare
 from crosstune.runtime.cpu import processor_name

@@ -9,8 +9,9 @@ import numpy as np
 from benchmarks.tuning import searching
 from benchmarks.tuning.arms import Arm
 from benchmarks.tuning.curves import Point
-from crosstune.measure.runner import Trial
-from crosstune.records.types import Candidate, Features, Kernel, Record
+from crosstune.kernel.types import Kernel
+from crosstune.records.types import Candidate, Features, Record
+from crosstune.sites.runner import Trial
 from crosstune.space.candidates import Space
 
 _NEIGHBOURS = 12

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.tuning.arms import Arm
-from crosstune.measure.runner import Runner
+from crosstune.kernel.types import Kernel
 from crosstune.records.store import Store
-from crosstune.records.types import Candidate, Device, Kernel
+from crosstune.records.types import Candidate, Device
+from crosstune.sites.runner import Runner
 from crosstune.space.candidates import Space
 
 _GROWTH, _LEAST_GAP = 1.25, 8  # Of the trials, from one checkpoint to the next.

@@ -17,13 +17,14 @@ from crosstune.errors import (
     StoreError,
     UsageError,
 )
+from crosstune.version import __version__
 
 if TYPE_CHECKING:
-    from crosstune.api.expressions import TunedKernel, tune_kernel
-    from crosstune.api.tuning import TuneResult, tune
     from crosstune.runtime.model import Model, load
+    from crosstune.tuning.result import TuneResult
+    from crosstune.tuning.tune import tune
+    from crosstune.tuning.tune_kernel import TunedKernel, tune_kernel
 
-__version__ = "0.1.0"
 __all__ = [
     "ArtifactError",
     "CrosstuneError",
@@ -44,11 +45,11 @@ __all__ = [
 # Imported on first use, so that running a model never pays for the tuner.
 _HOMES = {
     "Model": "runtime.model",
-    "TuneResult": "api.tuning",
-    "TunedKernel": "api.expressions",
+    "TuneResult": "tuning.result",
+    "TunedKernel": "tuning.tune_kernel",
     "load": "runtime.model",
-    "tune": "api.tuning",
-    "tune_kernel": "api.expressions",
+    "tune": "tuning.tune",
+    "tune_kernel": "tuning.tune_kernel",
 }
 
 

@@ -7,11 +7,11 @@ import tvm
 from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
+from crosstune.check.inputs import sample_inputs
 from crosstune.errors import ModelError
 from crosstune.frontend import support
 from crosstune.frontend.importer import import_model
 from crosstune.frontend.operators import CONVERTERS
-from crosstune.frontend.samples import sample_inputs
 from crosstune.frontend.source import open_model
 from tests.frontend.models import parse, run_reference, write
 

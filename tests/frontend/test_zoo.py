@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 from benchmarks.networks import NETWORKS
+from crosstune.check.inputs import sample_inputs
 from crosstune.frontend import zoo
-from crosstune.frontend.samples import sample_inputs
 from crosstune.frontend.source import open_model
 from tests.frontend.models import run_reference
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from benchmarks.networks import NETWORKS
-from crosstune.api.kernels import import_network
 from crosstune.frontend import zoo
+from crosstune.frontend.network import import_network
 from crosstune.frontend.source import open_model
 from tests.compiling import Built, parse
 

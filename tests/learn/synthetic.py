@@ -6,13 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from crosstune.kernel.types import Kernel, Operand
 from crosstune.records.types import (
     STORE_FEATURES,
     Candidate,
     Device,
     Features,
-    Kernel,
-    Operand,
     Primitive,
     Record,
     Status,

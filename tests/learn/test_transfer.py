@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from crosstune.api.distilling import PACE, RECALL
+from crosstune.knowledge.adaptation import PACE, RECALL
 from crosstune.learn import teaching, weights
 from crosstune.learn.metrics import pairwise_accuracy
 from crosstune.learn.models import catalogue

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from crosstune.kernel.types import Kernel, Operand
 from crosstune.measure import testbed
-from crosstune.records.types import Kernel, Operand
 
 
 @pytest.fixture

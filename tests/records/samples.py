@@ -1,16 +1,7 @@
 """Small records that use every field."""
 
-from crosstune.records.types import (
-    Candidate,
-    Device,
-    Features,
-    Kernel,
-    Operand,
-    Primitive,
-    Record,
-    Status,
-    Step,
-)
+from crosstune.kernel.types import Kernel, Operand, Step
+from crosstune.records.types import Candidate, Device, Features, Primitive, Record, Status
 
 DEVICE = Device("Prozessor Ü", isa="avx2", vector_bits=256, registers=16, cores=2, threads=2)
 

@@ -14,8 +14,8 @@ import pytest
 from typer.testing import CliRunner
 
 import crosstune
-from crosstune.api import knowledge
 from crosstune.cli.main import app
+from crosstune.knowledge.base import KnowledgeBase, shipped
 from crosstune.learn import weights
 from crosstune.records.store import Store
 from crosstune.runtime import cpu
@@ -138,7 +138,7 @@ def test_weights_give_the_scores_that_they_gave(name, old_home, contents):
 def test_a_run_starts_from_the_users_knowledge_base(old_home):
     own = weights.load(FIXTURES / "knowledge.safetensors")
     with Store() as store, warnings.catch_warnings(action="ignore"):
-        opened = knowledge.KnowledgeBase(store, 0, False, lambda: False).open(0)
-    assert set(own.exemplars) - set(knowledge.shipped().exemplars)
+        opened = KnowledgeBase(store, 0, False, lambda: False).open(0)
+    assert set(own.exemplars) - set(shipped().exemplars)
     assert {x[:2] for x in own.exemplars} <= {x[:2] for x in opened.exemplars}
     assert not list(old_home.glob("*damaged*"))

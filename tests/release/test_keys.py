@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from crosstune.api.kernels import import_network
+from crosstune.frontend.network import import_network
 from crosstune.frontend.source import open_model
-from crosstune.records.types import Device, Kernel, Operand, Step
+from crosstune.kernel.types import Kernel, Operand, Step
+from crosstune.records.types import Device
 
 NETWORKS = json.loads(Path(__file__).with_name("keys.json").read_text())
 DEVICE = ("a CPU", "cpu", "x86-64-v3", 256, 16, 4, 2, 32768, 524288, 33554432)

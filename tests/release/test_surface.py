@@ -15,34 +15,25 @@ import typer
 from typer.testing import CliRunner
 
 import crosstune
-from crosstune.api import (
-    benchmark,
-    bundling,
-    calibration,
-    collecting,
-    data,
-    doctor,
-    learning,
-    profiling,
-    tuning,
-)
 from crosstune.cli.main import app
+from crosstune.commands import adapt, bench, bundle, collect, data, doctor, evaluate, profile, train
 from crosstune.integrations import pytorch
+from crosstune.tuning import tune
 
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "surface.json").read_text())
 MODULES = "crosstune", "crosstune.integrations.metaschedule", "crosstune.integrations.pytorch"
 # The commands that take long. Each prints what this function returns.
 RESULTS = {
-    "tune": tuning.run_tuning,
-    "bench": benchmark.bench,
-    "profile": profiling.profile,
-    "bundle": bundling.bundle,
-    "collect": collecting.collect,
-    "train": learning.train,
-    "adapt": calibration.calibrate,
-    "adapt --device": learning.adapt,
-    "evaluate": learning.evaluate,
+    "tune": tune.run_tuning,
+    "bench": bench.bench,
+    "profile": profile.profile,
+    "bundle": bundle.bundle,
+    "collect": collect.collect,
+    "train": train.train,
+    "adapt": adapt.adapt_to_machine,
+    "adapt --device": adapt.adapt_to_records,
+    "evaluate": evaluate.evaluate,
     "data prune": data.prune,
 }
 QUICK = {

@@ -2,7 +2,8 @@
 
 import math
 
-from crosstune.records.types import Device, Kernel, Operand, Record, Status
+from crosstune.kernel.types import Kernel, Operand
+from crosstune.records.types import Device, Record, Status
 
 DEVICE = Device("made up", "cpu", "x86-64-v4", 512, 32, 2, 2, 32 << 10, 1 << 20, 16 << 20)
 

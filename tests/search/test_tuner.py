@@ -79,8 +79,10 @@ def test_the_tournaments_winner_is_kept_until_something_clearly_faster_is_found(
     best, runner_up = task.ranked()[:2]
 
     class Rehearser:
-        def rehearse(self, casts, arena_bytes, seconds):
-            return [[1.0 if p.candidate == runner_up else 2.0 for p in cast] for cast in casts]
+        def time_networks(self, lineups, arena_bytes, seconds):
+            return [
+                [1.0 if p.candidate == runner_up else 2.0 for p in lineup] for lineup in lineups
+            ]
 
     views = [View.whole("arena", x.shape, x.dtype) for x in (*LARGE.inputs, LARGE.output)]
     network = Network((KernelCall(LARGE, tuple(views[:2]), views[2]),), ())

@@ -6,15 +6,15 @@ import random
 import numpy as np
 import pytest
 
-from crosstune.api.placement import placed
+from crosstune.compiler import toolchain
 from crosstune.errors import CrosstuneError
-from crosstune.measure import toolchain
-from crosstune.measure.build import phase_symbols
+from crosstune.kernel.types import Kernel, Operand
 from crosstune.measure.host import host_device
-from crosstune.measure.rehearsal import Performer
-from crosstune.measure.runner import LiveRunner, Trial
-from crosstune.records.types import Kernel, Operand, Status
-from crosstune.space.candidates import Space
+from crosstune.measure.network_timer import PlacedCall
+from crosstune.records.types import Status
+from crosstune.sites.placement import placed
+from crosstune.sites.runner import LiveRunner, Trial
+from crosstune.space.candidates import Space, phase_symbols
 from tests.compiling import Built, parse
 
 INPUTS = Operand.dense((40, 64)), Operand.dense((64, 36), constant=True)
@@ -63,8 +63,8 @@ class Contract:
         assert len(list(runner.measure(trials(1), lambda: False))) == 1
 
     def test_a_rehearsal_times_every_call_of_every_cast(self, runner):
-        calls = [Performer(SPACE.kernel, x.candidate, (0, 8192, None)) for x, _ in trials(2)]
-        times_s = np.array(runner.rehearse([[call] * 3 for call in calls], 1 << 15, 0.5))
+        calls = [PlacedCall(SPACE.kernel, x.candidate, (0, 8192, None)) for x, _ in trials(2)]
+        times_s = np.array(runner.time_networks([[call] * 3 for call in calls], 1 << 15, 0.5))
         assert times_s.shape == (2, 3) and times_s.min() > 0
 
     def test_a_whole_model_runs_and_a_damaged_one_is_refused(self, runner, tmp_path):
@@ -72,9 +72,9 @@ class Contract:
         built = Built(parse(text, table=(3, 8)), tmp_path)
         artifact = built.path.read_bytes()
         feeds = [{"at": np.array([0, 9])}, built.inputs]
-        bad, (outputs, latency_s, fault) = runner.perform(artifact, feeds, 0.1)
+        bad, (outputs, latency_s, fault) = runner.run_model(artifact, feeds, 0.1)
         assert np.array_equal(outputs, built.model.run(None, built.inputs))
         assert latency_s > 0 and not fault
         assert "out of range" in bad.fault
         with pytest.raises(CrosstuneError, match="damaged"):
-            runner.perform(artifact[:-30], feeds, None)
+            runner.run_model(artifact[:-30], feeds, None)

@@ -15,12 +15,12 @@ import onnx
 import pytest
 
 import crosstune
-from crosstune.api import bundling
-from crosstune.api.placement import placed
+from crosstune.commands import bundle
 from crosstune.measure.host import absent_device
-from crosstune.measure.runner import LiveRunner, Trial
 from crosstune.records.store import Store
 from crosstune.report.results import tuning_summary
+from crosstune.sites.placement import placed
+from crosstune.sites.runner import LiveRunner, Trial
 from tests.compiling import parse
 from tests.needs import require
 from tests.space.kernels import MAKERS, space_for
@@ -51,7 +51,7 @@ def runner(board):
 @pytest.mark.parametrize("sketch", MAKERS)
 def test_any_candidate_is_right(sketch, runner):
     rng = random.Random(sketch)
-    spaces = [space_for(sketch, runner.rig.device, rng) for _ in range(EXAMPLES)]
+    spaces = [space_for(sketch, runner.setup.device, rng) for _ in range(EXAMPLES)]
     trials = [Trial(space.features(space.sample(rng, sketch)), 0.0) for space in spaces]
     outcomes = [(x.status, x.detail) for x in runner.measure(trials, lambda: False)]
     assert outcomes == [("ok", "")] * EXAMPLES
@@ -86,7 +86,7 @@ def test_a_network_builds_unchecked_and_is_refused_here(linker, tmp_path):
 def test_a_bundle_brings_numpy_and_refuses_to_time_an_emulator(board, layer, tmp_path):
     version = next(PYTHON.parent.glob("usr/bin/python3.??")).name.removeprefix("python")
     device, out = absent_device("aarch64"), str(tmp_path / "b.pyz")
-    result = bundling.bundle([layer], {}, out, device, 2, version, 0, lambda done: None)
+    result = bundle.bundle([layer], {}, out, device, 2, version, 0, lambda done: None)
     done = subprocess.run([PYTHON, result.path, tmp_path / "log"], capture_output=True, text=True)
     assert "emulated aarch64" in done.stderr and not (tmp_path / "log").exists()
 

@@ -7,12 +7,12 @@ from typer.testing import CliRunner
 
 import crosstune
 from crosstune.cli.main import app
-from crosstune.measure import toolchain
-from crosstune.measure.agent import Rig
-from crosstune.measure.backends import BACKENDS
+from crosstune.compiler import toolchain
+from crosstune.compiler.backends import BACKENDS
+from crosstune.measure.agent import TimerSetup
 from crosstune.measure.host import host_device
-from crosstune.measure.sites import bundle
 from crosstune.records.store import Store
+from crosstune.sites import bundle
 from tests.sites.contract import RNG, SPACE, planted, trials
 from tests.sites.servers import bare_python
 
@@ -33,9 +33,9 @@ def python(tmp_path_factory):
 
 def packed(folder, library, programs):
     backend = BACKENDS["cpu"]
-    rig = Rig(SPACE.device, backend.probes(SPACE.device))
+    setup = TimerSetup(SPACE.device, backend.probes(SPACE.device))
     with (folder / "b.pyz").open("wb") as file:
-        return bundle.write_bundle(file, rig, {}, [(x, library) for x in programs], None)
+        return bundle.write_bundle(file, setup, {}, [(x, library) for x in programs], None)
 
 
 def test_a_machine_is_tuned_for_without_ever_being_reached(python, layer, tmp_path):

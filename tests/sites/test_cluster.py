@@ -4,11 +4,12 @@ import time
 import pytest
 
 import crosstune
-from crosstune.api import hardware
-from crosstune.api.placement import placed
-from crosstune.api.tuning import Settings, run_tuning
-from crosstune.measure.runner import LiveRunner
+from crosstune.commands import devices
 from crosstune.records.store import Store
+from crosstune.sites.placement import placed
+from crosstune.sites.runner import LiveRunner
+from crosstune.tuning.settings import Settings
+from crosstune.tuning.tune import run_tuning
 from tests.needs import require
 from tests.sites.contract import SPACE, Contract, trials
 from tests.sites.servers import free_port, kill_tree
@@ -57,11 +58,11 @@ def test_an_unlike_node_never_times_in_anothers_place(cluster):
 
 def test_a_cluster_that_is_not_there_is_refused(cluster):
     with pytest.raises(crosstune.RemoteError, match="cannot be reached"):
-        hardware.devices(f"ray://127.0.0.1:{free_port()}")
+        devices.devices(f"ray://127.0.0.1:{free_port()}")
 
 
 def test_a_client_server_that_fails_to_start_is_asked_again(cluster, monkeypatch):
-    from crosstune.measure.sites import cluster as module
+    from crosstune.sites import cluster as module
 
     def init(*_, **__):
         if isinstance(outcome := next(outcomes), Exception):
@@ -73,4 +74,4 @@ def test_a_client_server_that_fails_to_start_is_asked_again(cluster, monkeypatch
     monkeypatch.setattr(module.ray, "init", init)
     assert module._connect(cluster.address) == "client"
     with pytest.raises(crosstune.RemoteError, match="server failed"):
-        hardware.devices(cluster.address)
+        devices.devices(cluster.address)

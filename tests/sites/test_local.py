@@ -6,13 +6,13 @@ import time
 import pytest
 from typer.testing import CliRunner
 
-from crosstune.api import placement
 from crosstune.cli.main import app
 from crosstune.errors import UsageError
 from crosstune.measure.agent import Agent
 from crosstune.measure.host import host_device, this_machine
-from crosstune.measure.sites.address import parse_address
 from crosstune.runtime import cpu
+from crosstune.sites import placement
+from crosstune.sites.address import parse_address
 from tests.sites.contract import Contract
 
 

@@ -6,12 +6,13 @@ import psutil
 import pytest
 
 import crosstune
-from crosstune.api import hardware
-from crosstune.api.placement import placed
-from crosstune.api.tuning import Settings, run_tuning
-from crosstune.measure.runner import LiveRunner
-from crosstune.measure.sites import ssh
+from crosstune.commands import devices
 from crosstune.records.store import Store
+from crosstune.sites import ssh
+from crosstune.sites.placement import placed
+from crosstune.sites.runner import LiveRunner
+from crosstune.tuning.settings import Settings
+from crosstune.tuning.tune import run_tuning
 from tests.sites.contract import Contract, trials
 
 
@@ -100,4 +101,4 @@ def test_paths_reach_no_shell_unquoted(sshd, tmp_path):
 )
 def test_what_cannot_be_reached_is_refused_with_its_cause(address, message, sshd):
     with pytest.raises(crosstune.CrosstuneError, match=message):
-        hardware.devices(address.format(python=sshd.folder / "bare/bin/python"))
+        devices.devices(address.format(python=sshd.folder / "bare/bin/python"))

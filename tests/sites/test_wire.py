@@ -4,10 +4,10 @@ import math
 import numpy as np
 import pytest
 
-from crosstune.measure.agent import Failure, Rig
+from crosstune.measure.agent import TimerSetup
 from crosstune.measure.host import this_machine
-from crosstune.measure.sites.wire import Wire
-from crosstune.records.types import Status
+from crosstune.records.types import Failure, Status
+from crosstune.sites.wire import Wire
 from tests.sites.contract import SPACE
 
 
@@ -23,7 +23,12 @@ def reading(content):
 
 
 def test_values_keep_their_types():
-    value = [Rig(SPACE.device, b""), this_machine(False), (SPACE.kernel, math.inf), {1: b"\n"}]
+    value = [
+        TimerSetup(SPACE.device, b""),
+        this_machine(False),
+        (SPACE.kernel, math.inf),
+        {1: b"\n"},
+    ]
     wire = reading(sent(value, Failure(Status.CRASH, "é"), np.array(True)))
     assert wire.receive() == value
     assert wire.receive().status is Status.CRASH

@@ -1,6 +1,6 @@
 """Random kernels of awkward sizes, for each sketch."""
 
-from crosstune.records.types import Kernel, Operand, Step
+from crosstune.kernel.types import Kernel, Operand, Step
 from crosstune.space.candidates import Space
 
 SIZES = (1, 2, 3, 5, 7, 8, 13, 16, 17, 24, 33, 40, 64, 67)

@@ -1,1 +1,1 @@
-"""Parses arguments and calls `api`."""
+"""Parses arguments, and calls `tuning` and `commands`."""

@@ -9,7 +9,7 @@ import typer
 
 from crosstune.cli.options import AsJson, OutFile, Seed, print_json
 from crosstune.report import data as report
-from crosstune.report.learning import percentages
+from crosstune.report.cost_models import percentages
 
 app = typer.Typer(help="Import, count, export and prune tuning records.", no_args_is_help=True)
 
@@ -26,7 +26,7 @@ def import_logs(
     as_json: AsJson = False,
 ) -> None:
     """Add Ansor or TenSet logs, MetaSchedule databases or exported Parquet to the store."""
-    from crosstune.api import data
+    from crosstune.commands import data
 
     watcher = report.ImportWatcher()
     result = data.import_logs(paths, device, properties, watcher.skipped, watcher.advanced)
@@ -36,7 +36,7 @@ def import_logs(
 @app.command()
 def stats(as_json: AsJson = False) -> None:
     """Count the store's kernels and records for each device."""
-    from crosstune.api import data
+    from crosstune.commands import data
 
     if as_json:
         print_json({"devices": data.stats()})
@@ -47,7 +47,7 @@ def stats(as_json: AsJson = False) -> None:
 @app.command()
 def export(path: Annotated[str, typer.Argument(metavar="FILE.parquet")]) -> None:
     """Write every record in the store to a Parquet file."""
-    from crosstune.api import data
+    from crosstune.commands import data
 
     print(f"Wrote {data.export(path):,} records to {path}.")
 
@@ -64,7 +64,7 @@ def prune(
     as_json: AsJson = False,
 ) -> None:
     """Write a smaller training set to a Parquet file. The store stays as it is."""
-    from crosstune.api import data
+    from crosstune.commands import data
 
     result = data.prune(device or [], out, keep, method, seed, percentages("pruning"))
     if as_json:

@@ -9,14 +9,14 @@ import typer
 from crosstune.cli import options
 from crosstune.cli.values import parse_shapes
 from crosstune.report import hardware as report
-from crosstune.report.learning import percentages
+from crosstune.report.cost_models import percentages
 
 
 def devices(on: options.On = None, as_json: options.AsJson = False) -> None:
     """List the CPUs and GPUs that there are to tune for."""
-    from crosstune.api import hardware
+    from crosstune.commands import devices as devices_command
 
-    rows = hardware.devices(on)
+    rows = devices_command.devices(on)
     if as_json:
         options.print_json({"devices": rows})
     else:
@@ -39,8 +39,8 @@ def bundle(
 ) -> None:
     """Pack built candidates and the agent into one file, for a machine with no network."""
     shapes = parse_shapes(shape or [])
-    from crosstune.api import bundling
+    from crosstune.commands import bundle as bundle_command
 
-    aim, watcher = bundling.device_for(target, threads, device), percentages("building")
-    result = bundling.bundle(models, shapes, out, aim, trials, python, seed, watcher)
+    aim, watcher = bundle_command.device_for(target, threads, device), percentages("building")
+    result = bundle_command.bundle(models, shapes, out, aim, trials, python, seed, watcher)
     (options.print_json if as_json else report.print_bundle)(result)

@@ -11,13 +11,13 @@ from typing import Annotated
 
 import typer
 
-from crosstune import __version__
-from crosstune.cli import collecting, data, hardware, learning, options, using
+from crosstune.cli import artifacts, collect, cost_models, data, hardware, options
 from crosstune.cli.options import Artifact, AsJson, print_json
 from crosstune.cli.values import parse_budget, parse_shape_sets
 from crosstune.errors import CrosstuneError
 from crosstune.report import results
 from crosstune.report.text import printable
+from crosstune.version import __version__
 
 app = typer.Typer(
     help="Tune a trained network into a checked native model.",
@@ -78,22 +78,23 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Search for the fastest programs, check the result and write it to OUT."""
-    from crosstune.api.tuning import Settings, run_tuning
     from crosstune.report.live import watch
+    from crosstune.tuning.settings import Settings
+    from crosstune.tuning.tune import run_tuning
 
     shapes = parse_shape_sets(shape or [])
     settings = Settings(
-        parse_budget(budget),
-        trials,
-        shapes,
-        threads,
-        target,
-        seed,
-        cost_model,
-        learn,
-        on,
-        device,
-        inputs,
+        budget_s=parse_budget(budget),
+        trials=trials,
+        shapes=shapes,
+        threads=threads,
+        target=target,
+        seed=seed,
+        cost_model=cost_model,
+        learn=learn,
+        on=on,
+        device=device,
+        inputs=inputs,
     )
     with watch() as observer:
         result = run_tuning(model, out, settings, observer, options.STARTED)
@@ -111,9 +112,9 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure a tuned model's latency."""
-    from crosstune.api import benchmark
+    from crosstune.commands import bench as bench_command
 
-    result = benchmark.bench(out, against)
+    result = bench_command.bench(out, against)
     if as_json:
         print_json(result)
     else:
@@ -123,9 +124,9 @@ def bench(
 @app.command()
 def profile(out: Artifact, as_json: AsJson = False) -> None:
     """Show each kernel's time inside a real run, and how near it is to this machine's peak."""
-    from crosstune.api import profiling
+    from crosstune.commands import profile as profile_command
 
-    (print_json if as_json else results.print_profile)(profiling.profile(out))
+    (print_json if as_json else results.print_profile)(profile_command.profile(out))
 
 
 @app.command()
@@ -143,14 +144,20 @@ def zoo() -> None:
     results.print_table(table)
 
 
-for command in (using.run, using.info, using.report, using.export, using.doctor):
+for command in (
+    artifacts.run,
+    artifacts.info,
+    artifacts.report,
+    artifacts.export,
+    artifacts.doctor,
+):
     app.command()(command)
 app.command()(hardware.devices)
 app.command()(hardware.bundle)
-app.command()(collecting.collect)
-app.command()(learning.train)
-app.command()(learning.adapt)
-app.command()(learning.evaluate)
+app.command()(collect.collect)
+app.command()(cost_models.train)
+app.command()(cost_models.adapt)
+app.command()(cost_models.evaluate)
 app.add_typer(data.app, name="data")
 
 

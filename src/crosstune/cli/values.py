@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from crosstune.errors import UsageError
 
+Shape = tuple[int, ...]  # `kernel.types` would load NumPy for `--help`.
+
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 _SHAPE = "[0-9]+(?:[xX][0-9]+)*"
-
-Shape = tuple[int, ...]
 
 
 def parse_budget(text: str) -> float:

@@ -1,1 +1,1 @@
-"""A model from any source becomes one Relax module, or a clear refusal."""
+"""A model from any source becomes a graph, or a clear refusal."""

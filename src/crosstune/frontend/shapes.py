@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from numbers import Integral
 
 from crosstune.errors import UsageError
+from crosstune.kernel.types import Shape
 
-Shape = tuple[int, ...]
 # A dimension is a size, a symbol that inputs may share, or None for an unnamed dynamic one.
 Dim = int | str | None
 Dims = tuple[Dim, ...]

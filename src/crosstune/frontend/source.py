@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from crosstune.errors import ModelError, UsageError
 from crosstune.files import replacing
 from crosstune.frontend import zoo
-from crosstune.frontend.deciding import deciding_inputs
 from crosstune.frontend.limits import MOST_AXES, check_size
-from crosstune.frontend.shapes import Dim, Dims, Shape, bind_shapes, format_shape
+from crosstune.frontend.shape_inputs import deciding_inputs
+from crosstune.frontend.shapes import Dim, Dims, bind_shapes, format_shape
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.support import check_support, describe_node
 from crosstune.frontend.weights import check_weights
+from crosstune.kernel.types import Shape
 from crosstune.records.home import cache_folder
 
 

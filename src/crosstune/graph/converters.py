@@ -13,7 +13,7 @@ import numpy as np
 from crosstune.graph import ops
 from crosstune.graph.nodes import Node
 from crosstune.graph.ops import elementwise
-from crosstune.records.types import Shape
+from crosstune.kernel.types import Shape
 
 
 class Call(NamedTuple):

@@ -17,7 +17,7 @@ from crosstune.graph import ops
 from crosstune.graph.converters import CONVERTERS, Call
 from crosstune.graph.guards import guarded_arguments
 from crosstune.graph.nodes import Graph, Node
-from crosstune.records.types import Shape
+from crosstune.kernel.types import Shape
 from crosstune.space.cpu.generic_lowering import describe
 
 _MOST_GENERIC_INPUTS = 60

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from crosstune.graph.nodes import Graph, Node
 from crosstune.graph.simplify import has_weights
-from crosstune.records.types import Shape
-from crosstune.space.steps import ELEMENTWISE, REDUCTIONS
+from crosstune.kernel.steps import ELEMENTWISE, REDUCTIONS
+from crosstune.kernel.types import Shape
 
 # These keep a kernel's code small and its operands within what the runtime passes.
 _MOST_EPILOGUE_NODES = 13

@@ -7,7 +7,7 @@ import numpy as np
 from crosstune.graph import ops
 from crosstune.graph.converters import Call
 from crosstune.graph.nodes import Node
-from crosstune.records.types import Shape
+from crosstune.kernel.types import Shape
 
 
 def guarded_arguments(op: str, c: Call) -> list[Node]:

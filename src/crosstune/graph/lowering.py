@@ -16,7 +16,7 @@ from crosstune.graph.nodes import VIEWS, Graph, Node
 from crosstune.graph.programs import write_program
 from crosstune.graph.simplify import has_weights, simplify
 from crosstune.graph.views import View, collapse
-from crosstune.records.types import Attribute, Kernel, Shape, Step
+from crosstune.kernel.types import Attribute, Kernel, Shape, Step
 
 _LONGEST_CHAIN = 16  # Of views and concats that a result is placed through.
 _MOST_GPU_ELEMENTS = 1 << 30  # Its kernels count in 32 bits.
@@ -94,7 +94,7 @@ class _Lowering:
             users = self._graph.users[node] if depth < _LONGEST_CHAIN else []
             wishes = (self._wish(node, user, depth + 1) for user in users)
             # Vectors are stored along the last axis, which therefore has to stay dense.
-            usable = (view for view in wishes if view and view.strides[-1:] <= (1,))
+            usable = (view for view in wishes if view and view.has_dense_last_axis)
             self._places[node] = next(usable, None) or View.whole("arena", node.shape, node.dtype)
         return self._places[node]
 

@@ -7,8 +7,9 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
+from crosstune.arithmetic import round_up
 from crosstune.graph.views import Buffer, View
-from crosstune.records.types import Kernel, Shape
+from crosstune.kernel.types import Kernel, Shape
 
 _ALIGNMENT = 128
 
@@ -49,7 +50,7 @@ class Network:
             for buffer in (view.buffer for view in (*call.inputs, call.output)):
                 if buffer.kind not in kinds or buffer in offsets:
                     continue
-                length, start = -(-buffer.size_bytes // _ALIGNMENT) * _ALIGNMENT, 0
+                length, start = round_up(buffer.size_bytes, _ALIGNMENT), 0
                 for taken_start, taken_end, _ in live:
                     if start + length <= taken_start:
                         break

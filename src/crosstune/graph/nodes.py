@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from crosstune.records.types import Shape
+from crosstune.kernel.types import Shape
 
 VIEWS = frozenset({"reshape", "broadcast", "transpose", "slice"})
 

@@ -15,8 +15,8 @@ import numpy as np
 
 from crosstune.graph.nodes import VIEWS, Node
 from crosstune.graph.views import View
-from crosstune.records.types import Shape
-from crosstune.space import steps
+from crosstune.kernel import steps
+from crosstune.kernel.types import Shape
 
 _COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum", "equal", "not_equal"})
 _COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal"})

@@ -6,7 +6,7 @@ import math
 
 from crosstune.graph.fusion import Group
 from crosstune.graph.nodes import Node
-from crosstune.records.types import Step
+from crosstune.kernel.types import Step
 
 
 def write_program(group: Group, first_input: int) -> tuple[tuple[Step, ...], list[Node]]:

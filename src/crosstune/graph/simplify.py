@@ -9,7 +9,7 @@ import numpy as np
 
 from crosstune.graph import ops
 from crosstune.graph.nodes import VIEWS, Graph, Node
-from crosstune.space.steps import Array
+from crosstune.kernel.types import Array
 
 New = Mapping[Node, Node]
 # A last-place error before one of these can become a large error after it.

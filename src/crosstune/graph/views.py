@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from crosstune.records.types import Operand, Shape
-from crosstune.space.steps import Array
+from crosstune.kernel.types import Array, Operand, Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +48,10 @@ class View:
         """Whether it lies densely from the start of a buffer that we place ourselves."""
         ours = self.buffer.kind in ("arena", "constant")
         return ours and not self.offset and self.strides == Operand.dense(self.shape).strides
+
+    @property
+    def has_dense_last_axis(self) -> bool:
+        return not self.strides or self.strides[-1] <= 1
 
     def _with(self, shape: Sequence[int], strides: Sequence[int]) -> View:
         kept = tuple(s if n > 1 else 0 for n, s in zip(shape, strides, strict=True))

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from tvm.ir.utils import derived_object
 from tvm.s_tir.meta_schedule.cost_model import PyCostModel
 
-from crosstune.api.destination import Destination
+from crosstune.destination import Destination
 from crosstune.errors import UsageError
 from crosstune.learn import weights
 from crosstune.learn.models.mamba import mamba

@@ -12,27 +12,27 @@ from typing import Any
 
 import torch
 
-from crosstune.api.tuning import tune
 from crosstune.errors import UsageError
 from crosstune.files import scratch_folder
 from crosstune.runtime.model import load
+from crosstune.tuning.tune import tune
 
 __all__ = ["backend"]
 
 _OPTIONS = ("budget_s", "trials", "threads", "seed", "cost_model", "learn")
 _USUAL_BUDGET_S = 60.0
 
-Call = Callable[..., Sequence[Any]]
+Forward = Callable[..., Sequence[Any]]
 
 
 def _is_weight(value: Any) -> bool:
     return isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
 
 
-class _Graph(torch.nn.Module):
+class _FedModule(torch.nn.Module):
     """Takes only the tensors that vary, and returns only tensors."""
 
-    def __init__(self, graph: Call, arguments: Sequence[Any], fed: Sequence[int]) -> None:
+    def __init__(self, graph: Forward, arguments: Sequence[Any], fed: Sequence[int]) -> None:
         super().__init__()
         self._forward, self._fed, self._arguments = [graph], fed, list(arguments)
         for place, value in enumerate(arguments):
@@ -50,10 +50,10 @@ class _Graph(torch.nn.Module):
         return tuple(filter(torch.is_tensor, self._forward[0](*arguments)))
 
 
-def _tuned(graph: Call, arguments: Sequence[Any], fed: Sequence[int], options: Any) -> Call:
+def _tuned(graph: Forward, arguments: Sequence[Any], fed: Sequence[int], options: Any) -> Forward:
     with scratch_folder() as folder:
         examples = tuple(arguments[place].detach().clone() for place in fed)
-        module, path = _Graph(graph, arguments, fed).eval(), Path(folder, "model.ct")
+        module, path = _FedModule(graph, arguments, fed).eval(), Path(folder, "model.ct")
         tune(module, path, example_inputs=examples, **{"budget_s": _USUAL_BUDGET_S, **options})
         model = load(path)
     names = [spec.name for spec in model.get_inputs()]
@@ -72,18 +72,18 @@ def _tuned(graph: Call, arguments: Sequence[Any], fed: Sequence[int], options: A
 
 def backend(
     graph: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
-) -> Call:
+) -> Forward:
     if unknown := sorted(set(options or ()) - set(_OPTIONS)):
         raise UsageError(f"Unknown options {unknown}. Use some of {', '.join(_OPTIONS)}.")
     tensors = [place for place, value in enumerate(examples) if torch.is_tensor(value)]
     weights = [place for place in tensors if _is_weight(examples[place])]
     fed = [place for place in tensors if place not in weights]
     # The weights are held, so that no other tensor comes to have their identity.
-    kept: dict[Hashable, tuple[Call, list[Any], list[int]]] = {}
+    kept: dict[Hashable, tuple[Forward, list[Any], list[int]]] = {}
 
     def call(*arguments: Any) -> Sequence[Any]:
         if torch.is_grad_enabled() and any(arguments[n].requires_grad for n in tensors):
-            raise UsageError("crosstune computes no gradients. Call it under torch.no_grad().")
+            raise UsageError("crosstune computes no gradients. Forward it under torch.no_grad().")
         held = [arguments[place] for place in weights]
         versions = [0 if weight.is_inference() else weight._version for weight in held]
         key = tuple(

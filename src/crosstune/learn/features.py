@@ -12,8 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstune.kernel.types import Kernel, Operand
 from crosstune.learn.model import Floats
-from crosstune.records.types import Device, Features, Kernel, Operand, Primitive
+from crosstune.records.types import Device, Features, Primitive
 
 # Raise it whenever a column changes its meaning: trained weights fit only their own version.
 FEATURE_VERSION = 1

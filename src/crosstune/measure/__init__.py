@@ -1,1 +1,1 @@
-"""Builds, checks and times candidates in worker processes."""
+"""Checks and times built code. It imports no compiler."""

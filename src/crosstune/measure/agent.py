@@ -17,17 +17,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from crosstune.errors import ArtifactError, CrosstuneError, UsageError
-from crosstune.measure.backends import BACKENDS
+from crosstune.kernel.types import Array, Kernel
 from crosstune.measure.compare import compare
+from crosstune.measure.gpu_timer import GpuTimer
 from crosstune.measure.host import Machine, this_machine
-from crosstune.measure.rehearsal import Performer
-from crosstune.measure.timer import Timing
-from crosstune.measure.worker import CallFailed, Worker, WorkerDied, WorkerHung
-from crosstune.records.types import Candidate, Device, Features, Kernel, Record, Status
+from crosstune.measure.network_timer import PlacedCall
+from crosstune.measure.timer import Timer, Timing
+from crosstune.records.types import Candidate, Device, Failure, Features, Record, Status
 from crosstune.runtime.model import Model, load
-from crosstune.space.steps import Array
+from crosstune.worker import CallFailed, Worker, WorkerDied, WorkerHung
 
 Feed = Mapping[str, Array]
+
+TIMERS: dict[str, type] = {"cpu": Timer, "gpu": GpuTimer}  # By `Device.kind`.
 
 _TIMING_LIMIT_S = 20.0
 _MODEL_LIMIT_S = 600.0
@@ -35,19 +37,14 @@ _SLOWEST_FLOPS = 2e8  # A large kernel's limit grows by its FLOPs at this rate.
 _ROUNDS = 11
 
 
-class Failure(NamedTuple):
-    status: Status
-    detail: str
-
-
-class Rig(NamedTuple):
+class TimerSetup(NamedTuple):
     """What a timer is started with."""
 
     device: Device
     probes: bytes
 
 
-class Performance(NamedTuple):
+class ModelRun(NamedTuple):
     outputs: Sequence[Array] = ()
     latency_s: float | None = None
     fault: str = ""
@@ -63,13 +60,13 @@ class Agent:
     def __init__(self, takes_turns: bool = True) -> None:
         """With `takes_turns`, this user's agents never time on one CPU or GPU at once."""
         self._takes_turns = takes_turns
-        self._rig: Rig | None = None
+        self._setup: TimerSetup | None = None
         self._timer: Worker | None = None
 
     def close(self) -> None:
         if self._timer:
             self._timer.close()
-        self._rig = self._timer = None
+        self._setup = self._timer = None
 
     def answer(self, method: str, arguments: Sequence[Any]) -> tuple[str, Any]:
         """A call's refusal or its result, for a transport to carry."""
@@ -81,50 +78,55 @@ class Agent:
     def describe(self, with_gpu: bool) -> Machine:
         return this_machine(with_gpu)
 
-    def start(self, rig: Rig) -> None:
+    def start(self, setup: TimerSetup) -> None:
         """Does not wait for it."""
-        self._timer_for(rig)
+        self._timer_for(setup)
 
     def time(
-        self, rig: Rig, library: bytes, kernel: Kernel, candidate: Candidate, best_cost: float
+        self,
+        setup: TimerSetup,
+        library: bytes,
+        kernel: Kernel,
+        candidate: Candidate,
+        best_cost: float,
     ) -> Timing | Failure:
         limit_s = _TIMING_LIMIT_S + kernel.flops / _SLOWEST_FLOPS
         timing: Timing | Failure = self._call(
-            rig, limit_s, "time", library, kernel, candidate, best_cost
+            setup, limit_s, "time", library, kernel, candidate, best_cost
         )
         if isinstance(timing, Timing) and timing.fault:
             return Failure(Status.WRONG, timing.fault)
         return timing
 
-    def rehearse(
+    def time_networks(
         self,
-        rig: Rig,
+        setup: TimerSetup,
         library: bytes,
-        casts: Sequence[Sequence[Performer]],
+        lineups: Sequence[Sequence[PlacedCall]],
         arena_bytes: int,
         seconds: float,
     ) -> Sequence[Sequence[float]] | Failure:
         """Each call's time within each whole network."""
-        flops = sum(p.kernel.flops for cast in casts for p in cast)
+        flops = sum(p.kernel.flops for lineup in lineups for p in lineup)
         limit_s = _TIMING_LIMIT_S + 2 * seconds + flops / _SLOWEST_FLOPS
         times_s: list[list[float]] | Failure = self._call(
-            rig, limit_s, "rehearse", library, casts, arena_bytes, seconds
+            setup, limit_s, "time_networks", library, lineups, arena_bytes, seconds
         )
         return times_s
 
-    def perform(
+    def run_model(
         self, device: Device, artifact: bytes, feeds: Sequence[Feed], seconds: float | None
-    ) -> Sequence[Performance]:
+    ) -> Sequence[ModelRun]:
         """Runs a whole model on each feed, and times each for about `seconds` unless None."""
         self.close()  # A board may not have the memory for both.
-        with tempfile.TemporaryFile() as file, contextlib.closing(Worker(_Player)) as player:
+        with tempfile.TemporaryFile() as file, contextlib.closing(Worker(_ModelRunner)) as worker:
             file.write(artifact)
             file.flush()
             path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
             limit_s = _MODEL_LIMIT_S * len(feeds)
             try:
                 with self._turn(device):
-                    done: list[Performance] = player.call(limit_s, "play", path, feeds, seconds)
+                    done: list[ModelRun] = worker.call(limit_s, "run", path, feeds, seconds)
             except (WorkerHung, WorkerDied, CallFailed) as error:
                 raise CrosstuneError(
                     f"The model cannot run on {device.name} ({error}). Check that there is free "
@@ -132,16 +134,16 @@ class Agent:
                 ) from None
         return done
 
-    def _timer_for(self, rig: Rig) -> Worker:
-        if rig != self._rig or not self._timer:
+    def _timer_for(self, setup: TimerSetup) -> Worker:
+        if setup != self._setup or not self._timer:
             self.close()
-            self._rig, self._timer = rig, BACKENDS[rig.device.kind].timer(*rig)
+            self._setup, self._timer = setup, Worker(TIMERS[setup.device.kind], *setup)
         return self._timer
 
-    def _call(self, rig: Rig, limit_s: float, method: str, *arguments: Any) -> Any:
-        timer = self._timer_for(rig)
+    def _call(self, setup: TimerSetup, limit_s: float, method: str, *arguments: Any) -> Any:
+        timer = self._timer_for(setup)
         try:
-            with self._turn(rig.device):
+            with self._turn(setup.device):
                 return timer.call(limit_s, method, *arguments)
         except WorkerHung as error:
             return Failure(Status.TIMEOUT, str(error))
@@ -166,21 +168,21 @@ class Agent:
             os.close(descriptor)
 
 
-class _Player:
-    def play(self, path: str, feeds: Sequence[Feed], seconds: float | None) -> list[Performance]:
+class _ModelRunner:
+    def run(self, path: str, feeds: Sequence[Feed], seconds: float | None) -> list[ModelRun]:
         try:
             model = load(path)
         except ArtifactError as error:
             raise ArtifactError(str(error).removeprefix(f"{path}: ")) from None
-        return [performance(model, feed, seconds) for feed in feeds]
+        return [run_once(model, feed, seconds) for feed in feeds]
 
 
-def performance(model: Model, feed: Feed, seconds: float | None = None) -> Performance:
+def run_once(model: Model, feed: Feed, seconds: float | None = None) -> ModelRun:
     run = partial(model.run, None, feed)
     try:
         outputs = run()
     except UsageError as error:
-        return Performance(fault=str(error))
+        return ModelRun(fault=str(error))
     if seconds is None:
-        return Performance(outputs)
-    return Performance(outputs, compare({"ours": run}, _ROUNDS, seconds).latency_s("ours"))
+        return ModelRun(outputs)
+    return ModelRun(outputs, compare({"ours": run}, _ROUNDS, seconds).latency_s("ours"))

@@ -8,15 +8,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from crosstune.measure.build import phase_symbols
-from crosstune.measure.rehearsal import MOST_ROUNDS, Performer
+from crosstune.kernel.types import Kernel, Operand
+from crosstune.measure.network_timer import MOST_ROUNDS, PlacedCall
 from crosstune.measure.testbed import MARGIN_BYTES, Testbeds
 from crosstune.measure.timer import Timing
-from crosstune.records.types import Candidate, Device, Kernel, Operand
+from crosstune.records.types import Candidate, Device
 from crosstune.runtime import cuda
-from crosstune.runtime.cuda import Copy, Launch, Mark
+from crosstune.runtime.cuda import Copy, GpuLaunch, Mark
 from crosstune.runtime.modules import Modules
-from crosstune.space.candidates import plan_for
+from crosstune.space.candidates import phase_symbols, plan_for
 
 _ALIGNMENT = 256
 _BURST_S = 4e-4  # Long enough that the marks around it count for little.
@@ -30,7 +30,8 @@ def _padded(operand: Operand) -> int:
 
 
 class GpuTimer:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, probe_library: bytes = b"") -> None:
+        """A GPU needs no probes."""
         self._device, self._gpu = device, cuda.open_gpu()
         self._testbeds = Testbeds()
         self._memory: dict[str, tuple[cuda.Handle, int]] = {}
@@ -49,14 +50,14 @@ class GpuTimer:
             self._memory[purpose] = memory, size_bytes
         return self._memory[purpose][0].address
 
-    def _launches(self, code: bytes, kernel: Kernel, candidate: Candidate) -> list[Launch]:
+    def _launches(self, code: bytes, kernel: Kernel, candidate: Candidate) -> list[GpuLaunch]:
         """With no addresses yet."""
         if code != self._code or not self._modules:
             self._code, self._modules = code, Modules(self._gpu, code)
         phases = plan_for(kernel, self._device, candidate).program().phases
         symbols = phase_symbols(kernel, candidate, len(phases))
         return [
-            Launch(
+            GpuLaunch(
                 self._modules.function(symbol), phase.tasks, phase.threads, phase.shared_bytes, ()
             )
             for symbol, phase in zip(symbols, phases, strict=True)
@@ -79,7 +80,7 @@ class GpuTimer:
         output = self._reserve("output", testbed.guarded.nbytes)
         first = [*self._common([(kernel, candidate)]), output + MARGIN_BYTES]
 
-        def call(addresses: Sequence[int]) -> list[Launch]:
+        def call(addresses: Sequence[int]) -> list[GpuLaunch]:
             return [phase._replace(addresses=[*first, *addresses]) for phase in phases]
 
         testbed.clear_output()
@@ -96,7 +97,7 @@ class GpuTimer:
         ring_bytes = max(4 * self._device.l2_bytes, 2 * sum(sizes))
         ring = self._reserve("weights", ring_bytes)
 
-        def next_call() -> list[Launch]:
+        def next_call() -> list[GpuLaunch]:
             addresses = []
             for size, warm in zip(sizes, inputs, strict=True):
                 start = self._cold if self._cold + size <= ring_bytes else 0
@@ -109,20 +110,20 @@ class GpuTimer:
             steps += [*(launch for _ in range(calls) for launch in next_call()), Mark()]
         return Timing(tuple(burst_s / calls for burst_s in gpu.graph(steps)()))
 
-    def rehearse(
-        self, code: bytes, casts: Sequence[Sequence[Performer]], arena_bytes: int, seconds: float
+    def time_networks(
+        self, code: bytes, lineups: Sequence[Sequence[PlacedCall]], arena_bytes: int, seconds: float
     ) -> list[list[float]]:
-        """Each call's median time, from running the casts in alternation on made-up data."""
+        """Each call's median time, from running the lineups in alternation on made-up data."""
         deadline = time.monotonic() + seconds
-        sizes = [[0, *(_padded(x) * x.constant for x in p.kernel.inputs)] for p in casts[0]]
-        common = self._common([(p.kernel, p.candidate) for cast in casts for p in cast])
+        sizes = [[0, *(_padded(x) * x.constant for x in p.kernel.inputs)] for p in lineups[0]]
+        common = self._common([(p.kernel, p.candidate) for lineup in lineups for p in lineup])
         arena = self._reserve("arena", arena_bytes)
         weights = self._reserve("weights", sum(map(sum, sizes)))
         runs = []
-        for cast in casts:
+        for lineup in lineups:
             starts = itertools.accumulate(itertools.chain(*sizes), initial=weights)
             steps: list[cuda.Step] = [Mark()]
-            for kernel, candidate, offsets in cast:
+            for kernel, candidate, offsets in lineup:
                 pairs = zip(offsets, starts, strict=False)
                 addresses = common + [start if at is None else arena + at for at, start in pairs]
                 phases = self._launches(code, kernel, candidate)

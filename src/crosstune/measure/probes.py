@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from crosstune.kernel.types import Array
 from crosstune.records.types import Device
 from crosstune.runtime.native import Address, Launch, Library, Pool, Schedule, allocate, local_size
-from crosstune.space.steps import Array
 
 _CHAINS = 12  # Multiply-adds in one pass of the arithmetic kernel.
 _REFERENCE_PASSES = 20_000

@@ -5,11 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from crosstune.records.types import Kernel, Operand
+from crosstune.kernel import reference
+from crosstune.kernel.types import Array, Kernel, Operand
 from crosstune.runtime.native import allocate
-from crosstune.space import reference
 from crosstune.space.sketch import Packing
-from crosstune.space.steps import Array
 
 MARGIN_BYTES = 256
 _UNWRITTEN = 0xFF  # As a float32, a NaN.

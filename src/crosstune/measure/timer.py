@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from crosstune.kernel.types import Kernel
+from crosstune.measure.harness import Harness
+from crosstune.measure.network_timer import PlacedCall, time_networks
 from crosstune.measure.probes import at
-from crosstune.measure.rehearsal import Performer, rehearse
-from crosstune.measure.stage import Stage
 from crosstune.measure.testbed import Testbeds
-from crosstune.records.types import Candidate, Device, Kernel
+from crosstune.records.types import Candidate, Device
 from crosstune.space.candidates import plan_for
 
 _CLEARLY_SLOW = 1.25  # Times the best so far.
@@ -28,38 +29,38 @@ class Timing(NamedTuple):
 
 class Timer:
     def __init__(self, device: Device, probe_library: bytes) -> None:
-        self._stage = Stage(device, probe_library)
+        self._harness = Harness(device, probe_library)
         self._testbeds = Testbeds()
 
     def time(self, code: bytes, kernel: Kernel, candidate: Candidate, best_cost: float) -> Timing:
         """Checks the output, then times it with cold weights and freshly written inputs."""
-        stage, probes, testbed = self._stage, self._stage.probes, self._testbeds[kernel]
-        stage.load(code)
-        program = plan_for(kernel, stage.device, candidate).program()
+        harness, probes, testbed = self._harness, self._harness.probes, self._testbeds[kernel]
+        harness.load(code)
+        program = plan_for(kernel, harness.device, candidate).program()
         inputs = [
             testbed.packed(number, program.packings[number]) if number in program.packings else x
             for number, x in enumerate(testbed.inputs)
         ]
-        outputs = [at(stage.reserve("shared", 4 * program.shared_floats)), at(testbed.output)]
+        outputs = [at(harness.reserve("shared", 4 * program.shared_floats)), at(testbed.output)]
 
         testbed.clear_output()
-        phases = stage.launches(kernel, candidate, program, [*outputs, *map(at, inputs)])
-        first_s = stage.schedule(phases, program.local_floats).run_timed().sum()
+        phases = harness.launches(kernel, candidate, program, [*outputs, *map(at, inputs)])
+        first_s = harness.schedule(phases, program.local_floats).run_timed().sum()
         if fault := testbed.fault():
             return Timing(fault=fault)
 
         cold = [x.constant and x.dtype == "float32" for x in kernel.inputs]
         warm = [probes.touch(x) for x, is_cold in zip(inputs, cold, strict=True) if not is_cold]
-        stage.cold(max(x.nbytes for x in inputs))  # So that the ring does not move later.
+        harness.cold(max(x.nbytes for x in inputs))  # So that the ring does not move later.
 
         def measure(runs: int) -> tuple[list[float], list[float]]:
             launches = [probes.reference()] * 4  # Covers the other threads' waking up.
             for _ in range(runs):
                 pairs = zip(inputs, cold, strict=True)
-                addresses = outputs + [stage.cold(x.nbytes) if c else at(x) for x, c in pairs]
+                addresses = outputs + [harness.cold(x.nbytes) if c else at(x) for x, c in pairs]
                 launches += [probes.reference(), *warm]
                 launches += [phase._replace(addresses=addresses) for phase in phases]
-            times_s = stage.schedule(launches, program.local_floats).run_timed()
+            times_s = harness.schedule(launches, program.local_floats).run_timed()
             table = times_s[4:].reshape(runs, -1)
             return table[:, -len(phases) :].sum(axis=1).tolist(), table[:, 0].tolist()
 
@@ -71,9 +72,9 @@ class Timer:
             times_s = np.quantile(times_s, (0, 0.25, 0.5, 0.75, 1)).tolist()
         return Timing(tuple(times_s), statistics.median(references_s))
 
-    def rehearse(
-        self, code: bytes, casts: Sequence[Sequence[Performer]], arena_bytes: int, seconds: float
+    def time_networks(
+        self, code: bytes, lineups: Sequence[Sequence[PlacedCall]], arena_bytes: int, seconds: float
     ) -> list[list[float]]:
         self._testbeds.clear()
-        self._stage.load(code)
-        return rehearse(self._stage, casts, arena_bytes, seconds)
+        self._harness.load(code)
+        return time_networks(self._harness, lineups, arena_bytes, seconds)

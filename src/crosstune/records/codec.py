@@ -10,18 +10,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from crosstune.records.types import (
-    Candidate,
-    Device,
-    Exemplar,
-    Features,
-    Kernel,
-    Operand,
-    Primitive,
-    Record,
-    Status,
-    Step,
-)
+from crosstune.kernel.types import Kernel, Operand, Step
+from crosstune.records.types import Candidate, Device, Exemplar, Features, Primitive, Record, Status
 
 Json = dict[str, Any]
 

@@ -13,8 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from crosstune.errors import UsageError
+from crosstune.kernel.types import Kernel
 from crosstune.records import codec
-from crosstune.records.types import Candidate, Device, Features, Kernel, Primitive, Record, Status
+from crosstune.records.types import Candidate, Device, Features, Primitive, Record, Status
 
 VERSION = 1
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from crosstune.kernel.types import Kernel
 from crosstune.records import codec, database
 from crosstune.records.home import home
-from crosstune.records.types import Device, Kernel, Record, Status, Winner
+from crosstune.records.types import Device, Record, Status, Winner
 
 _PAGE_ROWS = 2000
 

@@ -1,4 +1,4 @@
-"""The plain data that every package shares."""
+"""Devices, candidates and their trials, as plain data."""
 
 from __future__ import annotations
 
@@ -7,12 +7,10 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
-from crosstune.records.keys import key_of
-
-Shape = tuple[int, ...]
-Attribute = int | float | str | Shape
+from crosstune.kernel.types import Kernel
+from crosstune.keys import key_of
 
 STORE_FEATURES = 164  # The length of TVM's description of one store in a lowered program.
 
@@ -47,73 +45,15 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Operand:
-    """A tensor as a kernel sees it. Strides count elements; a stride of 0 broadcasts."""
-
-    shape: Shape
-    strides: Shape
-    dtype: str = "float32"
-    constant: bool = False
-
-    ORIGINAL_FIELDS: ClassVar[int] = 4
-
-    @classmethod
-    def dense(cls, shape: Shape, dtype: str = "float32", constant: bool = False) -> Operand:
-        strides, step = [], 1
-        for extent in reversed(shape):
-            strides.append(step if extent > 1 else 0)
-            step *= extent
-        return cls(shape, tuple(reversed(strides)), dtype, constant)
-
-    @property
-    def span(self) -> int:
-        """Elements from the first that is read to the last."""
-        return 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
-
-
-class Step(NamedTuple):
-    """One line of an elementwise program, whose result is that of its last line.
-
-    `args` number earlier lines. The leaves are `anchor` (the anchor operator's result),
-    `input` (the kernel's input number `value`) and `const` (`value` itself).
-    """
-
-    op: str
-    args: tuple[int, ...] = ()
-    value: int | float = 0
-    dtype: str = "float32"
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """An anchor operator and what is fused into it. It holds no names and no weights."""
-
-    op: str
-    inputs: tuple[Operand, ...]
-    output: Operand
-    attrs: tuple[tuple[str, Attribute], ...] = ()
-    epilogue: tuple[Step, ...] = ()
-    # What follows the first of two fused anchors: attention's scores, or a 1x1 convolution.
-    prologue: tuple[Step, ...] = ()
-    flops: int = 0
-
-    ORIGINAL_FIELDS: ClassVar[int] = 7
-
-    def attr(self, name: str) -> Any:
-        return dict(self.attrs)[name]
-
-    @cached_property
-    def key(self) -> str:
-        return key_of(self)
-
-
-@dataclass(frozen=True)
 class Candidate:
     """A sketch and its decisions. It can be rebuilt only by that version of the sketch."""
 
     sketch: str
     version: int
     decisions: tuple[tuple[str, int], ...]
+
+
+Choice = tuple[Kernel, Candidate]
 
 
 class Primitive(NamedTuple):
@@ -153,6 +93,11 @@ class Status(enum.StrEnum):
     TIMEOUT = "timeout"
     WRONG = "wrong"
     FAILED = "failed"  # An imported trial whose log gives no cause.
+
+
+class Failure(NamedTuple):
+    status: Status
+    detail: str
 
 
 @dataclass(frozen=True)

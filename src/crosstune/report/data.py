@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from crosstune.report.results import plain_table, print_table
 
 if TYPE_CHECKING:
-    from crosstune.api.data import ImportResult
+    from crosstune.commands.data import ImportResult
     from crosstune.records.logs.reader import Unreadable
     from crosstune.records.store import DeviceSummary
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from crosstune.report.results import plain_table, print_table
 
 if TYPE_CHECKING:
-    from crosstune.api.bundling import BundleResult
-    from crosstune.api.hardware import DeviceRow
+    from crosstune.commands.bundle import BundleResult
+    from crosstune.commands.devices import DeviceRow
 
 
 def _size(count: int) -> str:

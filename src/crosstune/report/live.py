@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 
-from crosstune.api.progress import Observer, Progress
-from crosstune.records.labels import kernel_label
+from crosstune.kernel.labels import kernel_label
 from crosstune.report.results import clock, duration, plain_table
+from crosstune.tuning.progress import Observer, Progress
 
 _REDRAW_S = 0.5
 _LINE_S = 10.0

@@ -12,25 +12,25 @@ from crosstune.report.charts import Axis, Chart, linear_axis, log_axis, tag
 from crosstune.report.results import clock, duration
 
 if TYPE_CHECKING:
-    from crosstune.api.reporting import KernelStory, Story
+    from crosstune.commands.report import KernelReport, ReportData
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
-def page(story: Story) -> str:
-    info, style = story.info, tag("style")
+def page(data: ReportData) -> str:
+    info, style = data.info, tag("style")
     style.text = (resources.files(__package__) / "page.css").read_text()
     threads = f", threads: {info.threads}" if info.threads else ""
-    facts = f"Tuned in {clock(story.elapsed_s)}, on {info.trials:,} trials. "
+    facts = f"Tuned in {clock(data.elapsed_s)}, on {info.trials:,} trials. "
     by, shapes = info.checked_against, len(info.variants)
     facts += f"Its outputs matched those of {by}." if by else "It is NOT CHECKED."
-    facts += f" A run takes {duration(story.profile.latency_s)}." if story.profile else ""
+    facts += f" A run takes {duration(data.profile.latency_s)}." if data.profile else ""
     facts += f" Times are summed over its {shapes} sets of shapes." if shapes > 1 else ""
     sections = {
-        "Latency against tuning time": _timeline(story),
-        "Roofline": _roofline(story),
-        "Predicted against measured rank": _ranks(story),
-        "Failures by cause": _failures(story),
+        "Latency against tuning time": _timeline(data),
+        "Roofline": _roofline(data),
+        "Predicted against measured rank": _ranks(data),
+        "Failures by cause": _failures(data),
     }
     head = tag(
         "head",
@@ -43,7 +43,7 @@ def page(story: Story) -> str:
     charts = (tag("section", tag("h2", title), *parts) for title, parts in sections.items())
     body = [tag("h1", info.model), tag("p", f"{info.device}, {info.target}{threads}")]
     body += [tag("p", facts), tag("div", *charts, class_="charts")]
-    body += [tag("h2", "Time per kernel, and each winner's schedule"), *_kernels(story)]
+    body += [tag("h2", "Time per kernel, and each winner's schedule"), *_kernels(data)]
     root = tag("html", head, tag("body", *body), lang="en")
     return f"<!doctype html>\n{tostring(root, 'unicode', method='html')}\n"
 
@@ -54,12 +54,12 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[Element | str]]) -> El
     return tag("div", table, class_="wide")
 
 
-def _timeline(story: Story) -> list[Element]:
-    if not story.timeline:
+def _timeline(data: ReportData) -> list[Element]:
+    if not data.timeline:
         return [tag("p", "Not every kernel has a timing.")]
-    points = [(seconds, 1e3 * latency_s) for seconds, _, latency_s in story.timeline]
-    ends = [*(seconds for seconds, _ in points[1:]), story.elapsed_s]
-    axes = linear_axis("Seconds", story.elapsed_s), linear_axis("ms", max(ms for _, ms in points))
+    points = [(seconds, 1e3 * latency_s) for seconds, _, latency_s in data.timeline]
+    ends = [*(seconds for seconds, _ in points[1:]), data.elapsed_s]
+    axes = linear_axis("Seconds", data.elapsed_s), linear_axis("ms", max(ms for _, ms in points))
     chart = Chart("Latency against tuning time", *axes)
     steps = zip(points, ends, strict=True)
     chart.line([(at, ms) for (start, ms), end in steps for at in (start, end)], "curve")
@@ -67,15 +67,15 @@ def _timeline(story: Story) -> list[Element]:
     return [chart.svg, tag("p", note)]
 
 
-def _roofline(story: Story) -> list[Element]:
+def _roofline(data: ReportData) -> list[Element]:
     dots = [
         (k.flops / k.size_bytes, k.flops * k.calls / k.time_s / 1e9, k.time_s, k.name)
-        for k in story.kernels
+        for k in data.kernels
         if k.flops and k.time_s
     ]
     if not dots:
         return [tag("p", "No kernel with arithmetic has a timing.")]
-    peaks = story.profile
+    peaks = data.profile
     across = log_axis("FLOPs per byte", [dot[0] for dot in dots])
     up = log_axis("GFLOP/s", [*(dot[1] for dot in dots), *([peaks.peak_gflops] if peaks else [])])
     chart, longest_s = Chart("Roofline", across, up), max(dot[2] for dot in dots)
@@ -97,14 +97,14 @@ def _roofline(story: Story) -> list[Element]:
     return [chart.svg, tag("p", note)]
 
 
-def _ranks(story: Story) -> list[Element]:
-    if not story.ranks:
+def _ranks(data: ReportData) -> list[Element]:
+    if not data.ranks:
         return [tag("p", "The run that wrote this file did not search.")]
-    last, most = (max(row[at] for row in story.ranks) for at in (0, 2))
+    last, most = (max(row[at] for row in data.ranks) for at in (0, 2))
     ticks = range(1, last + 1)
     axes = (Axis(title, 0.5, last + 0.5, ticks) for title in ("Predicted rank", "Measured rank"))
     chart = Chart("Predicted against measured rank", *axes)
-    for predicted, measured, count in story.ranks:
+    for predicted, measured, count in data.ranks:
         chart.dot(predicted, measured, 17 * math.sqrt(count / most), f"{count} trials")
     note = (
         "Among the candidates that were timed together for one kernel; 1 is the fastest. Most were "
@@ -113,14 +113,14 @@ def _ranks(story: Story) -> list[Element]:
     return [chart.svg, tag("p", note)]
 
 
-def _failures(story: Story) -> list[Element]:
-    if not story.failures:
+def _failures(data: ReportData) -> list[Element]:
+    if not data.failures:
         return [tag("p", "No trial failed.")]
-    rows = ([cause.replace("_", " "), str(count), text] for cause, count, text in story.failures)
+    rows = ([cause.replace("_", " "), str(count), text] for cause, count, text in data.failures)
     return [_table(["Cause", "Trials", "The latest"], rows)]
 
 
-def _schedule(kernel: KernelStory) -> Element:
+def _schedule(kernel: KernelReport) -> Element:
     lines = [", ".join(f"{name}={value}" for name, value in kernel.decisions.items())]
     lines += [
         f"{kind}({', '.join(map(str, (*names, *numbers)))})"
@@ -129,13 +129,13 @@ def _schedule(kernel: KernelStory) -> Element:
     return tag("details", tag("summary", kernel.sketch), *(tag("code", line) for line in lines))
 
 
-def _kernels(story: Story) -> list[Element]:
-    times_s, rows = [kernel.time_s or 0.0 for kernel in story.kernels], []
-    for k in sorted(story.kernels, key=lambda kernel: -(kernel.time_s or 0)):
+def _kernels(data: ReportData) -> list[Element]:
+    times_s, rows = [kernel.time_s or 0.0 for kernel in data.kernels], []
+    for k in sorted(data.kernels, key=lambda kernel: -(kernel.time_s or 0)):
         cells: list[Element | str] = ["not timed", ""]
         if k.time_s:
             bar = tag("span", class_="bar", style=f"width: {8 * k.time_s / max(times_s):.2f}em")
             cells = [duration(k.time_s), tag("span", bar, f"{k.time_s / sum(times_s):.1%}")]
         rows.append([k.name, str(k.calls), str(k.trials), *cells, _schedule(k)])
-    how = "Timed just now, inside whole runs." if story.profile else "As timed alone, in tuning."
+    how = "Timed just now, inside whole runs." if data.profile else "As timed alone, in tuning."
     return [tag("p", how), _table(["Kernel", "Calls", "Trials", "Time", "Share", "Schedule"], rows)]

@@ -12,10 +12,10 @@ from crosstune.frontend.shapes import format_shape
 from crosstune.report.text import printable
 
 if TYPE_CHECKING:
-    from crosstune.api.benchmark import BenchResult, ShapeResult
-    from crosstune.api.profiling import Profile
-    from crosstune.api.tuning import TuneResult
-    from crosstune.api.using import Info
+    from crosstune.commands.bench import BenchResult, ShapeResult
+    from crosstune.commands.info import Info
+    from crosstune.commands.profile import Profile
+    from crosstune.tuning.result import TuneResult
 
 
 def duration(seconds: float) -> str:

@@ -34,7 +34,7 @@ _ATTRIBUTES = {
 _MAJOR, _MINOR = 75, 76
 
 
-class Launch(NamedTuple):
+class GpuLaunch(NamedTuple):
     function: Any
     blocks: int
     threads: int
@@ -54,7 +54,7 @@ class Mark(NamedTuple):
     """A reading of the GPU's clock."""
 
 
-Step = Launch | Copy | Mark
+Step = GpuLaunch | Copy | Mark
 
 
 class Handle(c_void_p):
@@ -147,7 +147,7 @@ class Gpu:
             found = self._check("cuModuleGetFunction", *arguments, allowed=_NOT_FOUND)
         return function if found else None
 
-    def _enqueue(self, step: Launch | Copy, stream: Handle | None) -> None:
+    def _enqueue(self, step: GpuLaunch | Copy, stream: Handle | None) -> None:
         if isinstance(step, Copy):
             ends = c_void_p(step.array.ctypes.data), c_void_p(step.address)
             name = "cuMemcpyHtoDAsync_v2" if step.to_gpu else "cuMemcpyDtoHAsync_v2"

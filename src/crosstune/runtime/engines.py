@@ -127,7 +127,7 @@ class _GpuRun:
         regions = [*shared_regions, *(self._ends.address + start for start in starts)]
         status = regions.pop(FIRST_INPUT + count)
         kernels = [
-            cuda.Launch(
+            cuda.GpuLaunch(
                 modules.function(symbol),
                 *(blocks, threads, shared_bytes),
                 [status + 4 * n, *(regions[region] + at for region, at in call["addresses"])],

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstune.arithmetic import round_up
 from crosstune.errors import ArtifactError
 
 _HUGE_PAGE = 2 << 20
@@ -168,4 +169,4 @@ class Schedule:
 
 def local_size(local_bytes: int, threads: int) -> int:
     """The memory that gives each thread its scratch, on pages of its own."""
-    return threads * (-(-local_bytes // 4096) + 1) * 4096
+    return threads * (round_up(local_bytes, 4096) + 4096)

@@ -11,10 +11,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from crosstune.graph.network import Network
-from crosstune.measure.rehearsal import MOST_ROUNDS, Performer
-from crosstune.measure.runner import LiveRunner
-from crosstune.records.types import Candidate, Kernel
+from crosstune.kernel.types import Kernel
+from crosstune.measure.network_timer import MOST_ROUNDS, PlacedCall
+from crosstune.records.types import Candidate
 from crosstune.search.task import Task
+from crosstune.sites.runner import LiveRunner
 
 _FIELD_SIZES = (16, 6, 3)
 _FEWEST_ROUNDS = 3
@@ -37,7 +38,7 @@ def useful_seconds(latency_s: float) -> float:
 
 
 def placed_calls(network: Network) -> tuple[list[tuple[Kernel, tuple[int | None, ...]]], int]:
-    """Each call's kernel with a `Performer`'s offsets, and the bytes that those lie in."""
+    """Each call's kernel with a `PlacedCall`'s offsets, and the bytes that those lie in."""
     offsets, arena_bytes = network.plan_memory(("arena", "input", "output"))
     calls = [
         (
@@ -70,22 +71,22 @@ def tournament(
         size = min(size, int(share_s / (_FEWEST_ROUNDS * run_s)), max(map(len, fields.values())))
         if size < 2 or stop():
             continue
-        casts = [
-            [Performer(k, fields[k][n % len(fields[k])], places) for k, places in calls]
+        lineups = [
+            [PlacedCall(k, fields[k][n % len(fields[k])], places) for k, places in calls]
             for n in range(size)
         ]
-        if times_s := runner.rehearse(casts, arena_bytes, share_s):
-            fields = _standings(casts, times_s)
+        if times_s := runner.time_networks(lineups, arena_bytes, share_s):
+            fields = _standings(lineups, times_s)
     return {kernel: field[0] for kernel, field in fields.items()}
 
 
 def _standings(
-    casts: Sequence[Sequence[Performer]], times_s: Sequence[Sequence[float]]
+    lineups: Sequence[Sequence[PlacedCall]], times_s: Sequence[Sequence[float]]
 ) -> dict[Kernel, list[Candidate]]:
     totals: dict[Kernel, dict[Candidate, float]] = {}
     appearances: Counter[tuple[Kernel, Candidate]] = Counter()
-    for cast, times in zip(casts, times_s, strict=True):
-        for (kernel, candidate, _), time_s in zip(cast, times, strict=True):
+    for lineup, times in zip(lineups, times_s, strict=True):
+        for (kernel, candidate, _), time_s in zip(lineup, times, strict=True):
             total = totals.setdefault(kernel, {})
             total[candidate] = total.get(candidate, 0.0) + time_s
             appearances[kernel, candidate] += 1

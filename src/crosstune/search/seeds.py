@@ -9,7 +9,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from crosstune.records.types import Candidate, Device, Exemplar, Kernel
+from crosstune.kernel.types import Kernel
+from crosstune.records.types import Candidate, Device, Exemplar
 from crosstune.space.candidates import Space
 
 _UNEQUAL = 0.5  # A tile that divides one extent rarely divides another, however near.

@@ -12,6 +12,7 @@ from crosstune.measure.probes import REFERENCE_VECTOR_OPS
 from crosstune.records.types import Candidate, Record, Status, Winner
 from crosstune.search.openings import Opening, by_estimate
 from crosstune.space.candidates import Space, plan_for
+from crosstune.space.cpu.work import Work
 from crosstune.space.gpu.work import GpuWork
 
 _RECENT_TRIALS = 24
@@ -116,6 +117,7 @@ class Task:
         if self.best:
             device = self.space.device
             work = plan_for(self.kernel, device, self.best.candidate).work()
+            assert isinstance(work, Work | GpuWork)
             if isinstance(work, GpuWork):
                 peak_cost = work.floor_s(device)
             else:

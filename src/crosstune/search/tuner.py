@@ -9,14 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from crosstune.kernel.types import Kernel
 from crosstune.learn.lists import grouped
 from crosstune.learn.model import CostModel
-from crosstune.measure.runner import Runner, Trial
 from crosstune.records.store import Store
-from crosstune.records.types import Candidate, Device, Exemplar, Kernel, Record, Status, Winner
+from crosstune.records.types import Candidate, Device, Exemplar, Record, Status, Winner
 from crosstune.search import proposals
 from crosstune.search.openings import Opening, by_estimate
 from crosstune.search.task import Task
+from crosstune.sites.runner import Runner, Trial
 from crosstune.space.candidates import Space
 
 TRAINING_STEPS = 14  # After each batch.

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import random
 from collections.abc import Iterator
 from functools import partial
 
-from crosstune.records.types import Candidate, Device, Features, Kernel
+from crosstune.kernel.types import Kernel
+from crosstune.records.types import Candidate, Device, Features
 from crosstune.space.cpu.attention import Attention
 from crosstune.space.cpu.batched import BatchedMatmul
 from crosstune.space.cpu.direct import DirectConv
@@ -37,6 +39,11 @@ _MOST_DRAWS = 20_000
 
 def plan_for(kernel: Kernel, device: Device, candidate: Candidate) -> Sketch:
     return _BY_NAME[candidate.sketch](kernel, device, dict(candidate.decisions))
+
+
+def phase_symbols(kernel: Kernel, candidate: Candidate, phases: int) -> list[str]:
+    digest = hashlib.sha256(repr((kernel.key, candidate)).encode()).hexdigest()
+    return [f"{candidate.sketch}_{digest[:16]}_{phase}" for phase in range(phases)]
 
 
 class Space:

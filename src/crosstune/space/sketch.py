@@ -8,9 +8,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from crosstune.records.types import Device, Kernel, Primitive
-from crosstune.space.gpu.work import GpuWork
-from crosstune.space.work import Work
+from crosstune.kernel.types import Kernel
+from crosstune.records.types import Device, Primitive
 
 Choices = dict[str, tuple[int, ...]]
 Decisions = Mapping[str, int]
@@ -32,7 +31,7 @@ class Phase(NamedTuple):
     """
 
     tasks: int
-    emit: Callable[[Any], None]  # It takes a CPU's `Builder`, or a GPU's `Source`.
+    emit: Callable[[Any], None]  # It takes a CPU's `Builder`, or a GPU's `CodeWriter`.
     threads: int = 0
     shared_bytes: int = 0
 
@@ -43,6 +42,12 @@ class Program:
     packings: Mapping[int, Packing] = field(default_factory=dict)  # By input number.
     local_floats: int = 0  # Scratch memory of each thread.
     shared_floats: int = 0  # Scratch memory that lasts from one phase to the next.
+
+
+class Demand(Protocol):
+    """What a program asks of its device: a CPU's `Work`, or a GPU's `GpuWork`."""
+
+    def features(self, device: Device) -> dict[str, float]: ...
 
 
 class Sketch(Protocol):
@@ -68,6 +73,6 @@ class Sketch(Protocol):
 
     def primitives(self) -> list[Primitive]: ...
 
-    def work(self) -> Work | GpuWork: ...
+    def work(self) -> Demand: ...
 
     def program(self) -> Program: ...

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from crosstune.frontend.limits import check_size
-from crosstune.frontend.shapes import Shape
 from crosstune.frontend.zoo.builder import GraphBuilder
+from crosstune.kernel.types import Shape
 
 
 class Value(NamedTuple):

@@ -12,8 +12,8 @@ from tvm import te, tirx
 
 from crosstune.errors import ModelError
 from crosstune.frontend.expressions.terms import Term, Terms, Value
-from crosstune.frontend.shapes import Shape
-from crosstune.space.steps import ELEMENTWISE
+from crosstune.kernel.steps import ELEMENTWISE
+from crosstune.kernel.types import Shape
 
 # By TVM's name for a node: ONNX's operator, and NumPy's for where no input is involved.
 _BINARY: dict[str, tuple[str, Callable[..., Any]]] = {

@@ -3,13 +3,13 @@
 from crosstune.frontend.operators import (
     arithmetic,
     definitions,
+    grid_sample,
     movement,
     products,
     recurrent,
     reductions,
-    resizing,
-    sampling,
-    scattering,
+    resize,
+    scatter,
     windows,
 )
 from crosstune.frontend.operators.call import Converter
@@ -29,8 +29,8 @@ CONVERTERS: dict[str, Converter] = {
     **products.CONVERTERS,
     **recurrent.CONVERTERS,
     **reductions.CONVERTERS,
-    **resizing.CONVERTERS,
-    **sampling.CONVERTERS,
-    **scattering.CONVERTERS,
+    **resize.CONVERTERS,
+    **grid_sample.CONVERTERS,
+    **scatter.CONVERTERS,
     **windows.CONVERTERS,
 }

@@ -9,6 +9,7 @@ import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 from onnx.numpy_helper import to_array
 
+from crosstune.arithmetic import ceil_div
 from crosstune.frontend.limits import check_size
 from crosstune.frontend.operators.call import Call, Converter
 from crosstune.frontend.operators.tensor import Tensor, along, apply, concat, constant, where
@@ -38,7 +39,7 @@ def _split(c: Call) -> list[Tensor]:
     sizes = c.setting("split", 1)
     if sizes and sum(sizes) != extent:
         raise ValueError(f"its parts do not add up to {extent}")
-    bounds = [0, *itertools.accumulate(sizes or [-(-extent // count)] * count)]
+    bounds = [0, *itertools.accumulate(sizes or [ceil_div(extent, count)] * count)]
     return [c[0].slice(axis, range(extent)[a:b]) for a, b in itertools.pairwise(bounds)]
 
 

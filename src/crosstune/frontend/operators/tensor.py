@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tvm import relax, tirx
 
 from crosstune.frontend.limits import check_size
-from crosstune.frontend.shapes import Shape
+from crosstune.kernel.types import Shape
 
 
 class Tensor:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from crosstune.arithmetic import ceil_div
 from crosstune.frontend.limits import check_nodes
 from crosstune.frontend.operators.call import Call, Converter
 from crosstune.frontend.operators.tensor import Tensor, apply, constant, extreme, where
-from crosstune.frontend.shapes import Shape
+from crosstune.kernel.types import Shape
 
 
 class _Sweep(NamedTuple):
@@ -41,7 +42,7 @@ def _settings(c: Call, rank: int) -> list[tuple[int, int, int, int]]:
 
 
 def _shared_out(total: int, mode: str) -> tuple[int, int]:
-    less, more = max(total, 0) // 2, -(-max(total, 0) // 2)
+    less, more = max(total, 0) // 2, ceil_div(max(total, 0), 2)
     return (less, more) if mode == "SAME_UPPER" else (more, less)
 
 
@@ -151,13 +152,13 @@ def _conv_transpose(c: Call) -> Tensor:
         if size := wanted[axis] or extent * stride * mode.startswith("SAME"):
             before = _shared_out(whole - size, mode)[0]
         crops.append(range(before, before + (size or whole - before - after)))
-        count = -(-span // stride)
+        count = ceil_div(span, stride)
         # The tap that each phase has at each step. The one past the last holds zeros.
         offsets = np.arange(stride)[:, None] + np.arange(count)[::-1] * stride
         chosen = np.where((offsets % dilation == 0) & (offsets < span), offsets // dilation, taps)
         filters = filters.pad(2 + 2 * axis, 0, 1).take(chosen, 2 + 2 * axis)
         strides.append(stride)
-        pads.append((count - 1, max(-(-crops[-1].stop // stride) - extent, 0)))
+        pads.append((count - 1, max(ceil_div(crops[-1].stop, stride) - extent, 0)))
     filters = filters.reshape(groups, -1, *filters.shape[1:])
     phases, steps = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
     filters = filters.transpose(0, *phases, 2, 1, *steps)

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from crosstune.errors import ModelError, UsageError
-from crosstune.frontend.shapes import Dims, Shape, bind_shapes
+from crosstune.frontend.shapes import Dims, bind_shapes
+from crosstune.kernel.types import Shape
 
 if TYPE_CHECKING:
     import onnx

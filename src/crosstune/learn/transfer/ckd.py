@@ -15,7 +15,7 @@ earlier device's records.
 
    `L_recall` is ours. It presents the same programs as an earlier device's, and is the distance
    from the old KB's scores for them. The last term alone either forgets or cannot learn. Given
-   other kernels to rehearse, every second step presents those instead.
+   other kernels to time_networks, every second step presents those instead.
 
 3. `consolidate` sets `F = gamma * F + this device's mean squared gradient`.
 """

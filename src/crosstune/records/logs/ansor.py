@@ -10,6 +10,7 @@ import math
 import re
 from typing import Any
 
+from crosstune.arithmetic import ceil_div
 from crosstune.records.logs import workloads
 from crosstune.records.logs.tiling import Tiling, derived_features
 from crosstune.records.logs.values import foreign_candidate, timings, whole, wholes
@@ -99,5 +100,5 @@ def _tiling(steps: list[Any]) -> Tiling:
         elif len(factors) == 1 and _THREAD_X in annotations:
             tiling.threads = max(tiling.threads, factors[0])
         else:
-            tiling.tiles.append((-(-whole(rest[1]) // math.prod(factors)), *factors))
+            tiling.tiles.append((ceil_div(whole(rest[1]), math.prod(factors)), *factors))
     return tiling

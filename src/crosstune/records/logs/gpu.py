@@ -19,7 +19,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from crosstune.records.types import Device, Kernel, Shape
+from crosstune.kernel.types import Kernel, Shape
+from crosstune.records.types import Device
 
 _LANES = 32  # Threads whose accesses are served together, and the banks of shared memory.
 _SECTOR = 8  # Floats in the least that is moved to or from device memory.

@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+from crosstune.kernel.types import Kernel, Shape
 from crosstune.records.logs import gpu
-from crosstune.records.types import Device, Kernel, Shape
+from crosstune.records.types import Device
 
 
 @dataclass

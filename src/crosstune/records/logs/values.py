@@ -6,7 +6,8 @@ import hashlib
 import json
 from typing import Any
 
-from crosstune.records.types import Candidate, Shape
+from crosstune.kernel.types import Shape
+from crosstune.records.types import Candidate
 
 _FAILURE_COST = 1e9  # Both tuners write 1e10 for a failed trial.
 

@@ -7,8 +7,8 @@ import json
 import math
 from typing import Any
 
+from crosstune.kernel.types import Attribute, Kernel, Operand, Shape
 from crosstune.records.logs.values import whole, wholes
-from crosstune.records.types import Attribute, Kernel, Operand, Shape
 
 # The first of these words that occurs in a workload's names gives its operator.
 _KINDS = (

@@ -15,9 +15,10 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from crosstune.records.types import Device, Kernel, Primitive
-from crosstune.space import steps
-from crosstune.space.arithmetic import ceil_div
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel import steps
+from crosstune.kernel.types import Kernel, operand_bytes
+from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu import transcendental
 from crosstune.space.cpu.elementwise import Epilogue, Operands
 from crosstune.space.cpu.packing import stage_panel
@@ -30,8 +31,8 @@ from crosstune.space.cpu.tile import (
     tile_primitives,
     tile_registers,
 )
+from crosstune.space.cpu.work import Work, overflow
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
-from crosstune.space.work import Work, operand_bytes, overflow
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr

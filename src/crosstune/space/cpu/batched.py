@@ -10,9 +10,10 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from crosstune.records.types import Device, Kernel, Primitive
-from crosstune.space import steps
-from crosstune.space.arithmetic import ceil_div
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel import steps
+from crosstune.kernel.types import Kernel, operand_bytes
+from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.matmul import has_packed_weights
 from crosstune.space.cpu.packing import stage_panel
@@ -25,8 +26,8 @@ from crosstune.space.cpu.tile import (
     tile_primitives,
     tile_registers,
 )
+from crosstune.space.cpu.work import Work, overflow
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
-from crosstune.space.work import Work, operand_bytes, overflow
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder

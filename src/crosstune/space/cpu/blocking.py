@@ -13,9 +13,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from crosstune.records.types import Device, Kernel, Primitive
-from crosstune.space import steps
-from crosstune.space.arithmetic import ceil_div
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel import steps
+from crosstune.kernel.types import Kernel, operand_bytes
+from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.packing import PanelPacking
 from crosstune.space.cpu.shares import TaskGrid, divisors, largest_share, task_counts
@@ -31,8 +32,8 @@ from crosstune.space.cpu.tile import (
     tile_registers,
     weight_stream,
 )
+from crosstune.space.cpu.work import Work, overflow
 from crosstune.space.sketch import Choices, Decisions
-from crosstune.space.work import Work, operand_bytes, overflow
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr, Pointer

@@ -19,8 +19,8 @@ import tvm
 from tvm import tirx
 from tvm.ir import PointerType, PrimType
 
-from crosstune.records.types import Kernel
-from crosstune.space.cpu.tile import TileProduct
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel.types import Kernel
 
 Expr = Any  # A TVM expression, or a Python int where it is an index.
 
@@ -166,8 +166,19 @@ class Builder:
             bodies.append(self._close())
         self.emit(tirx.IfThenElse(condition, *bodies))
 
-    def outlined(self, product: TileProduct) -> bool:
-        """Whether this builder has put a summary in the product's place. See `outline`."""
+    def outlined(
+        self,
+        extents: Sequence[int],
+        a: Pointer,
+        a_strides: Sequence[int],
+        w: Pointer,
+        w_stride: int,
+    ) -> bool:
+        """Whether this builder has put a summary in a tile's place. See `compiler.outline`.
+
+        The tile is `sums[row, vector] += a[row, k] * w[k, vector]`. `extents` are its rows, its
+        vectors, its depth and how far that is unrolled.
+        """
         return False
 
     # Indices. These fold when given Python ints, and none takes a negative dividend.
@@ -229,7 +240,7 @@ class Builder:
             return self.let(tirx.Broadcast(value, self.lanes))
         value = self.let(value)
         if count < self.lanes:
-            copies = [value] * -(-self.lanes // count)
+            copies = [value] * ceil_div(self.lanes, count)
             value = self.shuffle(copies, [lane % count for lane in range(self.lanes)])
         return value
 

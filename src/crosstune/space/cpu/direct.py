@@ -14,12 +14,14 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING
 
-from crosstune.records.types import Device, Kernel, Primitive
-from crosstune.space.arithmetic import ceil_div
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel.geometry import window_axes
+from crosstune.kernel.types import Kernel
+from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.blocking import Blocking, Product, blocking_choices
-from crosstune.space.geometry import window_axes
+from crosstune.space.cpu.taps import valid_taps
+from crosstune.space.cpu.work import Work
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
-from crosstune.space.work import Work
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr, Pointer
@@ -110,7 +112,7 @@ class DirectConv(Sketch):
             index = (image, y.source(line), column * x.stride, p.channel)
             corner = source.at(index, (image_stride, *self.strides))
             runs = 1 if self.merged else x.taps
-            with b.loop(*y.valid_taps(b, line)) as r, b.loop(0, runs) as s:
+            with b.loop(*valid_taps(b, y, line)) as r, b.loop(0, runs) as s:
                 a = corner.at((r * y.dilation, s * x.dilation), (row_stride, pixel_stride))
                 weights = p.weights + (r * runs + s) * (self.run * width)
                 stream = p.stream and p.stream.after(r * runs + s, self.run)

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from crosstune.records.types import Kernel, Step
+from crosstune.kernel.types import Kernel, Step
 from crosstune.space.cpu import transcendental
 
 if TYPE_CHECKING:

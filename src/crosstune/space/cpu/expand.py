@@ -14,9 +14,10 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from crosstune.records.types import Device, Kernel, Primitive
-from crosstune.space import steps
-from crosstune.space.arithmetic import ceil_div
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel import steps
+from crosstune.kernel.types import Kernel, operand_bytes
+from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.elementwise import Operands
 from crosstune.space.cpu.packing import PanelPacking
 from crosstune.space.cpu.shares import TaskGrid, largest_share, task_counts
@@ -31,9 +32,9 @@ from crosstune.space.cpu.tile import (
     tile_primitives,
     tile_registers,
 )
-from crosstune.space.cpu.window import Slider, Source, pixel_choices
+from crosstune.space.cpu.window import Slider, WindowInput, pixel_choices
+from crosstune.space.cpu.work import Work, overflow
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
-from crosstune.space.work import Work, operand_bytes, overflow
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr, Pointer
@@ -142,7 +143,7 @@ class ExpandDepthwise(Sketch):
         panels = b.share(panel_task, self.tasks.panels, columns.panels)
         stop_vector = b.min(panels[1] * columns.vectors, columns.total_vectors)
         ring = b.local + (0 - panels[0]) * columns.width
-        source = Source(
+        source = WindowInput(
             lambda row: ring + b.divmod(row, self.ring_rows)[1] * self.ring_row, self.ring_pixel, 1
         )
         next_row, rows_done = b.register(0), b.register(0)

@@ -10,11 +10,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from crosstune.records.types import Device, Kernel, Primitive
+from crosstune.kernel.types import Kernel
+from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.shares import largest_share
 from crosstune.space.cpu.tile import Columns
+from crosstune.space.cpu.work import Work
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
-from crosstune.space.work import Work
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder

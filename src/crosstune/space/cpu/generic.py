@@ -18,9 +18,10 @@ import math
 from functools import partial
 from typing import TYPE_CHECKING
 
-from crosstune.records.types import Device, Kernel, Primitive
+from crosstune.kernel.types import Kernel, operand_bytes
+from crosstune.records.types import Device, Primitive
+from crosstune.space.cpu.work import Work
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
-from crosstune.space.work import Work, operand_bytes
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder

@@ -12,7 +12,8 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from crosstune.records.types import Attribute, Kernel
+from crosstune.arithmetic import round_up
+from crosstune.kernel.types import Attribute, Kernel
 from crosstune.space.cpu.builder import Builder, Expr
 
 _SPATIAL = 0
@@ -25,7 +26,7 @@ def describe(function: Any) -> tuple[dict[str, Attribute], int]:
     offsets = [0]
     for buffer in buffers:
         size = math.prod(int(n) for n in buffer.shape) * np.dtype(str(buffer.dtype)).itemsize
-        offsets.append(offsets[-1] + -(-size // 64) * 16)
+        offsets.append(offsets[-1] + round_up(size, 64) // 4)
     blocks = [_plain_block(stage) for stage in stages]
     attributes: dict[str, Attribute] = {
         "definition": tvm.ir.save_json(function),

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from crosstune.records.types import Device, Kernel, Primitive
-from crosstune.space.arithmetic import ceil_div
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel.types import Kernel
+from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.blocking import Blocking, Product, blocking_choices
+from crosstune.space.cpu.work import Work
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
-from crosstune.space.work import Work
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from crosstune.kernel.types import Array
 from crosstune.space.cpu.tile import Columns
-from crosstune.space.steps import Array
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr, Pointer

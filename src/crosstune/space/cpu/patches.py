@@ -6,13 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from crosstune.records.types import Kernel
-from crosstune.space.arithmetic import ceil_div
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel.geometry import WindowAxis, window_axes
+from crosstune.kernel.types import Array, Kernel
 from crosstune.space.cpu import cook_toom
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.tile import Columns
-from crosstune.space.geometry import Axis, window_axes
-from crosstune.space.steps import Array
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr, Pointer
@@ -99,7 +98,9 @@ def _both_ways(b: Builder, matrices: Sequence[Array], grid: list[list[Expr]]) ->
     return [cook_toom.apply(b, horizontal, row) for row in zip(*columns, strict=True)]
 
 
-def _clamped_positions(b: Builder, axis: Axis, corner: Expr, patch: int) -> list[tuple[Expr, Expr]]:
+def _clamped_positions(
+    b: Builder, axis: WindowAxis, corner: Expr, patch: int
+) -> list[tuple[Expr, Expr]]:
     """A patch's input positions, moved inside the input, and whether each was inside."""
     last_corner = (axis.outputs - 1) // patch * patch
     positions = []
@@ -115,5 +116,5 @@ def _clamped_positions(b: Builder, axis: Axis, corner: Expr, patch: int) -> list
     return positions
 
 
-def _output_exists(axis: Axis, corner: Expr, offset: int, patch: int) -> Expr:
+def _output_exists(axis: WindowAxis, corner: Expr, offset: int, patch: int) -> Expr:
     return offset <= (axis.outputs - 1) % patch or corner + offset < axis.outputs

@@ -15,14 +15,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from crosstune.records.types import Device, Kernel, Primitive, Step
-from crosstune.space import steps
-from crosstune.space.arithmetic import ceil_div
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel import steps
+from crosstune.kernel.types import Kernel, Step, operand_bytes
+from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.elementwise import emit_step
 from crosstune.space.cpu.shares import largest_share, task_counts
 from crosstune.space.cpu.tile import Columns
+from crosstune.space.cpu.work import Work
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
-from crosstune.space.work import Work, operand_bytes
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr, Register

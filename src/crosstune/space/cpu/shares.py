@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
+from crosstune.arithmetic import ceil_div
 from crosstune.records.types import Device, Primitive
-from crosstune.space.arithmetic import ceil_div
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr

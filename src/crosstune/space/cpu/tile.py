@@ -10,8 +10,8 @@ from functools import cache
 from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
+from crosstune.arithmetic import ceil_div
 from crosstune.records.types import Device, Primitive
-from crosstune.space.arithmetic import ceil_div
 from crosstune.space.cpu.shares import task_counts
 from crosstune.space.sketch import Choices
 
@@ -129,19 +129,6 @@ def weight_stream(weights: Pointer, width: int, depth: int, tile: Expr, tiles: i
     return Stream(weights, width / tiles).after(tile, depth)
 
 
-class TileProduct(NamedTuple):
-    """`sums[row, vector] += a[row, k] * w[k, vector]`, as `Tile` is about to write it out."""
-
-    rows: int
-    vectors: int
-    depth: int
-    unroll: int
-    a: Pointer
-    a_strides: Sequence[int]
-    w: Pointer
-    w_stride: int
-
-
 class Tile:
     """`rows` x `len(widths)` accumulators.
 
@@ -167,7 +154,7 @@ class Tile:
         """`a_strides` step a row and a k. Whole vectors of `w` may be read if it is `padded`."""
         b, (row_stride, k_stride) = self._b, a_strides
         shape = self.rows, len(self.widths), depth, unroll
-        if b.outlined(TileProduct(*shape, a, a_strides, w, w_stride)):
+        if b.outlined(shape, a, a_strides, w, w_stride):
             return
         counts = [b.lanes if padded else width for width in self.widths]
 

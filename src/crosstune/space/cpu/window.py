@@ -20,22 +20,24 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from crosstune.records.types import Device, Kernel, Primitive
-from crosstune.space import steps
-from crosstune.space.arithmetic import ceil_div
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel import steps, types
+from crosstune.kernel.geometry import window_axes
+from crosstune.kernel.types import Kernel, operand_bytes
+from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.packing import PanelPacking
 from crosstune.space.cpu.shares import TaskGrid, largest_share, task_counts
+from crosstune.space.cpu.taps import valid_taps
 from crosstune.space.cpu.tile import Columns, row_choices
-from crosstune.space.geometry import window_axes
+from crosstune.space.cpu.work import Work, overflow
 from crosstune.space.sketch import Choices, Decisions, Packing, Phase, Program, Sketch
-from crosstune.space.work import Work, operand_bytes, overflow
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr, Pointer
 
 
-class Source(NamedTuple):
+class WindowInput(NamedTuple):
     """Where the window reads: `row(y)` points at pixel 0, channel 0 of an input row."""
 
     row: Callable[[Expr], Pointer]
@@ -53,7 +55,7 @@ class WindowPacking:
     def floats(self) -> int:
         return self.panels.floats
 
-    def __call__(self, weight: steps.Array) -> steps.Array:
+    def __call__(self, weight: types.Array) -> types.Array:
         return self.panels(np.swapaxes(weight, 1, 2))
 
 
@@ -92,7 +94,7 @@ class Slider:
         ]
 
     def emit_row(
-        self, b: Builder, source: Source, image: Expr, line: Expr, vectors: tuple[Expr, Expr]
+        self, b: Builder, source: WindowInput, image: Expr, line: Expr, vectors: tuple[Expr, Expr]
     ) -> None:
         x, pixels = self.x, self.pixels
 
@@ -101,7 +103,7 @@ class Slider:
             width, first = min(pixels, x.outputs - start), x.source(start)
             return width, max(0, -first), min(x.reach(width), x.inputs - first)
 
-        taps = self.y.valid_taps(b, line)
+        taps = valid_taps(b, self.y, line)
         for (width, low, high), run in itertools.groupby(range(0, x.outputs, pixels), pattern):
             starts = list(run)
             with b.loop(0, len(starts)) as tile, b.loop(*vectors) as vector:
@@ -113,7 +115,7 @@ class Slider:
     def _emit_tile(
         self,
         b: Builder,
-        source: Source,
+        source: WindowInput,
         corner: tuple[Expr, Expr, Expr, Expr],
         count: int,
         taps: tuple[Expr, Expr],
@@ -234,5 +236,5 @@ class SlidingWindow(Sketch):
         vectors = b.share(vector_task, self.tasks.panels, slider.vectors.panels)
         with b.loop(*b.share(row_task, self.tasks.rows, slider.lines)) as number:
             image, line = b.unravel(number, self.kernel.output.shape[:2])
-            source = Source(lambda y: b.inputs[0].at((image, y), strides[:2]), *strides[2:])
+            source = WindowInput(lambda y: b.inputs[0].at((image, y), strides[:2]), *strides[2:])
             slider.emit_row(b, source, image, line, vectors)

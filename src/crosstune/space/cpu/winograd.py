@@ -18,9 +18,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from crosstune.records.types import Device, Kernel, Primitive
-from crosstune.space import steps
-from crosstune.space.arithmetic import ceil_div
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel import types
+from crosstune.kernel.types import Kernel, operand_bytes
+from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu import cook_toom
 from crosstune.space.cpu.packing import PanelPacking
 from crosstune.space.cpu.patches import PatchGrid
@@ -35,8 +36,8 @@ from crosstune.space.cpu.tile import (
     tile_registers,
     weight_stream,
 )
+from crosstune.space.cpu.work import Work, overflow
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
-from crosstune.space.work import Work, operand_bytes, overflow
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr, Pointer
@@ -51,7 +52,7 @@ class WinogradPacking:
     def floats(self) -> int:
         return self.panels.floats
 
-    def __call__(self, weight: steps.Array) -> steps.Array:
+    def __call__(self, weight: types.Array) -> types.Array:
         rows, columns = weight.shape[:2]
         vertical = cook_toom.transforms(self.patch[0], rows).weight
         horizontal = cook_toom.transforms(self.patch[1], columns).weight

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from crosstune.records.types import Shape, Step
-from crosstune.space.gpu.source import C_TYPES, Source
+from crosstune.kernel.types import Shape, Step
+from crosstune.space.gpu.writer import C_TYPES, CodeWriter
 
 _FORMS = {
     "add": "{0} + {1}",
@@ -56,14 +56,14 @@ def expression(op: str, args: Sequence[str], dtype: str) -> str:
     return f"({C_TYPES[dtype]})({form.format(*args)})"
 
 
-def write_step(s: Source, step: Step, args: Sequence[str]) -> str:
+def write_step(s: CodeWriter, step: Step, args: Sequence[str]) -> str:
     """One step that is neither a load nor a reduction."""
     if step.op == "const":
         return literal(step.value, step.dtype)
     return s.let(C_TYPES[step.dtype], expression(step.op, args, step.dtype))
 
 
-def finish(s: Source, anchors: Sequence[str], place: Callable[[Shape], str]) -> None:
+def finish(s: CodeWriter, anchors: Sequence[str], place: Callable[[Shape], str]) -> None:
     """Applies the kernel's epilogue to adjacent results, and stores them.
 
     `place` gives the first one's offset in an operand that has the given strides.

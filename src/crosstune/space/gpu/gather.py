@@ -10,10 +10,11 @@ from __future__ import annotations
 
 import math
 
-from crosstune.records.types import Device, Kernel, Primitive
-from crosstune.space.arithmetic import ceil_div
-from crosstune.space.gpu.source import Source, dot, unravel
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel.types import Kernel
+from crosstune.records.types import Device, Primitive
 from crosstune.space.gpu.work import GpuWork
+from crosstune.space.gpu.writer import CodeWriter, dot, unravel
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 
@@ -49,7 +50,7 @@ class Gather(Sketch):
     def program(self) -> Program:
         return Program((Phase(self.blocks, self._emit, self.threads),))
 
-    def _emit(self, s: Source) -> None:
+    def _emit(self, s: CodeWriter) -> None:
         (table, indices), output = self.kernel.inputs, self.kernel.output
         outer, number, column = unravel("at", output.shape)
         s.add(

@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from crosstune.records.types import Device, Kernel, Primitive
-from crosstune.space.arithmetic import ceil_div
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel.types import Kernel
+from crosstune.records.types import Device, Primitive
 from crosstune.space.gpu.elementwise import literal
-from crosstune.space.gpu.source import C_TYPES, Source
 from crosstune.space.gpu.work import GpuWork
+from crosstune.space.gpu.writer import C_TYPES, CodeWriter
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 _FUNCTIONS = (
@@ -62,7 +63,7 @@ class Generic(Sketch):
         phases = (Phase(blocks, partial(self._emit, n), self.threads) for n, blocks in stages)
         return Program(tuple(phases), shared_floats=self.kernel.attr("scratch")[-1])
 
-    def _emit(self, stage: int, s: Source) -> None:
+    def _emit(self, stage: int, s: CodeWriter) -> None:
         from crosstune.space.cpu.generic_lowering import stage_as_c
 
         s.helpers += [*_NAMES, f"DEVICE {stage_as_c(self.kernel, stage, f'stage{stage}')}"]

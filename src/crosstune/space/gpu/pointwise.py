@@ -8,12 +8,13 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from crosstune.records.types import Device, Kernel, Primitive
-from crosstune.space import steps
-from crosstune.space.arithmetic import ceil_div
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel import steps
+from crosstune.kernel.types import Kernel
+from crosstune.records.types import Device, Primitive
 from crosstune.space.gpu.elementwise import finish
-from crosstune.space.gpu.source import Source, offset
 from crosstune.space.gpu.work import GpuWork, up_to
+from crosstune.space.gpu.writer import CodeWriter, offset
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 
@@ -62,7 +63,7 @@ class Pointwise(Sketch):
     def program(self) -> Program:
         return Program((Phase(self.blocks, self._emit, self.threads),))
 
-    def _emit(self, s: Source) -> None:
+    def _emit(self, s: CodeWriter) -> None:
         with s.loop("vector", self.vectors):
             piece = f"(block * {self.vectors} + vector) * {self.threads} + thread"
             s.add(f"const unsigned at = ({piece}) * {self.lanes};")

@@ -9,9 +9,9 @@ from __future__ import annotations
 import functools
 import math
 
-from crosstune.records.types import Kernel, Shape
-from crosstune.space.geometry import window_axes
-from crosstune.space.gpu.source import Source, all_of, dot, in_fours, offset, unravel
+from crosstune.kernel.geometry import window_axes
+from crosstune.kernel.types import Kernel, Shape
+from crosstune.space.gpu.writer import CodeWriter, all_of, dot, in_fours, offset, unravel
 
 
 def is_depthwise(kernel: Kernel) -> bool:
@@ -35,7 +35,7 @@ class MatrixProduct:
         )
         self.address_instructions = 4  # For one copy of the left operand.
 
-    def left(self, s: Source, batch: str, row: str, k: str) -> tuple[str, str]:
+    def left(self, s: CodeWriter, batch: str, row: str, k: str) -> tuple[str, str]:
         """The offset, and the condition on which the element is not padding."""
         return self.result(batch, row, k, self._kernel.inputs[0].strides), ""
 
@@ -66,7 +66,7 @@ class Convolution(MatrixProduct):
         self.along_depth = x.strides[3] <= x.strides[2] or x.shape[2] == 1, False
         self.address_instructions = 12
 
-    def left(self, s: Source, batch: str, row: str, k: str) -> tuple[str, str]:
+    def left(self, s: CodeWriter, batch: str, row: str, k: str) -> tuple[str, str]:
         image, *pixel = unravel(row, self._rows)
         *taps, channel = unravel(k, self._window)
         places, inside = [], []

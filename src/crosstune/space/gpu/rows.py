@@ -15,12 +15,13 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from crosstune.records.types import Device, Kernel, Primitive, Shape, Step
-from crosstune.space import steps
-from crosstune.space.arithmetic import ceil_div
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel import steps
+from crosstune.kernel.types import Kernel, Shape, Step
+from crosstune.records.types import Device, Primitive
 from crosstune.space.gpu.elementwise import expression, literal, write_step
-from crosstune.space.gpu.source import C_TYPES, Source, offset
 from crosstune.space.gpu.work import INDEX_REGISTERS, WARP, GpuWork, fits, up_to
+from crosstune.space.gpu.writer import C_TYPES, CodeWriter, offset
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 _MOST_HELD = 64  # Registers.
@@ -103,7 +104,7 @@ class Rows(Sketch):
 class _Writer:
     """Threads past the last row or position read that one, since all must reach every barrier."""
 
-    def __init__(self, plan: Rows, s: Source) -> None:
+    def __init__(self, plan: Rows, s: CodeWriter) -> None:
         self.plan, self.s, self.steps = plan, s, plan.kernel.epilogue
         self.fixed: dict[int, str] = {}  # The steps that have one value for the whole row.
 

@@ -7,17 +7,14 @@ rows, and its vectors of columns, are interleaved with those of the other thread
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
 
-from crosstune.space.arithmetic import ceil_div
+from crosstune.arithmetic import ceil_div
 from crosstune.space.gpu.elementwise import finish
-from crosstune.space.gpu.source import Source, all_of, unravel
-
-if TYPE_CHECKING:
-    from crosstune.space.gpu.tiled import Tiled
+from crosstune.space.gpu.tiling import Tiling
+from crosstune.space.gpu.writer import CodeWriter, all_of, unravel
 
 
-def multiply(t: Tiled, s: Source) -> None:
+def multiply(t: Tiling, s: CodeWriter) -> None:
     split, batch, column_tile, row_tile = unravel("block", t.grid)
     # A vector load takes half the time if the lanes that share an address are neighbours.
     pair = 2 if t.row_threads % 2 == 0 else 1
@@ -48,12 +45,12 @@ def multiply(t: Tiled, s: Source) -> None:
     _sum_slices(t, s)
 
 
-def _advance(t: Tiled, stage: str) -> str:
+def _advance(t: Tiling, stage: str) -> str:
     last = (t.buffers - 1) * t.stage_floats
     return f"{stage} = {stage} == {last} ? 0 : {stage} + {t.stage_floats};"
 
 
-def _piece(t: Tiled, s: Source, side: int) -> tuple[str, str, str]:
+def _piece(t: Tiling, s: CodeWriter, side: int) -> tuple[str, str, str]:
     """For a thread's copy `c`: its place across the depth and along it, and whether it has one."""
     width, extent = t.widths[side], (t.rows, t.columns)[side]
     along_depth = t.product.along_depth[side] if width == 1 else side == 0
@@ -68,7 +65,7 @@ def _piece(t: Tiled, s: Source, side: int) -> tuple[str, str, str]:
     return (slow, fast, exists) if along_depth else (fast, slow, exists)
 
 
-def _within(t: Tiled, name: str) -> str | bool:
+def _within(t: Tiling, name: str) -> str | bool:
     """The test that an index lies inside the product, if a tile can reach past it."""
     p = t.product
     extent, tile = {
@@ -79,7 +76,7 @@ def _within(t: Tiled, name: str) -> str | bool:
     return extent % tile != 0 and f"{name} < {extent}"
 
 
-def _copy_left(t: Tiled, s: Source) -> None:
+def _copy_left(t: Tiling, s: CodeWriter) -> None:
     with s.loop("c", t.copies[0]):
         i, j, exists = _piece(t, s, 0)
         s.add(f"const unsigned row = first_row + {i}, k = first_k + {j};")
@@ -89,7 +86,7 @@ def _copy_left(t: Tiled, s: Source) -> None:
         s.add(f"if ({exists}) copy{t.widths[0]}({to}, in0 + ({valid} ? {at} : 0), {valid});")
 
 
-def _copy_right(t: Tiled, s: Source) -> None:
+def _copy_right(t: Tiling, s: CodeWriter) -> None:
     with s.loop("c", t.copies[1]):
         i, j, exists = _piece(t, s, 1)
         s.add(f"const unsigned column = first_column + {i}, k = first_k + {j};")
@@ -99,7 +96,7 @@ def _copy_right(t: Tiled, s: Source) -> None:
         s.add(f"if ({exists}) copy{t.widths[1]}({to}, in1 + ({valid} ? {at} : 0), {valid});")
 
 
-def _accumulate(t: Tiled, s: Source) -> None:
+def _accumulate(t: Tiling, s: CodeWriter) -> None:
     lanes = min(t.thread_columns, 4)
     s.add(
         "const LOCAL float *stage = shared + reading;",
@@ -118,7 +115,7 @@ def _accumulate(t: Tiled, s: Source) -> None:
                 s.add(" ".join(f"sums[{i}][{j}] += {row[k]} * {x};" for j, x in enumerate(b)))
 
 
-def _sum_slices(t: Tiled, s: Source) -> None:
+def _sum_slices(t: Tiling, s: CodeWriter) -> None:
     """Going through shared memory also lets adjacent threads store adjacent results."""
     p, lanes, width = t.product, min(t.thread_columns, 4), t.result_width
     s.add(
@@ -148,7 +145,7 @@ def _sum_slices(t: Tiled, s: Source) -> None:
                 s.store_at(f"scratch + {at}", totals)
 
 
-def sum_splits(t: Tiled, threads: int, s: Source) -> None:
+def sum_splits(t: Tiling, threads: int, s: CodeWriter) -> None:
     p, width = t.product, t.result_width
     batch, row, column = unravel("at", (p.batches, p.rows, p.columns))
     s.add(f"const unsigned at = (block * {threads} + thread) * {width};")
@@ -158,6 +155,6 @@ def sum_splits(t: Tiled, threads: int, s: Source) -> None:
         finish(s, totals, partial(p.result, "batch", "row", "column"))
 
 
-def _total(s: Source, first: str, apart: int, count: int, width: int, space: str) -> list[str]:
+def _total(s: CodeWriter, first: str, apart: int, count: int, width: int, space: str) -> list[str]:
     parts = [s.load_at(f"{first} + {n * apart}", width, space) for n in range(count)]
     return [s.let("float", " + ".join(lane)) for lane in zip(*parts, strict=True)]

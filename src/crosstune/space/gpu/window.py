@@ -12,14 +12,15 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from crosstune.records.types import Device, Kernel, Primitive
-from crosstune.space import steps
-from crosstune.space.arithmetic import ceil_div
-from crosstune.space.geometry import window_axes
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel import steps
+from crosstune.kernel.geometry import window_axes
+from crosstune.kernel.types import Kernel
+from crosstune.records.types import Device, Primitive
 from crosstune.space.gpu.elementwise import expression, finish, literal
 from crosstune.space.gpu.product import is_depthwise
-from crosstune.space.gpu.source import Source, all_of, dot, in_fours, unravel
 from crosstune.space.gpu.work import INDEX_REGISTERS, GpuWork, fits, up_to
+from crosstune.space.gpu.writer import CodeWriter, all_of, dot, in_fours, unravel
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 _LONGEST_UNROLLED = 9  # Taps along one axis.
@@ -92,7 +93,7 @@ class Window(Sketch):
     def program(self) -> Program:
         return Program((Phase(self.blocks, self._emit, self.threads),))
 
-    def _emit(self, s: Source) -> None:
+    def _emit(self, s: CodeWriter) -> None:
         kernel, (rows, pixels) = self.kernel, self.tile
         highest = dict(kernel.attrs).get("reduce") == "max"
         neutral = literal(-math.inf if highest else 0, "float32")
@@ -122,7 +123,7 @@ class Window(Sketch):
                 index = "image", f"top + {i}", f"left + {j}", "channel"
                 finish(s, sums[i, j], partial(dot, index))
 
-    def _inputs(self, s: Source, cell: tuple[int, int], neutral: str) -> list[str]:
+    def _inputs(self, s: CodeWriter, cell: tuple[int, int], neutral: str) -> list[str]:
         """Loads from the nearest place that exists, so that the compiler can merge equal loads."""
         places, inside = [], []
         for axis, corner, n, tap in zip(self.axes, ("top", "left"), cell, "rt", strict=True):

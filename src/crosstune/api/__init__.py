@@ -1,1 +1,0 @@
-"""Wires the packages into the commands."""

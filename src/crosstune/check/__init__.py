@@ -1,0 +1,1 @@
+"""Whether a whole model is right: inputs to try, the reference, and the comparison."""

@@ -1,0 +1,1 @@
+"""The commands other than `tune`, each in a file of its name."""

@@ -1,0 +1,225 @@
+"""`adapt`: a cost model learns a device, from its stored records or by measuring this machine."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from crosstune.commands.training_data import (
+    Sampling,
+    TrainResult,
+    readable_records,
+    sample_records,
+    save_model,
+)
+from crosstune.commands.validation import check_choice
+from crosstune.compiler.lowered import LoweredFeatures
+from crosstune.destination import Destination
+from crosstune.errors import UsageError
+from crosstune.kernel.types import Kernel
+from crosstune.knowledge import adaptation
+from crosstune.knowledge.base import KnowledgeBase, shipped
+from crosstune.learn import evaluation, sampling, teaching, weights
+from crosstune.learn.model import OnProgress
+from crosstune.learn.models.catalogue import READ_PROGRAMS
+from crosstune.learn.models.neural import NeuralCostModel
+from crosstune.learn.transfer.methods import METHODS, Lesson
+from crosstune.records.store import Store
+from crosstune.records.types import Candidate, Device, Record
+from crosstune.search.seeds import around, known_winners
+from crosstune.search.task import Task
+from crosstune.search.tuner import Tuner
+from crosstune.sites.placement import Placement
+from crosstune.sites.runner import LiveRunner
+from crosstune.tuning.budget import Budget
+
+_METHODS = ("ckd", "moses", "finetune")  # The others need earlier records, or keep nothing.
+_TEST_SHARE, _LEARNING_SHARE, _LONGEST_LEARNING_S = 0.15, 0.15, 90.0  # Shares of the budget.
+_PER_KERNEL = 24  # Trials.
+_BATCH = 48
+_MOST_KERNELS = 400
+# What the sampler spends beside the trials: on each candidate of its pool, and on its training.
+_CANDIDATE_S, _SCOUTING_S = 2e-3, 6.0
+
+
+@dataclass(frozen=True)
+class AdaptResult:
+    path: Path
+    written: bool
+    before: evaluation.Evaluation  # On kernels whose timings here the model has not seen.
+    after: evaluation.Evaluation
+    trials: int
+    cpu: str
+    target: str
+    threads: int
+
+
+def adapt_to_records(
+    source: Path,
+    device_name: str,
+    out: str,
+    method: str,
+    choice: Sampling,
+    on_progress: OnProgress,
+) -> TrainResult:
+    check_choice("method", method, METHODS)
+    destination = Destination(out)
+    with Store() as store, LoweredFeatures() as lowered:
+        destination.refuse_if_same(store.path, "the store")
+        trained = weights.load(source, choice.seed, lowered)
+        if not isinstance(model := trained.model, NeuralCostModel):
+            raise UsageError(
+                f"{source}: a {model.name} model has no weights to transfer. Train a new one with "
+                f"`crosstune train --cost-model {model.name} --device {device_name}`."
+            )
+        records = readable_records(store, [device_name], model, lowered)
+        earlier = _earlier(store, trained, records[0], lowered) if method == "mtl" else []
+        cold = method == "scratch"
+        scout = model.untrained(choice.seed) if cold else model.copy(choice.seed)
+        sample, on_progress = sample_records(
+            records, choice, scout, lowered, on_progress, cold=cold
+        )
+        steps = teaching.adapting_steps(teaching.STEPS)
+        model = teaching.adapt(
+            model, method, Lesson(sample, steps, choice.seed, earlier, on_progress)
+        )
+    return save_model(destination, model, sample, None if cold else trained)
+
+
+def _earlier(
+    store: Store, trained: weights.TrainedModel, new: Record, lowered: LoweredFeatures
+) -> list[Record]:
+    """The records of the other devices and the kernels that a model was trained on."""
+    names = [name for name in trained.devices if name != new.device.name]
+    stored = {summary.device.name for summary in store.summaries()}
+    if missing := [name for name in names if name not in stored]:
+        raise UsageError(
+            f"mtl trains on every device at once, and the store has no records of {missing[0]}. "
+            "Import them, or use --method ckd, which needs none."
+        )
+    records = readable_records(store, names, trained.model, lowered) if names else []
+    return [record for record in records if record.kernel.key in trained.kernels]
+
+
+def adapt_to_machine(
+    source: Path | None,
+    out: str | None,
+    method: str,
+    choice: Sampling,
+    place: Placement,
+    budget: Budget,
+    on_progress: Callable[[int, float], None],
+) -> AdaptResult:
+    """`source` and `out` default to the user's knowledge base, which never takes a worse model."""
+    check_choice("method for this machine", method, _METHODS)
+    if source and out is None:
+        raise UsageError("With --from, name the file to write with -o.")
+    device = place.device
+    destination = None if out is None else Destination(out)
+    with budget.deferring_interrupt(), Store() as store:
+        if destination:
+            destination.refuse_if_same(store.path, "the store")
+        base = KnowledgeBase(store, choice.seed, out is None, budget.was_interrupted, device.kind)
+        known = weights.load(source, 0, LoweredFeatures()) if source else base.open(budget.seconds)
+        if not isinstance(known.model, NeuralCostModel) or known.model.name in READ_PROGRAMS:
+            raise UsageError(
+                f"{source}: a {known.model.name} model would have to lower every candidate that it "
+                "passes over. Run `crosstune collect`, and then `adapt` with --device."
+            )
+        learning_s = min(_LEARNING_SHARE * budget.seconds, _LONGEST_LEARNING_S)
+        with LiveRunner(device, place.site) as runner:
+            runner.start_timer()
+
+            def report() -> None:
+                on_progress(tuner.trials, budget.remaining_s())
+
+            winners = _known_kernels(known, device, random.Random(choice.seed))
+            tuner: Tuner = Tuner(dict.fromkeys(winners, 1), device, runner, store, on_record=report)
+            tests = _Measurements(tuner, winners, budget, learning_s, choice).run(known.model)
+        held = evaluation.rankable(r for r in tuner.records if r.kernel in tests)
+        sample = [record for record in tuner.records if record.kernel not in tests]
+        # Its records are worth learning even after a Ctrl-C. A second one still ends it.
+        left_s = min(max(0.8 * budget.remaining_s(), learning_s / 2), _LONGEST_LEARNING_S)
+        taught = adaptation.taught_in_time(known, method, sample, left_s, choice.seed)
+        if not held or not taught:
+            raise UsageError(
+                f"{tuner.trials} trials in {budget.elapsed_s():.0f} s are too little to learn from "
+                "and test on. They are stored: run it again with a --budget of a minute or more."
+            )
+        before, after = (evaluation.evaluate(x.model, held) for x in (known, taught))
+        taught = adaptation.with_winners(taught, tuner.winners())
+        if destination:
+            destination.write(weights.to_bytes(taught))
+        written = bool(destination) or (after.pairwise >= before.pairwise and base.save(taught))
+    path = destination.path if destination else base.path
+    return AdaptResult(
+        path, written, before, after, tuner.trials, device.name, device.isa, device.threads
+    )
+
+
+def _known_kernels(
+    known: weights.TrainedModel, device: Device, rng: random.Random
+) -> dict[Kernel, Candidate]:
+    """Known kernels in a random order, each with a winner from the most similar device."""
+    winners = known_winners(known.exemplars, device)
+    winners = winners or known_winners(shipped(device.kind).exemplars, device)
+    kernels = sorted(winners, key=lambda kernel: kernel.key)
+    return {k: winners[k] for k in rng.sample(kernels, min(len(kernels), _MOST_KERNELS))}
+
+
+class _Measurements:
+    """The measuring: first kernels to test on, whose pace shows how many the sampler may choose."""
+
+    def __init__(
+        self,
+        tuner: Tuner,
+        winners: Mapping[Kernel, Candidate],
+        budget: Budget,
+        reserved_s: float,
+        choice: Sampling,
+    ) -> None:
+        self._tuner, self._winners, self._choice = tuner, winners, choice
+        self._budget, self._reserved_s = budget, reserved_s
+        self._rng = random.Random(f"{choice.seed} after {tuner.trials_reused}")
+
+    def run(self, model: NeuralCostModel) -> set[Kernel]:
+        """Returns the kernels to test on."""
+        tuner, budget, choice = self._tuner, self._budget, self._choice
+        tasks = list(tuner.tasks.values())
+        # A kernel with stored records may have been learnt already.
+        unseen = sorted(tasks, key=lambda task: task.trials)[: len(tasks) // 4 + 1]
+        tests: set[Kernel] = set()
+        start = time.monotonic()
+        while unseen and not self._spent():
+            if len(tests) > 1 and time.monotonic() > start + _TEST_SHARE * budget.seconds:
+                break
+            task = unseen.pop(0)
+            tests.add(task.kernel)
+            tuner.measure(self._pool(task, _PER_KERNEL), self._spent)
+        trial_s = (time.monotonic() - start) / max(tuner.trials, 1) + _CANDIDATE_S / choice.share
+        count = int((budget.remaining_s() - self._reserved_s - _SCOUTING_S) / trial_s)
+        if self._spent() or count < 2:
+            return tests
+        tasks = [task for task in tasks if task.kernel not in tests][: 1 + count // _PER_KERNEL]
+        each = round(count / max(len(tasks), 1) / choice.share)
+        pool = [pick for task in tasks for pick in self._pool(task, each)]
+
+        def measure(places: list[int]) -> list[Record]:
+            batches = (places[at : at + _BATCH] for at in range(0, len(places), _BATCH))
+            picks = ([pool[place] for place in batch] for batch in batches)
+            return [record for batch in picks for record in tuner.measure(batch, self._spent)]
+
+        features = [task.space.features(candidate) for task, candidate in pool]
+        scout = model.copy(choice.seed, adaptation.PACE)
+        sampling.choose(features, count, measure, choice.sampler, scout, choice.seed, cold=False)
+        return tests
+
+    def _spent(self) -> bool:
+        return self._budget.spent(self._reserved_s)
+
+    def _pool(self, task: Task, count: int) -> Sequence[tuple[Task, Candidate]]:
+        candidates = around(task.space, self._winners[task.kernel], count, self._rng)
+        return [(task, candidate) for candidate in candidates if task.is_new(candidate)]

@@ -1,0 +1,82 @@
+"""`bench`: a tuned model's latency, alone or beside ONNX Runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from crosstune.errors import MismatchError, UsageError
+from crosstune.kernel.types import Array
+from crosstune.measure.compare import compare
+from crosstune.runtime import cpu, cuda
+from crosstune.runtime.artifact import read_artifact
+from crosstune.runtime.engines import GpuEngine
+from crosstune.runtime.model import Model
+
+_ROUNDS = 15
+
+
+@dataclass(frozen=True)
+class ShapeResult:
+    shapes: dict[str, tuple[int, ...]]
+    latency_s: float
+    onnxruntime_latency_s: float | None
+    speedup: float | None
+
+
+@dataclass(frozen=True)
+class BenchResult:
+    latency_s: float  # Of one run at each set of shapes, as is ONNX Runtime's.
+    cpu: str
+    gpu: str | None
+    threads: int
+    onnxruntime_latency_s: float | None
+    speedup: float | None
+    checked_against: str | None
+    by_shape: list[ShapeResult]
+
+
+def bench(path: Path, against: str | None = None) -> BenchResult:
+    """`against` is the model that it was tuned from. Their outputs must match."""
+    with read_artifact(path) as artifact:
+        model, samples = Model(artifact, None), artifact.sample_inputs()
+    gpu = cuda.open_gpu().name if isinstance(model._engine, GpuEngine) else None
+    threads = cpu.usable_cores() if gpu else model.threads
+    rows, by = [], None
+    for shapes, inputs in zip(model.shapes, samples, strict=True):
+        theirs = None
+        if against:
+            inputs, by, theirs = _checked(path, model, against, inputs, threads)
+        ours = partial(model.run, None, inputs)
+        timed = compare({"ours": ours, "theirs": theirs} if theirs else {"ours": ours}, _ROUNDS)
+        peer = (timed.latency_s("theirs"), timed.speedup("ours", "theirs")) if theirs else None
+        rows.append(ShapeResult(shapes, timed.latency_s("ours"), *peer or (None, None)))
+    latency_s = sum(row.latency_s for row in rows)
+    theirs_s = sum(row.onnxruntime_latency_s or 0 for row in rows) or None
+    speedup = sum(row.latency_s / latency_s * (row.speedup or 0) for row in rows) or None
+    return BenchResult(latency_s, cpu.processor_name(), gpu, threads, theirs_s, speedup, by, rows)
+
+
+def _checked(
+    path: Path, model: Model, against: str, samples: Mapping[str, Array], threads: int
+) -> tuple[dict[str, Array], str, Callable[[], object] | None]:
+    """The inputs that it matched on, whose outputs it matched, and ONNX Runtime's call."""
+    from crosstune.check import comparison, reference
+    from crosstune.check.inputs import sample_inputs
+    from crosstune.frontend.source import open_model
+
+    try:
+        source = open_model(against, {name: x.shape for name, x in samples.items()}, samples)
+        inputs = sample_inputs(source, seed=0)
+        actual = model.run(source.output_names, inputs)
+    except UsageError as error:
+        raise UsageError(
+            f"{path} and {against} differ in their inputs or outputs. {error} Give --against "
+            "the model that was tuned."
+        ) from None
+    (outputs, by), call = reference.expected_with_call(source, inputs, threads)
+    if mismatch := comparison.first_mismatch(source.output_names, actual, outputs, by):
+        raise MismatchError(f"{path}: {mismatch}. Give --against the model that was tuned.")
+    return inputs, by, call

@@ -1,0 +1,50 @@
+"""`info`: what a tuned model is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from crosstune.measure.host import target_of
+from crosstune.records import codec
+from crosstune.runtime.artifact import read_artifact
+
+
+@dataclass(frozen=True)
+class Info:
+    model: str
+    target: str
+    device: str
+    threads: int | None  # None for a GPU.
+    checked_against: str | None
+    variants: list[dict[str, Any]]  # The `inputs` and `outputs` at each set of shapes.
+    kernels: int
+    calls: int
+    weight_bytes: int
+    activation_bytes: int
+    trials: int
+    crosstune: str
+    format_version: int
+
+
+def info(path: Path) -> Info:
+    """It loads none of the file's code, so it works for any target and on any file."""
+    with read_artifact(path) as artifact:
+        manifest = artifact.manifest
+        device = codec.decode_device(manifest["device"])
+        return Info(
+            manifest["model"],
+            target_of(device),
+            device.name,
+            manifest["threads"] if device.kind == "cpu" else None,
+            manifest["checked_against"],
+            [{side: x[side] for side in ("inputs", "outputs")} for x in manifest["variants"]],
+            len(manifest["kernels"]),
+            sum(len(variant["calls"]) for variant in manifest["variants"]),
+            artifact.weight_bytes,
+            manifest["arena_bytes"],
+            sum(kernel["trials"] for kernel in artifact.history().get("kernels", ())),
+            manifest["crosstune"],
+            manifest["version"],
+        )

@@ -1,0 +1,128 @@
+"""`profile`: where a tuned model's time goes, set against this machine's measured peaks."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from crosstune.compiler.toolchain import probe_library
+from crosstune.errors import UsageError
+from crosstune.kernel.labels import kernel_label
+from crosstune.kernel.types import Array
+from crosstune.measure.host import host_device
+from crosstune.measure.probes import Peaks, Probes
+from crosstune.records import codec
+from crosstune.runtime.artifact import read_artifact
+from crosstune.runtime.engines import CpuEngine
+from crosstune.runtime.model import Model
+
+_SECONDS = 2.0
+_FEWEST_RUNS = 10
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    name: str
+    sketch: str
+    decisions: dict[str, int]
+    calls: int
+    time_s: float  # Of all its calls in one run.
+    share: float
+    gflops: float  # Of the operator as written, so Winograd can pass the peak.
+    gbytes_per_s: float
+    bound: str  # "arithmetic", "memory" or "cache": the peak that limits it most.
+    of_peak: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    latency_s: float
+    between_kernels_s: float  # Handing out tasks, and learning that all have ended.
+    outside_s: float  # Python, checking the inputs and allocating the outputs.
+    peak_gflops: float
+    peak_memory_gbytes_per_s: float
+    peak_l3_gbytes_per_s: float
+    peak_l2_gbytes_per_s: float
+    cpu: str
+    threads: int
+    kernels: list[KernelProfile]
+
+
+def profile(path: Path) -> Profile:
+    """Of one run at each set of shapes."""
+    with read_artifact(path) as artifact:
+        manifest, model, feeds = artifact.manifest, Model(artifact, None), artifact.sample_inputs()
+    if not isinstance(engine := model._engine, CpuEngine):
+        raise UsageError(
+            f"{path}: `profile` knows only a CPU's peaks. Use Nsight Systems on a GPU."
+        )
+    device = host_device(manifest["target"], model.threads)
+    probes = Probes(device, probe_library(device))
+    before = probes.peaks()
+    entries = manifest["kernels"]
+    called = [call["kernel"] for variant in manifest["variants"] for call in variant["calls"]]
+    launched = [number for number in called for _ in entries[number]["phases"]]
+
+    busy_runs: list[Array] = []
+    between_runs, outside_runs = [], []
+    deadline = time.monotonic() + _SECONDS
+    while len(busy_runs) < _FEWEST_RUNS or time.monotonic() < deadline:
+        clocks, call_s = [], 0.0
+        for schedule, inputs in zip(engine.schedules, feeds, strict=True):
+            with schedule.timing() as clock:
+                start = time.perf_counter()
+                model.run(None, inputs)
+                call_s += time.perf_counter() - start
+            clocks.append((clock.wall_s, clock.busy_s))
+        wall_s, busy_s = np.concatenate(clocks, axis=1)
+        busy_runs.append(np.bincount(np.array(launched, int), busy_s))
+        between_runs.append((wall_s - busy_s).sum())
+        outside_runs.append(call_s - wall_s.sum())
+    peaks = Peaks(*map(max, before, probes.peaks()))  # Either may fall in a slow spell.
+    times_s = np.median(busy_runs, axis=0).tolist()
+    between_s, outside_s = float(np.median(between_runs)), float(np.median(outside_runs))
+    latency_s = sum(times_s) + between_s + outside_s
+
+    weights_cached = sum(entries[number]["weight_bytes"] for number in called) < device.l3_bytes
+    kernels = []
+    for number, (entry, time_s) in enumerate(zip(entries, times_s, strict=True)):
+        kernel, calls = codec.decode_kernel(entry["kernel"]), called.count(number)
+        candidate = codec.decode_candidate(entry["candidate"])
+        weights, activations = entry["weight_bytes"], entry["activation_bytes"]
+        near = min(activations, device.l2_bytes * device.threads)
+        far = activations - near + weights
+        floors_s = {
+            "arithmetic": entry["vector_ops"] * 2 * device.lanes / peaks.flops_per_s,
+            "memory": 0 if weights_cached else weights / peaks.memory_bytes_per_s,
+            "cache": near / peaks.l2_bytes_per_s + far / peaks.l3_bytes_per_s,
+        }
+        bound, call_s = max(floors_s, key=floors_s.__getitem__), max(time_s / calls, 1e-9)
+        kernels.append(
+            KernelProfile(
+                name=kernel_label(kernel),
+                sketch=candidate.sketch,
+                decisions=dict(candidate.decisions),
+                calls=calls,
+                time_s=time_s,
+                share=time_s / latency_s,
+                gflops=kernel.flops / call_s / 1e9,
+                gbytes_per_s=(weights + activations) / call_s / 1e9,
+                bound=bound,
+                of_peak=floors_s[bound] / call_s,
+            )
+        )
+    return Profile(
+        latency_s=latency_s,
+        between_kernels_s=between_s,
+        outside_s=outside_s,
+        peak_gflops=peaks.flops_per_s / 1e9,
+        peak_memory_gbytes_per_s=peaks.memory_bytes_per_s / 1e9,
+        peak_l3_gbytes_per_s=peaks.l3_bytes_per_s / 1e9,
+        peak_l2_gbytes_per_s=peaks.l2_bytes_per_s / 1e9,
+        cpu=device.name,
+        threads=device.threads,
+        kernels=kernels,
+    )

@@ -1,0 +1,77 @@
+"""`report`: gathers what its page shows."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from crosstune.commands import info as info_command
+from crosstune.commands import profile as profile_command
+from crosstune.errors import CrosstuneError
+from crosstune.kernel.labels import kernel_label
+from crosstune.kernel.types import operand_bytes
+from crosstune.measure.host import this_machine
+from crosstune.records import codec
+from crosstune.records.types import Primitive
+from crosstune.runtime.artifact import read_artifact
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    name: str
+    calls: int
+    trials: int
+    time_s: float | None  # Of all its calls.
+    flops: int  # Of one call, as are the bytes.
+    size_bytes: int
+    sketch: str
+    decisions: dict[str, int]
+    primitives: list[Primitive]
+
+
+@dataclass(frozen=True)
+class ReportData:
+    info: info_command.Info
+    elapsed_s: float
+    timeline: list[tuple[float, int, float]]  # Seconds, trials and latency.
+    ranks: list[tuple[int, int, int]]  # Predicted, measured, and how often.
+    failures: list[tuple[str, int, str]]  # The cause, how often, and one message.
+    kernels: list[KernelReport]
+    profile: profile_command.Profile | None  # Only on the CPU that it was tuned for.
+
+
+def report_data(path: Path) -> ReportData:
+    with read_artifact(path) as artifact:
+        manifest, history, profile = artifact.manifest, artifact.history(), None
+        device = codec.decode_device(manifest["device"])
+        if device.kind == "cpu" and this_machine(with_gpu=False).has(device):
+            with contextlib.suppress(CrosstuneError):  # The timings from tuning then stand in.
+                profile = profile_command.profile(path)
+        calls = Counter(call["kernel"] for x in manifest["variants"] for call in x["calls"])
+        kernels = []
+        for number, entry in enumerate(manifest["kernels"]):
+            kernel = codec.decode_kernel(entry["kernel"])
+            candidate = codec.decode_candidate(entry["candidate"])
+            own = history["kernels"][number] if history else {}
+            time_s = own["latency_s"] * calls[number] if own.get("latency_s") else None
+            kernels.append(
+                KernelReport(
+                    kernel_label(kernel),
+                    calls[number],
+                    own.get("trials", 0),
+                    profile.kernels[number].time_s if profile else time_s,
+                    kernel.flops,
+                    operand_bytes(kernel, True) + operand_bytes(kernel, False),
+                    candidate.sketch,
+                    dict(candidate.decisions),
+                    [Primitive(*primitive) for primitive in own.get("primitives", ())],
+                )
+            )
+        lists = (history.get(name, []) for name in ("timeline", "ranks", "failures"))
+        timeline, ranks, failures = lists
+    elapsed_s = history.get("elapsed_s", 0.0)
+    return ReportData(
+        info_command.info(path), elapsed_s, timeline, ranks, failures, kernels, profile
+    )

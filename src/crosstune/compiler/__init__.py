@@ -1,0 +1,1 @@
+"""Turns a candidate into object code, and the winners into an artifact."""

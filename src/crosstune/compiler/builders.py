@@ -1,0 +1,47 @@
+"""Build workers, side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+from crosstune.compiler.backends import BACKENDS
+from crosstune.records.types import Choice, Device, Failure, Status
+from crosstune.runtime.cpu import usable_cores
+from crosstune.worker import Worker, share_out
+
+_BUILD_LIMIT_S = 60.0
+
+Built = tuple[Choice, bytes | Failure]
+
+
+class Builders(Protocol):
+    def build(self, programs: Sequence[Choice], stop: Callable[[], bool]) -> Iterator[Built]:
+        """Each program's object code, in any order, until `stop` says otherwise."""
+        ...
+
+    def wait_until_ready(self) -> None:
+        """Afterwards none is still starting up, which would disturb a timing."""
+
+    def close(self) -> None: ...
+
+
+class LocalBuilders(Builders):
+    def __init__(self, device: Device, cores: int | None = None) -> None:
+        backend = BACKENDS[device.kind]
+        count = min(cores or usable_cores(), backend.most_builders)
+        self._workers = [Worker(backend.compiler, device) for _ in range(count)]
+
+    def build(self, programs: Sequence[Choice], stop: Callable[[], bool]) -> Iterator[Built]:
+        jobs = {program: program for program in programs}
+        for program, outcome in share_out(self._workers, _BUILD_LIMIT_S, "build", jobs, stop):
+            failed = isinstance(outcome, Exception)
+            yield program, Failure(Status.BUILD_ERROR, str(outcome)) if failed else outcome
+
+    def wait_until_ready(self) -> None:
+        for worker in self._workers:
+            worker.wait_until_ready()
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()

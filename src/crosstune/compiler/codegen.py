@@ -1,0 +1,53 @@
+"""Turns a program into an object file, with TVM's LLVM back end."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+import tvm
+
+from crosstune.kernel.types import Kernel
+from crosstune.records.types import Device
+from crosstune.space.cpu.builder import Builder
+from crosstune.space.sketch import Program
+
+# Unrolling is a sketch's decision. LLVM's own would override it and double the build time.
+_NO_UNROLLING = [
+    "-unroll-threshold:uint=0",
+    "-unroll-partial-threshold:uint=0",
+    "-unroll-runtime:bool=false",
+]
+_NEON = {"mtriple": "aarch64-linux-gnu", "mcpu": "generic", "mattr": ["+neon"]}
+
+
+def compile_program(
+    program: Program, kernel: Kernel, device: Device, symbols: Sequence[str]
+) -> bytes:
+    """Object code with each phase under its symbol."""
+    generic = kernel.op == "generic"  # Written as scalar loops, for LLVM to vectorise.
+    machine = {"mtriple": "x86_64-linux-gnu", "mcpu": device.isa}
+    target = tvm.target.Target(
+        {
+            "kind": "llvm",
+            **(_NEON if device.isa == "aarch64" else machine),
+            "opt-level": 3 if generic else 1,
+            "cl-opt": _NO_UNROLLING,
+        }
+    )
+    functions = {}
+    for phase, symbol in zip(program.phases, symbols, strict=True):
+        builder = Builder(kernel, device.lanes)
+        phase.emit(builder)
+        attributes = {"global_symbol": symbol, "target": target}
+        functions[symbol] = builder.function().with_attr(attributes)
+    module = tvm.IRModule(functions)
+    if generic:
+        from crosstune.space.cpu.generic_lowering import lower
+
+        module = lower(module)
+    compiled = tvm.get_global_func("target.build.llvm")(module, target)
+    # In memory, so that a killed worker leaves nothing and a full disk fails no candidate.
+    with os.fdopen(os.memfd_create("object"), "rb") as file:
+        compiled.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
+        return file.read()

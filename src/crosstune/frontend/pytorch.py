@@ -1,0 +1,109 @@
+"""A PyTorch module or exported program as an ONNX file, by PyTorch's own exporter."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from crosstune.errors import ModelError, UsageError
+from crosstune.frontend.skeleton import read_skeleton
+from crosstune.frontend.source import Source, open_model
+from crosstune.kernel.types import Array
+
+
+class Export(NamedTuple):
+    source: Source
+    inputs: dict[str, Array]
+    outputs: list[Array]  # PyTorch's own, for those inputs.
+
+
+@contextlib.contextmanager
+def _refusing(name: str, what: str) -> Iterator[None]:
+    """PyTorch fails with any exception, and prints and logs at length about it."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    except Exception as error:
+        cause = error.__cause__ or error
+        reason = " ".join(str(cause).split())[:300]
+        raise ModelError(f"{name}: {what} ({type(cause).__name__}: {reason}).") from error
+    finally:
+        logging.disable(before)
+
+
+def open_module(module: Any, examples: Any, folder: Path) -> Export:
+    """`examples` are a tensor, a tuple of arguments, or a dict of keyword arguments."""
+    if isinstance(module, torch.export.ExportedProgram):
+        return _open_program(module, "the exported program", examples, folder)
+    if not isinstance(module, torch.nn.Module):
+        raise UsageError(
+            f"The model is a {type(module).__name__}. Pass the path of an ONNX or .pt2 file, or a "
+            "torch.nn.Module."
+        )
+    name = type(module).__name__
+    if examples is None:
+        raise UsageError(f"{name}: a PyTorch module needs example_inputs=(tensor, ...).")
+    if any(part.training for part in module.modules()):
+        raise UsageError(f"{name}: it is in training mode. Call its eval() first.")
+    with _refusing(name, "torch.export cannot trace it"), torch.no_grad():
+        program = torch.export.export(module, *_arguments(examples))
+    return _open_program(program, name, examples, folder)
+
+
+def open_file(path: Path, examples: Any, folder: Path) -> Export:
+    with _refusing(str(path), "it is not a file that torch.export.save wrote"):
+        program = torch.export.load(path)
+    return _open_program(program, str(path), examples, folder)
+
+
+def _arguments(examples: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(examples, Mapping):
+        return (), dict(examples)
+    return (tuple(examples) if isinstance(examples, tuple | list) else (examples,)), {}
+
+
+def _arrays(tree: Any) -> list[Array]:
+    return [x.detach().cpu().contiguous().numpy() for x in tree_leaves(tree) if torch.is_tensor(x)]
+
+
+def _open_program(
+    program: torch.export.ExportedProgram, name: str, examples: Any, folder: Path
+) -> Export:
+    arguments = program.example_inputs if examples is None else _arguments(examples)
+    if not arguments:
+        raise UsageError(f"{name}: it holds no example inputs. Pass example_inputs=(tensor, ...).")
+    with _refusing(name, "PyTorch cannot run it on its example inputs"), torch.no_grad():
+        pure = program.run_decompositions({})  # Whatever it changes in place is now an output.
+        changed = [x.target for x in pure.graph_signature.output_specs if "MUTATION" in x.kind.name]
+        if not changed:
+            args, kwargs = tree_map_only(torch.Tensor, torch.clone, arguments)
+            expected, arrays = _arrays(program.module()(*args, **kwargs)), _arrays(arguments)
+    if changed:
+        raise ModelError(
+            f"{name}: it changes {', '.join(map(str, changed))} in place, and a tuned model keeps "
+            "no state. Return the new values as outputs."
+        )
+    path = folder / "model.onnx"
+    with _refusing(name, "PyTorch cannot export it to ONNX"):
+        torch.onnx.export(program, f=path, verbose=False, external_data=True)
+    names = [value.name for value in read_skeleton(path, name).graph.input]
+    inputs = dict(zip(names, arrays, strict=False))
+    shapes = {name: array.shape for name, array in inputs.items()}
+    try:
+        source = replace(open_model(path, shapes, inputs), name=name)
+    except ModelError as error:
+        raise ModelError(str(error).replace(str(path), name)) from None
+    if len(source.output_names) != len(expected):
+        raise ModelError(f"{name}: some of its outputs are not tensors. Return tensors only.")
+    return Export(source, inputs, expected)

@@ -1,0 +1,41 @@
+"""Where a sliding window lies on its input."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from crosstune.kernel.types import Kernel
+
+
+class WindowAxis(NamedTuple):
+    """The vertical or the horizontal axis of a convolution or a pooling."""
+
+    inputs: int
+    outputs: int
+    taps: int
+    stride: int
+    dilation: int
+    pad: int
+
+    def source(self, output: Any, tap: Any = 0) -> Any:
+        """The input position that an output's tap reads, which may lie in the padding.
+
+        Both are integers, or expressions of a code generator.
+        """
+        return output * self.stride + tap * self.dilation - self.pad
+
+    def reach(self, outputs: int) -> int:
+        """The input positions spanned by this many adjacent outputs."""
+        return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    @property
+    def padded(self) -> bool:
+        return self.pad > 0 or self.reach(self.outputs) > self.inputs
+
+
+def window_axes(kernel: Kernel) -> tuple[WindowAxis, WindowAxis]:
+    attrs = dict(kernel.attrs)
+    sizes = kernel.inputs[0].shape[1:3], kernel.output.shape[1:3]
+    settings = (attrs[name] for name in ("window", "strides", "dilations", "pads"))
+    vertical, horizontal = map(WindowAxis._make, zip(*sizes, *settings, strict=True))
+    return vertical, horizontal

@@ -1,0 +1,51 @@
+"""Short names of kernels, for people to read."""
+
+from __future__ import annotations
+
+from crosstune.kernel.types import Kernel, Shape, Step
+
+
+def _dims(shape: Shape) -> str:
+    return "x".join(map(str, shape[1:] if len(shape) > 2 and shape[0] == 1 else shape))
+
+
+def _extras(kernel: Kernel) -> str:
+    """The fused work that is worth telling apart: activations and residuals."""
+    names: dict[str, None] = {}
+    for step in kernel.epilogue:
+        if step.op == "input" and kernel.op != "rows":
+            operand = kernel.inputs[int(step.value)]
+            if not operand.constant:
+                names["residual"] = None
+        elif step.op in ("gelu", "tanh", "sigmoid", "erf"):
+            names[step.op] = None
+        elif step.op == "maximum":
+            names["clamp" if _has(kernel.epilogue, "minimum") else "relu"] = None
+    return "".join(f" +{name}" for name in names)
+
+
+def _has(steps: tuple[Step, ...], op: str) -> bool:
+    return any(step.op == op for step in steps)
+
+
+def _kind(kernel: Kernel) -> str:
+    attrs, steps = dict(kernel.attrs), kernel.epilogue
+    if kernel.op == "generic":
+        return str(attrs["name"])
+    if kernel.op == "rows":
+        if not attrs["axes"]:
+            return "copy" if len(steps) == 1 else "elementwise"
+        return "softmax" if _has(steps, "exp") else "norm" if _has(steps, "sqrt") else "reduce"
+    if "window" not in attrs:
+        return kernel.op
+    kind = kernel.op
+    if kind == "conv" and attrs["groups"] != 1:
+        kind = "depthwise" if attrs["groups"] == kernel.inputs[0].shape[3] else "grouped"
+    return f"{kind} {_dims(kernel.attr('window'))}"
+
+
+def kernel_label(kernel: Kernel) -> str:
+    source = kernel.attr("shape") if kernel.op == "rows" else None
+    source = source or (kernel.inputs[0] if kernel.inputs else kernel.output).shape
+    shapes = dict.fromkeys((_dims(source), _dims(kernel.output.shape)))
+    return f"{_kind(kernel)} {' > '.join(shapes)}{_extras(kernel)}"

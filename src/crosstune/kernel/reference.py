@@ -1,0 +1,77 @@
+"""What each kind of kernel computes, in NumPy. Candidates are checked against this.
+
+| `op`      | Leading inputs                                        | Attributes              |
+|-----------|-------------------------------------------------------|-------------------------|
+| matmul    | a [..., M, K], b [K, N] or [..., K, N]                |                         |
+| conv      | x [N, H, W, C], w [R, S, C / groups, K]               | the window's, `groups`  |
+| expand    | as conv, then a 1x1 weight [C0, C] that comes first   | the window's, `groups`  |
+| pool      | x [N, H, W, C]                                        | the window's, `reduce`  |
+| attention | q [..., Q, D], k [..., T, D], v [..., T, E]           |                         |
+| rows      |                                                       | `shape`, reduced `axes` |
+| gather    | table [A, T, B], indices [I]                          |                         |
+
+A window has `window`, `strides`, `dilations` and `pads` (top, left). The remaining inputs
+belong to the prologue and the epilogue.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from crosstune.kernel.steps import evaluate
+from crosstune.kernel.types import Array, Kernel
+
+
+def compute(kernel: Kernel, inputs: Sequence[Array]) -> Array:
+    if kernel.op == "rows":
+        result = evaluate(kernel.epilogue, inputs, axes=kernel.attr("axes"))
+    else:
+        result = evaluate(kernel.epilogue, inputs, _anchor(kernel, inputs))
+    return np.broadcast_to(result, kernel.output.shape)
+
+
+def _anchor(kernel: Kernel, inputs: Sequence[Array]) -> Array:
+    x = inputs[0]
+    if kernel.op == "matmul":
+        return np.asarray(np.ascontiguousarray(x) @ np.ascontiguousarray(inputs[1]))
+    if kernel.op == "conv":
+        return _convolve(kernel, x, inputs[1])
+    if kernel.op == "expand":
+        return _convolve(kernel, evaluate(kernel.prologue, inputs, x @ inputs[2]), inputs[1])
+    if kernel.op == "pool":
+        if kernel.attr("reduce") == "max":
+            return np.asarray(np.max([tap for _, _, tap in _taps(kernel, x, -np.inf)], axis=0))
+        return np.asarray(sum(tap for _, _, tap in _taps(kernel, x, 0.0)))
+    if kernel.op == "attention":
+        scores = evaluate(kernel.prologue, inputs, x @ np.swapaxes(inputs[1], -1, -2))
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return np.asarray(weights / weights.sum(-1, keepdims=True) @ inputs[2])
+    if kernel.op == "gather":
+        return np.take(x, inputs[1], axis=1)
+    raise ValueError(f"no reference for {kernel.op} kernels")
+
+
+def _taps(kernel: Kernel, x: Array, fill: float) -> Iterator[tuple[int, int, Array]]:
+    """For each position in the window, the input that every output pixel sees there."""
+    _, height, width, _ = kernel.output.shape
+    (rows, columns), (top, left) = kernel.attr("window"), kernel.attr("pads")
+    (sy, sx), (dy, dx) = kernel.attr("strides"), kernel.attr("dilations")
+    ends = (top, height * sy + rows * dy), (left, width * sx + columns * dx)
+    padded = np.pad(x, ((0, 0), *ends, (0, 0)), constant_values=fill)
+    for r, s in np.ndindex(rows, columns):
+        yield r, s, padded[:, r * dy :: sy, s * dx :: sx][:, :height, :width]
+
+
+def _convolve(kernel: Kernel, x: Array, weight: Array) -> Array:
+    groups, depth = kernel.attr("groups"), weight.shape[2]
+    total = np.zeros(kernel.output.shape, np.float32)
+    for r, s, tap in _taps(kernel, x, 0.0):
+        if groups == x.shape[-1] == total.shape[-1]:
+            total += tap * weight[r, s, 0]
+            continue
+        pixels = np.ascontiguousarray(tap.reshape(-1, groups, depth).transpose(1, 0, 2))
+        filters = np.ascontiguousarray(weight[r, s].reshape(depth, groups, -1).transpose(1, 0, 2))
+        total += (pixels @ filters).transpose(1, 0, 2).reshape(total.shape)
+    return total

@@ -1,0 +1,108 @@
+"""The operators of elementwise programs, with their meaning in NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from crosstune.kernel.types import Array, Kernel, Shape, Step
+
+
+def _erf(x: Array) -> Array:
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
+
+
+def _divide(a: Array, b: Array) -> Array:
+    if a.dtype.kind == "f":
+        return np.asarray(a / b)
+    b = np.where(b == 0, 1, b)  # As the generated code does, where the CPU would trap.
+    return np.asarray((a - np.fmod(a, b)) // b)
+
+
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": _divide,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "power": np.power,
+    "negative": np.negative,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "log": np.log,
+    "exp": np.exp,
+    "erf": _erf,
+    "tanh": np.tanh,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "equal": np.equal,
+    "not_equal": np.not_equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "where": np.where,
+    "cast": lambda x: x,
+}
+REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": np.sum, "max": np.max, "min": np.min}
+
+_VECTOR_OPS = {
+    **dict.fromkeys(("anchor", "input", "const"), 0),
+    **dict.fromkeys(("divide", "sqrt"), 6),
+    **dict.fromkeys(("exp", "erf", "tanh", "sigmoid", "gelu"), 16),
+    **dict.fromkeys(("log", "power"), 200),
+}
+
+
+def vector_ops(steps: Sequence[Step]) -> int:
+    """About how many vector instructions the program takes per vector of output."""
+    return sum(_VECTOR_OPS.get(step.op, 1) for step in steps)
+
+
+def varying(kernel: Kernel) -> set[int]:
+    """The steps of a `rows` kernel whose values change along a row."""
+    found: set[int] = set()
+    for number, step in enumerate(kernel.epilogue):
+        strides = kernel.inputs[int(step.value)].strides if step.op == "input" else None
+        loaded = strides and any(strides[axis] for axis in kernel.attr("axes"))
+        if loaded or (step.op not in REDUCTIONS and found & {*step.args}):
+            found.add(number)
+    return found
+
+
+def neutral(reduction: Step) -> float:
+    if reduction.op == "sum":
+        return 0
+    if reduction.dtype == "float32":
+        return -math.inf if reduction.op == "max" else math.inf
+    limits = np.iinfo(reduction.dtype)
+    return limits.min if reduction.op == "max" else limits.max
+
+
+def apply(op: str, args: Sequence[Array], dtype: str) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(ELEMENTWISE[op](*args)).astype(dtype, copy=False)
+
+
+def evaluate(
+    steps: Sequence[Step], inputs: Sequence[Array], anchor: Array | None = None, axes: Shape = ()
+) -> Array:
+    """Run a program on whole arrays. Its reductions run over `axes`."""
+    values: list[Any] = []
+    for step in steps:
+        args = [values[i] for i in step.args]
+        if step.op == "anchor":
+            values.append(anchor)
+        elif step.op == "input":
+            values.append(inputs[int(step.value)])
+        elif step.op == "const":
+            values.append(np.array(step.value, step.dtype))
+        elif step.op in REDUCTIONS:
+            values.append(REDUCTIONS[step.op](args[0], axis=axes, keepdims=True).astype(step.dtype))
+        else:
+            values.append(apply(step.op, args, step.dtype))
+    return np.asarray(values[-1] if steps else anchor)

@@ -1,0 +1,1 @@
+"""The knowledge base: the one that ships, and the user's own."""

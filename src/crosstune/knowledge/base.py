@@ -1,0 +1,161 @@
+"""The knowledge base that a run starts from: the user's own, or else the one that ships.
+
+A run never fails for it. What goes wrong is a warning, and the shipped one stands in.
+"""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from crosstune.errors import UsageError
+from crosstune.files import replacing
+from crosstune.knowledge import adaptation
+from crosstune.learn import weights
+from crosstune.learn.lists import grouped
+from crosstune.learn.weights import TrainedModel
+from crosstune.records.home import home
+from crosstune.records.store import Store
+from crosstune.records.types import Exemplar, Record
+from crosstune.space.candidates import Space
+
+# By `Device.kind`. CPUs and GPUs have no sketch in common, and so nothing to teach each other.
+_NAMES = {"cpu": "knowledge.safetensors", "gpu": "knowledge-gpu.safetensors"}
+SHIPPED = {kind: Path(__file__).with_name(f"{kind}.safetensors") for kind in _NAMES}
+
+_LEARNING_SHARE, _LONGEST_LEARNING_S = 0.06, 30.0
+_RETRAINING_SHARE, _LONGEST_RETRAINING_S = 0.25, 30.0
+_MOST_RETRAINED = 10_000  # Records, the latest.
+
+
+def own_path(kind: str = "cpu") -> Path:
+    return home() / _NAMES[kind]
+
+
+def current_path() -> Path:
+    return own_path() if own_path().exists() else SHIPPED["cpu"]
+
+
+def shipped(kind: str = "cpu") -> TrainedModel:
+    return weights.load(SHIPPED[kind])
+
+
+def learning_seconds(budget_s: float) -> float:
+    return min(_LEARNING_SHARE * budget_s, _LONGEST_LEARNING_S)
+
+
+class KnowledgeBase:
+    """Without `learns`, no file is written or moved."""
+
+    def __init__(
+        self, store: Store, seed: int, learns: bool, stop: Callable[[], bool], kind: str = "cpu"
+    ) -> None:
+        self._store, self._seed, self._stop = store, seed, stop
+        self.learns, self.kind, self.path = learns, kind, own_path(kind)
+
+    def open(self, budget_s: float) -> TrainedModel:
+        base, path = shipped(self.kind), self.path
+        if not path.exists():
+            return base
+        try:
+            own = weights.load(path)
+        except weights.NewerWeights:
+            self.learns = False
+            _warn(f"{path} is from a newer release, so this run neither uses nor changes it.")
+            return base
+        except weights.OutdatedWeights as error:
+            return self._renewed(base, error.exemplars, budget_s)
+        except UsageError:
+            own = None
+        if own is None or own.model.name != base.model.name:
+            aside = self._set_aside()
+            _warn(f"{path} is damaged{aside}. Starting from the shipped knowledge base.")
+            return base
+        if own.origin and own.origin != base.origin:
+            return self._renewed(base, own.exemplars, budget_s)
+        return own
+
+    def learn(
+        self,
+        earlier: Sequence[Record],
+        fresh: Sequence[Record],
+        winners: Iterable[Exemplar],
+        seconds: float,
+    ) -> bool:
+        """Keeps the winners. Returns whether the weights have changed too."""
+        if not self.learns or not fresh:
+            return False
+        known = self.open(0)  # Anew, since another run may have changed it.
+        better = adaptation.improved(known, earlier, fresh, seconds, self._seed, self._stop)
+        return self.save(adaptation.with_winners(better or known, winners)) and better is not None
+
+    def save(self, known: TrainedModel) -> bool:
+        if not self.learns:
+            return False
+        try:
+            with replacing(self.path) as file:
+                file.write(weights.to_bytes(known))
+        except OSError as error:
+            _warn(f"{self.path} cannot be written ({error.strerror}). The records are stored.")
+            return False
+        return True
+
+    def _renewed(
+        self, base: TrainedModel, exemplars: Sequence[Exemplar], budget_s: float
+    ) -> TrainedModel:
+        """For a file that grew from an earlier release's knowledge base."""
+        base = adaptation.with_winners(replace(base, exemplars=tuple(exemplars)), base.exemplars)
+        if not self.learns:
+            _warn(f"{self.path} is from an earlier release. A run that learns will retrain it.")
+            return base
+        seconds = min(_RETRAINING_SHARE * budget_s, _LONGEST_RETRAINING_S)
+        if not (records := _own_records(self._store, self.kind)):
+            retrained: TrainedModel | None = base
+        else:
+            retrained = adaptation.taught_in_time(
+                base, "ckd", records, seconds, self._seed, self._stop
+            )
+        if retrained is None:
+            self.learns = False  # Or the file would be replaced, and never be retrained.
+            _warn(f"{self.path} is from an earlier release. A longer run will retrain it.")
+            return base
+        if self.save(retrained):
+            _warn(f"{self.path} was from an earlier release, and is retrained from the store.")
+        return retrained
+
+    def _set_aside(self) -> str:
+        """Returns a clause that says where it went, if it did."""
+        if not self.learns:
+            return ""
+        path = self.path
+        names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
+        try:
+            return f", and is set aside as {path.rename(next(n for n in names if not n.exists()))}"
+        except OSError:
+            self.learns = False
+            return ""
+
+
+def _own_records(store: Store, kind: str) -> list[Record]:
+    """Those of crosstune's sketches that can be ranked, with today's features where possible."""
+    latest: deque[Record] = deque(maxlen=_MOST_RETRAINED)
+    for summary in store.summaries():
+        if summary.device.kind == kind:
+            latest.extend(r for r in store.device_records(summary.device) if r.candidate.version)
+    records = []
+    for group in grouped(latest):
+        if len({record.cost for record in group}) > 1:
+            space = Space(group[0].kernel, group[0].device)
+            records += [
+                replace(r, features=space.features(r.candidate)) if r.candidate in space else r
+                for r in group
+            ]
+    return records
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

@@ -1,5 +1,0 @@
-"""Arithmetic on extents."""
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

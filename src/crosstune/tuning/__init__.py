@@ -1,0 +1,1 @@
+"""One tuning run, from its options to its result."""

@@ -1,0 +1,27 @@
+"""What `tune` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    path: Path
+    checked: bool  # False if nothing at hand can run it.
+    checked_against: str | None  # Whose outputs it matched.
+    latency_s: float | None  # None unless the very device ran it.
+    onnxruntime_latency_s: float | None  # On this machine's CPU, and None for another machine.
+    speedup: float | None  # Over ONNX Runtime: the median of paired ratios.
+    elapsed_s: float
+    trials: int  # Candidates timed in this run.
+    trials_reused: int  # Found in the store for these kernels and this device.
+    kernels: int
+    shapes: int  # How many sets. The latencies are of one run at each.
+    cpu: str
+    gpu: str | None
+    target: str
+    threads: int
+    interrupted: bool  # Ctrl-C ended the search early.
+    learned: bool  # The knowledge base has new weights from this run.

@@ -1,0 +1,215 @@
+"""One tuning run from import to artifact, within its budget."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from crosstune.check import reference
+from crosstune.check.inputs import sample_inputs
+from crosstune.compiler.assemble import Variant
+from crosstune.compiler.lowered import LoweredFeatures
+from crosstune.destination import Destination
+from crosstune.frontend.network import import_network
+from crosstune.frontend.source import Source
+from crosstune.graph.network import Network
+from crosstune.learn.model import CostModel
+from crosstune.measure.agent import Feed
+from crosstune.measure.compare import Comparison, compare, in_turn, least_seconds
+from crosstune.records.store import Store
+from crosstune.runtime import cpu
+from crosstune.runtime.model import Model
+from crosstune.search.finals import tournament, useful_seconds
+from crosstune.search.tuner import Tuner
+from crosstune.sites.placement import Placement
+from crosstune.sites.runner import LiveRunner
+from crosstune.tuning.artifact_builder import ArtifactBuilder, Check
+from crosstune.tuning.budget import Budget
+from crosstune.tuning.history import History
+from crosstune.tuning.progress import KernelProgress, Observer, Progress
+from crosstune.tuning.result import TuneResult
+from crosstune.tuning.settings import Settings
+from crosstune.tuning.variants import Opened
+
+_FINALS_SHARE = 0.1  # Of the budget.
+_LONGEST_FINALS_S = 40.0
+_SHORTEST_SEARCH_S = 2.0  # About one batch.
+_EXIT_S = 0.7
+
+
+class _Case(NamedTuple):
+    """The model at one set of shapes."""
+
+    source: Source
+    samples: Feed  # Made up.
+    inputs: Feed  # To check on: the user's, or else those.
+
+
+def _case(source: Source, inputs: Feed | None, seed: int) -> _Case:
+    samples = sample_inputs(source, seed)
+    return _Case(source, samples, samples if inputs is None else inputs)
+
+
+def _closing_s(tuner: Tuner, peer_s: float) -> float:
+    """What the last comparison with ONNX Runtime and the exit take."""
+    return peer_s + least_seconds(tuner.latency_s(), 2) + _EXIT_S
+
+
+class TuningRun:
+    def __init__(
+        self,
+        opened: Sequence[Opened],
+        destination: Destination,
+        place: Placement,
+        settings: Settings,
+        observer: Observer,
+        budget: Budget,
+    ) -> None:
+        self._destination, self._place = destination, place
+        self._device, self._gpu = place.device, place.device.kind == "gpu"
+        # ONNX Runtime's, which runs here.
+        beside = place.is_local and place.real and not self._gpu
+        self._threads = place.device.threads if beside else cpu.usable_cores()
+        self._settings, self._observer, self._budget = settings, observer, budget
+        self._stage, self._learning_s = "", 0.0
+        self._tuner: Tuner | None = None
+        self._cases = [_case(source, inputs, settings.seed) for source, inputs in opened]
+        self._history: History | None = None
+
+    def run(self, store: Store) -> TuneResult:
+        settings, device, budget = self._settings, self._device, self._budget
+        with (
+            budget.deferring_interrupt(),
+            LiveRunner(device, self._place.site) as runner,
+            LoweredFeatures() as lowered,
+        ):
+            self._report("importing")
+            if settings.trials != 0:
+                runner.start_timer()
+            from crosstune.knowledge import guide
+            from crosstune.knowledge.base import (
+                KnowledgeBase,
+                learning_seconds,  # While the workers start.
+            )
+
+            seed, name = settings.seed, os.fspath(settings.cost_model)
+            base = KnowledgeBase(store, seed, settings.learn, budget.was_interrupted, device.kind)
+            cost_model, opening = guide.open_guide(name, base, budget.seconds, seed, lowered)
+            self._learning_s = learning_seconds(budget.seconds) * base.learns
+            variants = [
+                Variant(source, import_network(source, self._gpu), samples)
+                for source, samples, _ in self._cases
+            ]
+            # What is tuned for is one run at each set of shapes.
+            network = Network(tuple(call for x in variants for call in x.network.calls), ())
+            start = time.monotonic()
+            checks = [
+                Check(variant, inputs, reference.expected(source, inputs, self._threads))
+                for variant, (source, _, inputs) in zip(variants, self._cases, strict=True)
+            ]
+            peer_s = time.monotonic() - start
+            self._tuner = tuner = Tuner(
+                network.kernels, device, runner, store, settings.trials, seed, self._report, opening
+            )
+            self._history = History(tuner, budget)
+            builder = ArtifactBuilder(checks, self._place, runner, self._destination, self._history)
+            if tuner.trials_left():
+                self._search(network, runner, builder, tuner, cost_model, peer_s)
+            self._report("building")
+            model, latency_s = builder.publish(tuner.tasks)
+            kernels, checked_against = len(network.kernels), builder.checked_against
+            # ONNX Runtime is about to load its own copy of the weights.
+            del network, variants, checks, builder
+            if base.learns and tuner.trials:
+                self._report("learning")
+            left_s = min(self._learning_s, budget.remaining_s() - _closing_s(tuner, peer_s))
+            learned = base.learn(tuner.earlier, tuner.fresh, tuner.winners(), left_s)
+
+        comparison = self._comparison(model, checked_against) if model else None
+        paired = comparison if checked_against == reference.RUNTIME else None
+        machine = self._place.machine
+        host = machine.processor if machine else cpu.processor_name()
+        return TuneResult(
+            path=self._destination.path,
+            checked=checked_against is not None,
+            checked_against=checked_against,
+            latency_s=comparison.latency_s("ours") if comparison else latency_s,
+            onnxruntime_latency_s=paired.latency_s("theirs") if paired else None,
+            speedup=paired.speedup("ours", "theirs") if paired else None,
+            elapsed_s=budget.elapsed_s(),
+            trials=tuner.trials,
+            trials_reused=tuner.trials_reused,
+            kernels=kernels,
+            shapes=len(self._cases),
+            cpu=host if self._gpu else device.name,
+            gpu=device.name if self._gpu else None,
+            target=device.isa,
+            threads=self._threads if self._gpu else device.threads,
+            interrupted=budget.interrupted,
+            learned=learned,
+        )
+
+    def _comparison(self, model: Model, checked_against: str | None) -> Comparison:
+        self._report("comparing")
+        calls = {"ours": in_turn([partial(model.run, None, x.inputs) for x in self._cases])}
+        if checked_against == reference.RUNTIME:
+            calls["theirs"] = in_turn(
+                [reference.onnxruntime_call(x.source, x.inputs, self._threads) for x in self._cases]
+            )
+        hurried = self._budget.interrupted or self._settings.trials == 0
+        spare_s = 0.0 if hurried else self._budget.remaining_s()
+        return compare(calls, rounds=11, seconds=min(spare_s - _EXIT_S, 5.0))
+
+    def _search(
+        self,
+        network: Network,
+        runner: LiveRunner,
+        builder: ArtifactBuilder,
+        tuner: Tuner,
+        cost_model: CostModel,
+        peer_s: float,
+    ) -> None:
+        """Spends what the budget leaves after the last steps, whose length a trial build shows."""
+        self._report("measuring")
+        budget = self._budget
+        guess_s = 3 * peer_s + least_seconds(0, 2) + 1 + _EXIT_S
+        tuner.start(lambda: budget.spent(guess_s))
+        if budget.spent(2 * guess_s):
+            return
+        # A model that cannot match is refused now, and not when the budget is spent.
+        self._report("checking")
+        start = time.monotonic()
+        builder.try_out(tuner.tasks)
+        build_s = time.monotonic() - start
+        end = budget.deadline - (1.3 * build_s + self._learning_s + _closing_s(tuner, peer_s))
+        finals_s = min(_FINALS_SHARE * budget.seconds, _LONGEST_FINALS_S)
+        finals_s = min(finals_s, useful_seconds(tuner.latency_s()))
+
+        if tuner.trials_left() and end - time.monotonic() > _SHORTEST_SEARCH_S + finals_s:
+            self._report("searching")
+            tuner.search(cost_model, end - finals_s, budget.was_interrupted)
+        finals_s = min(finals_s, end - time.monotonic())
+        if not budget.interrupted and finals_s > 0.5:
+            self._report("re-timing the finalists")
+            tuner.crown(tournament(network, tuner.tasks, runner, finals_s, budget.was_interrupted))
+
+    def _report(self, stage: str = "") -> None:
+        self._stage = stage or self._stage
+        if self._history:
+            self._history.note()
+        tasks = self._tuner.tasks.values() if self._tuner else ()
+        rows = tuple(
+            KernelProgress(
+                task.kernel,
+                task.calls,
+                task.trials,
+                task.best.latency_s if task.best else None,
+                task.best.candidate.sketch if task.best else "",
+            )
+            for task in tasks
+        )
+        trials = self._tuner.trials if self._tuner else 0
+        self._observer(Progress(self._stage, max(self._budget.remaining_s(), 0), trials, rows))

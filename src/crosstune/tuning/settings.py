@@ -1,0 +1,51 @@
+"""The options of a tuning run, and the checks that need no model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, TypeAlias
+
+from crosstune.errors import UsageError
+from crosstune.kernel.types import Array
+
+Inputs: TypeAlias = Mapping[str, Array] | str | os.PathLike[str]
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def listed(value: Any) -> list[Any]:
+    """For an argument that is one thing, a list of them, or None."""
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _are_shapes(shapes: Any) -> bool:
+    return isinstance(shapes, Mapping) and all(
+        isinstance(shape, Iterable) and all(isinstance(n, Integral) for n in shape)
+        for shape in shapes.values()
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    budget_s: float = 300.0
+    trials: int | None = None
+    shapes: Shapes | Sequence[Shapes] | None = None
+    threads: int | None = None
+    target: str | None = None
+    seed: int = 0
+    cost_model: str | os.PathLike[str] = "mamba"
+    learn: bool = True
+    on: str | None = None
+    device: str | None = None
+    inputs: Inputs | Sequence[Inputs] | None = None
+    example_inputs: Any = None
+
+    def __post_init__(self) -> None:
+        if not all(map(_are_shapes, listed(self.shapes))):
+            raise UsageError(f'Give shapes like {{"input_ids": (1, 128)}}, not {self.shapes!r}.')
+        for name, count in (("Trials", self.trials or 0), ("The seed", self.seed)):
+            if not isinstance(count, Integral) or count < 0:
+                raise UsageError(f"{name} must be a whole number, 0 or more: {count!r}.")

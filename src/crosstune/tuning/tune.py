@@ -1,0 +1,105 @@
+"""`tune`: a model in, and a checked artifact out."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from crosstune.destination import Destination
+from crosstune.tuning.budget import Budget
+from crosstune.tuning.progress import Observer
+from crosstune.tuning.result import TuneResult
+from crosstune.tuning.settings import Inputs, Settings, Shapes, listed
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.nn import Module
+
+
+def tune(
+    model: str | os.PathLike[str] | Module | ExportedProgram,
+    out: str | os.PathLike[str],
+    *,
+    budget_s: float = 300.0,
+    trials: int | None = None,
+    shapes: Shapes | Sequence[Shapes] | None = None,
+    threads: int | None = None,
+    target: str | None = None,
+    seed: int = 0,
+    cost_model: str | os.PathLike[str] = "mamba",
+    learn: bool = True,
+    on: str | None = None,
+    device: str | None = None,
+    inputs: Inputs | Sequence[Inputs] | None = None,
+    example_inputs: Any = None,
+) -> TuneResult:
+    """Tunes `model` and writes it to `out`, if it matches ONNX Runtime.
+
+    `model` is an ONNX file, `hf:OWNER/NAME` or `zoo:NAME`. `budget_s` is wall-clock time for the
+    whole call, and `trials` caps the candidates that it times. `shapes` fixes dynamic inputs by
+    name. `cost_model` is a cost model's name, or a file that `crosstune train` wrote. With
+    `learn`, the default model is taught what this run measures, for later runs to start from.
+
+    `model` may also be a .pt2 file, or a PyTorch module with its `example_inputs`. For the others,
+    `inputs` are real ones to check on, as arrays by name or as an .npz file. They fix the shapes.
+    A list of `shapes`, or of `inputs`, puts them all into one file.
+
+    `on` is where to measure: `local`, `ssh://user@host` or `ray://host:port`. `target` defaults
+    to the CPU there, and is `cuda` for the GPU. With `trials=0` it may name hardware that is not
+    there, such as `aarch64`, and the result then says that it is not checked. Or `device` names
+    one whose records are in the store.
+
+    Ctrl-C ends the search and writes the best model so far. Every refusal is a `CrosstuneError`,
+    and leaves `out` as it was.
+    """
+    settings = Settings(
+        budget_s=budget_s,
+        trials=trials,
+        shapes=shapes,
+        threads=threads,
+        target=target,
+        seed=seed,
+        cost_model=cost_model,
+        learn=learn,
+        on=on,
+        device=device,
+        inputs=inputs,
+        example_inputs=example_inputs,
+    )
+    return run_tuning(model, out, settings, lambda progress: None, time.monotonic())
+
+
+def run_tuning(
+    model: str | os.PathLike[str] | Module | ExportedProgram,
+    out: str | os.PathLike[str],
+    settings: Settings,
+    observer: Observer,
+    started: float,
+) -> TuneResult:
+    """`tune`, watched, with the budget counted from the `time.monotonic()` of `started`."""
+    # The quick checks come before the slow imports.
+    from crosstune.records.store import Store
+    from crosstune.sites.placement import placed
+    from crosstune.tuning.variants import opened
+
+    budget = Budget(settings.budget_s, started)
+    destination, times = Destination(out), settings.trials != 0
+    for path, what in (
+        (model, "the model"),
+        *((x, "the file of inputs") for x in listed(settings.inputs)),
+    ):
+        if isinstance(path, str | os.PathLike) and Path(path).exists():
+            destination.refuse_if_same(Path(path), what)
+    with (
+        placed(settings.on, settings.target, settings.threads, times, settings.device) as place,
+        opened(model, settings) as variants,
+    ):
+        for source, _ in variants:
+            destination.refuse_if_same(source.path, "the model")
+        with Store() as store:
+            from crosstune.tuning.run import TuningRun
+
+            return TuningRun(variants, destination, place, settings, observer, budget).run(store)

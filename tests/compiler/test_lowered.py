@@ -1,0 +1,47 @@
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from crosstune.compiler.lowered import LoweredFeatures
+from crosstune.kernel.types import Kernel, Operand
+from crosstune.measure.host import host_device
+from crosstune.records.types import Candidate
+from crosstune.space.candidates import Space
+from tests.space.kernels import MAKERS
+
+DEVICE = host_device()
+MULTIPLICATIONS = 2  # The column of TVM's count, as log2(1 + n).
+
+
+@pytest.fixture(scope="module")
+def lowered():
+    with LoweredFeatures() as lowered:
+        yield lowered
+
+
+@pytest.mark.parametrize("sketch", MAKERS)
+def test_every_sketch_has_store_features(lowered, sketch):
+    rng = random.Random(0)
+    while sketch not in (space := Space(MAKERS[sketch](rng), DEVICE)).sketches:
+        pass
+    (rows,) = lowered([space.features(space.sample(rng, sketch))])
+    assert rows.shape[1] == 164 and rows.any() and np.isfinite(rows).all()
+
+
+def test_tvm_counts_a_products_arithmetic_and_tells_its_tilings_apart(lowered):
+    inputs = Operand.dense((96, 192)), Operand.dense((192, 192), constant=True)
+    space, rng = Space(Kernel("matmul", inputs, Operand.dense((96, 192))), DEVICE), random.Random(0)
+    programs = lowered([space.features(space.sample(rng)) for _ in range(12)])
+    counts = [(2 ** rows[:, MULTIPLICATIONS]).sum() / (96 * 192 * 192) for rows in programs]
+    # Overlapping tiles and uneven shares count as full ones.
+    assert min(counts) == pytest.approx(1, abs=0.01) and max(counts) < 2.5
+    assert len({rows.tobytes() for rows in programs}) == 12
+
+
+@pytest.mark.parametrize("candidate", [Candidate("ansor", 0, ()), Candidate("matmul", 99, ())])
+def test_a_program_that_no_sketch_builds_has_none(lowered, candidate):
+    space = Space(MAKERS["matmul"](random.Random(0)), DEVICE)
+    features = replace(space.features(space.sample(random.Random(0))), candidate=candidate)
+    assert not lowered.can_lower(features) and not lowered([features])[0].any()

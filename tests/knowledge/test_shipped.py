@@ -1,0 +1,78 @@
+"""The knowledge base in the package, and the corpus that it is made from."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import crosstune
+from benchmarks.cases import CASES
+from benchmarks.corpus import files
+from crosstune.frontend.network import import_network
+from crosstune.frontend.source import open_model
+from crosstune.frontend.zoo import ZOO
+from crosstune.knowledge import base as knowledge_base
+from crosstune.space.candidates import Space
+
+
+@pytest.fixture(scope="module", params=files.FOLDERS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def corpus(kind):
+    return files.read(files.FOLDERS[kind])
+
+
+def test_it_is_small_and_made_from_this_corpus(kind, corpus):
+    shipped = knowledge_base.shipped(kind)
+    assert knowledge_base.SHIPPED[kind].stat().st_size < 1e6
+    assert sum(path.stat().st_size for path in files.FOLDER.rglob("*")) < 20e6
+    assert set(shipped.model.devices.values()) == set(corpus)
+    keys = {record.kernel.key for records in corpus.values() for record in records}
+    assert shipped.kernels | {x.kernel.key for x in shipped.exemplars} == keys
+
+
+def test_every_winner_can_be_built_by_todays_sketches(kind):
+    assert all(
+        x.candidate in Space(x.kernel, x.device) for x in knowledge_base.shipped(kind).exemplars
+    )
+
+
+def test_the_corpus_has_todays_features(corpus):
+    """If a sketch's features change, so must the feature version, the corpus and the weights."""
+    for device, records in corpus.items():
+        for record in records[::97]:
+            today = Space(record.kernel, device).features(record.candidate)
+            assert today.primitives == record.features.primitives
+            assert today.derived == pytest.approx(record.features.derived)
+
+
+@pytest.mark.parametrize("name", [*ZOO, "minilm"])
+def test_it_has_seen_no_kernel_of_a_test_network_nor_one_of_the_same_shapes(name, kind):
+    def shapes(kernel):
+        return kernel.op, kernel.output.shape, *(x.shape for x in kernel.inputs[:2])
+
+    try:
+        source = open_model(CASES[name].model, CASES[name].shapes)
+    except crosstune.ModelError as error:
+        if name in ZOO:
+            raise
+        pytest.skip(str(error))
+    kernels, shipped = import_network(source, kind == "gpu").kernels, knowledge_base.shipped(kind)
+    assert kernels and not {kernel.key for kernel in kernels} & shipped.kernels
+    assert not set(map(shapes, kernels)) & {shapes(x.kernel) for x in shipped.exemplars}
+
+
+def test_more_threads_than_it_has_seen_count_as_the_most_that_it_has():
+    shipped = knowledge_base.shipped()
+    kernel, device, _ = max(shipped.exemplars, key=lambda x: (x.device.threads, x.kernel.flops))
+    space, rng = Space(kernel, device), random.Random(0)
+    candidates = [space.features(space.sample(rng)) for _ in range(20)]
+    one, most, many = (
+        shipped.model.score([replace(c, device=replace(device, threads=n)) for c in candidates])
+        for n in (1, device.threads, 64)
+    )
+    assert np.array_equal(most, many) and not np.array_equal(one, most)

@@ -1,0 +1,107 @@
+"""Any candidate of any sketch gives the right answer, and stays inside its buffers.
+
+Set SKETCH_EXAMPLES to try more than the usual few per sketch and instruction set.
+"""
+
+import os
+import platform
+import random
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+
+from crosstune.kernel.types import Kernel, Operand, Step
+from crosstune.measure import testbed
+from crosstune.measure.host import host_device
+from crosstune.runtime import cpu
+from crosstune.space.candidates import SKETCHES, Space, plan_for
+from tests.space.cpu import guarded
+from tests.space.kernels import MAKERS, space_for
+
+EXAMPLES = int(os.environ.get("SKETCH_EXAMPLES", 12))
+TARGETS = [x for x, own in cpu.INSTRUCTION_SETS.items() if own.architecture == platform.machine()]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("sketch", MAKERS)
+@settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
+@given(seed=st.integers(0, 2**32))
+def test_any_candidate_is_right(sketch, target, seed):
+    if cpu.missing_instructions(target):
+        pytest.skip(f"this CPU cannot run {target}")
+    rng = random.Random(f"{seed} {target}")
+    device = host_device(target, threads=rng.choice((1, 2, 3)))
+    space = space_for(sketch, device, rng)
+    kernel, candidate = space.kernel, space.sample(rng, sketch)
+    note(f"{kernel}\n{candidate}")
+    program, run = guarded.build(kernel, device, candidate)
+    bed = testbed.Testbed(kernel)
+    inputs = list(bed.inputs)
+    for number, packing in program.packings.items():
+        inputs[number] = bed.packed(number, packing)
+        assert inputs[number].size == packing.floats
+    for at_end in (True, False):
+        bed.clear_output()
+        bed.output[:] = run(inputs, bed.output, at_end)
+        assert bed.fault() is None
+
+
+def test_every_sketch_is_covered():
+    # The generic sketch needs TVM's definitions, so whole models test it.
+    assert {sketch.name for sketch in SKETCHES["cpu"]} == {*MAKERS, "generic"}
+
+
+@pytest.mark.parametrize("sketch", MAKERS)
+def test_every_move_stays_in_the_space_and_has_features(sketch):
+    rng = random.Random(1)
+    for _ in range(40):
+        space = space_for(sketch, host_device("x86-64-v2", rng.choice((1, 2, 64))), rng)
+        a, b = space.sample(rng, sketch), space.sample(rng, sketch)
+        for candidate in (a, space.mutate(a, rng), space.cross(a, b, rng), *space.neighbours(a)):
+            assert candidate in space
+            assert all(0 <= value < 1e12 for value in space.features(candidate).derived.values())
+
+
+@pytest.mark.parametrize("sketch", MAKERS)
+def test_the_features_tell_neighbours_apart(sketch):
+    rng = random.Random(2)
+    for _ in range(10):
+        space = space_for(sketch, host_device("x86-64-v2", 2), rng)
+        centre = space.sample(rng, sketch)
+        assert all(space.features(c) != space.features(centre) for c in space.neighbours(centre))
+
+
+def test_a_candidate_of_another_sketch_version_is_not_replayed():
+    rng = random.Random(0)
+    space = space_for("matmul", host_device(), rng)
+    candidate = space.sample(rng)
+    assert (
+        type(candidate)(candidate.sketch, candidate.version + 1, candidate.decisions) not in space
+    )
+
+
+def test_proposing_and_featurising_never_load_tvm():
+    script = """
+import random, sys
+from crosstune.measure.host import host_device
+from crosstune.space.candidates import Space
+from tests.space.kernels import MAKERS
+for make in MAKERS.values():
+    space = Space(make(random.Random(0)), host_device())
+    space.features(space.sample(random.Random(0)))
+sys.exit("tvm" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_work_done_once_for_a_row_is_not_counted_for_each_element():
+    """x / sqrt(sum(x * x)) is three operations per vector if the division is a product."""
+    x, device = Operand.dense((10, 64)), host_device("x86-64-v2", 1)
+    scale = (Step("sum", (1,)), Step("sqrt", (2,)), Step("const", value=1), Step("divide", (4, 3)))
+    steps = (Step("input"), Step("multiply", (0, 0)), *scale, Step("multiply", (0, 5)))
+    kernel = Kernel("rows", (x,), x, (("axes", (1,)), ("shape", x.shape)), steps)
+    candidate = Space(kernel, device).sample(random.Random(0))
+    assert plan_for(kernel, device, candidate).work().vector_ops == 3 * 10 * 64 / 4

@@ -1,0 +1,144 @@
+import numpy as np
+import onnx
+import pytest
+
+import crosstune
+from crosstune.check import comparison, reference
+from crosstune.commands import evaluate, train, training_data
+from crosstune.knowledge.base import own_path
+from crosstune.learn import teaching, weights
+from crosstune.runtime.artifact import read_artifact
+from crosstune.search import proposals
+from crosstune.tuning import run
+from tests.compiling import parse
+
+TEXT = """(float[N,16,10,12] x) => (float[N,16,10,12] y) {
+    a = Conv<pads=[1,1,1,1]>(x, w)
+    y = Relu(a)
+}"""
+SHAPES = {"x": (2, 16, 10, 12)}
+
+
+@pytest.fixture
+def model(tmp_path):
+    path = tmp_path / "un modèle.onnx"
+    onnx.save(parse(TEXT, w=(16, 16, 3, 3)), path, save_as_external_data=True, size_threshold=0)
+    return path
+
+
+def sketches(path):
+    with read_artifact(path) as artifact:
+        return {entry["candidate"]["sketch"] for entry in artifact.manifest["kernels"]}
+
+
+def test_a_model_is_tuned_and_then_rebuilt_from_the_store(model, tmp_path):
+    out, options = tmp_path / "out.ct", {"shapes": SHAPES, "threads": 1, "target": "x86-64-v2"}
+    first = crosstune.tune(model, out, trials=20, **options)
+    assert (first.trials, first.trials_reused, first.target) == (20, 0, "x86-64-v2")
+    taught = own_path().read_bytes()
+    newest = weights.load(own_path()).exemplars[-first.kernels :]
+    assert (2, 10, 12, 16) in {exemplar.kernel.output.shape for exemplar in newest}
+    x = np.random.default_rng(0).standard_normal(SHAPES["x"], np.float32)
+    tuned = crosstune.load(out)
+    (y,) = tuned.run(None, {"x": x})
+    assert tuned.threads == 1 and y.min() == 0 < y.max()
+
+    again = crosstune.tune(model, tmp_path / "again.ct", trials=0, **options)
+    assert (again.trials, again.trials_reused) == (0, 20)
+    assert (crosstune.load(again.path).run(None, {"x": x})[0] == y).all()
+    other = crosstune.tune(model, out, trials=0, **{**options, "threads": 2})
+    assert other.trials_reused == 0
+    assert crosstune.tune(model, out, trials=6, learn=False, **options).trials == 6
+    assert own_path().read_bytes() == taught
+
+
+@pytest.mark.parametrize("name", ["tenset-mlp", "xgb"])
+def test_a_baseline_is_trained_on_our_own_records_and_then_guides_a_search(
+    name, tmp_path, monkeypatch
+):
+    model, out, trained = tmp_path / "dense.onnx", tmp_path / "out.ct", tmp_path / "trained"
+    onnx.save(parse("(float[8,32] x) => (float[8,48] y) { y = MatMul(x, w) }", w=(32, 48)), model)
+    monkeypatch.setattr(teaching, "STEPS", 20)
+    monkeypatch.setattr(proposals, "_POPULATION", 8)
+    cpu = crosstune.tune(model, out, trials=12, cost_model="random").cpu
+    everything = training_data.Sampling("random", 1, 0)
+    assert train.train([cpu], trained, name, everything, lambda done: None).records == 12
+    assert evaluate.evaluate(trained, cpu).pairwise > 0.5
+    assert crosstune.tune(model, out, trials=6, cost_model=trained).trials == 6
+
+
+def test_a_mismatch_names_the_output_and_leaves_the_old_file(model, tmp_path, monkeypatch):
+    real = reference.onnxruntime_call
+    monkeypatch.setattr(reference, "onnxruntime_call", lambda *a: lambda: [real(*a)()[0] * 1.01])
+    out = tmp_path / "out" / "model.ct"
+    out.parent.mkdir()
+    out.write_bytes(b"earlier")
+    with pytest.raises(crosstune.MismatchError, match="output 'y' differs"):
+        crosstune.tune(model, out, shapes=SHAPES, budget_s=3000)
+    assert list(out.parent.iterdir()) == [out] and out.read_bytes() == b"earlier"
+
+
+def test_a_model_too_sensitive_for_winograd_is_built_without_it(model, tmp_path, monkeypatch):
+    out = tmp_path / "out.ct"
+    crosstune.tune(model, out, shapes=SHAPES, trials=0)
+    assert "winograd" in sketches(out)
+    verdicts = iter(["output 'y' differs", None])
+    monkeypatch.setattr(run.peer, "first_mismatch", lambda *a: next(verdicts))
+    crosstune.tune(model, out, shapes=SHAPES, trials=0)
+    assert "winograd" not in sketches(out)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"budget_s": 0},
+        {"budget_s": float("nan")},
+        {"budget_s": "5m"},
+        {"trials": -1},
+        {"trials": 1.5},
+        {"threads": 0},
+        {"target": "sparc"},
+        {"seed": -1},
+        {"cost_model": "oracle"},
+        {"shapes": {"x": 3}},
+    ],
+    ids=str,
+)
+def test_bad_options_are_refused(model, tmp_path, options):
+    with pytest.raises(crosstune.UsageError):
+        crosstune.tune(model, tmp_path / "out.ct", **{"shapes": SHAPES, **options})
+
+
+def test_the_model_is_never_overwritten(model):
+    with pytest.raises(crosstune.UsageError, match="the model itself"):
+        crosstune.tune(model, model, shapes=SHAPES)
+
+
+@pytest.mark.parametrize(
+    ("ours", "matches"),
+    [
+        ([100.1, 0.009, np.nan, np.inf], True),
+        ([100.12, 0, np.nan, np.inf], False),
+        ([100, 0.011, np.nan, np.inf], False),
+        ([100, np.nan, np.nan, np.inf], False),
+        ([100, 0, 0, np.inf], False),
+        ([100, 0, np.nan, -np.inf], False),
+        ([100, 0, np.nan], False),
+    ],
+)
+def test_the_tolerance_is_the_stated_one(ours, matches):
+    theirs = np.array([100, 0, np.nan, np.inf], np.float32)
+    assert (
+        comparison.first_mismatch(["y"], [np.array(ours, np.float32)], [theirs]) is None
+    ) == matches
+
+
+def test_a_model_newer_than_onnx_runtime_is_checked_by_onnxs_evaluator(tmp_path):
+    model = parse("(float[9] x) => (float[9] y) { y = Relu(x) }")
+    model.ir_version = 99
+    onnx.save(model, tmp_path / "m.onnx")
+    result = crosstune.tune(tmp_path / "m.onnx", tmp_path / "m.ct", trials=0)
+    assert (result.checked_against, result.speedup) == (
+        reference.EVALUATOR,
+        None,
+    ) and result.latency_s
