@@ -14,7 +14,7 @@ from benchmarks import latency, results, stock_metaschedule
 from benchmarks.cases import CASES, Case
 from crosstune.check.inputs import sample_inputs
 from crosstune.compiler.assemble import Variant, write_artifact
-from crosstune.frontend.network import import_network
+from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import open_model
 from crosstune.graph import fusion
 from crosstune.learn.models.mamba import mamba

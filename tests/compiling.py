@@ -11,7 +11,7 @@ from crosstune.check import comparison, reference
 from crosstune.check.inputs import sample_inputs
 from crosstune.compiler.assemble import Variant, write_artifact
 from crosstune.compiler.backends import BACKENDS
-from crosstune.frontend.network import import_network
+from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import open_model
 from crosstune.measure.host import host_device
 from crosstune.space.candidates import Space

@@ -34,7 +34,7 @@ def measure(folder: Path) -> list[dict]:
 
 def _import(path: str) -> dict:
     from crosstune.check.inputs import sample_inputs
-    from crosstune.frontend.network import import_network
+    from crosstune.frontend.importer import import_network
     from crosstune.frontend.source import open_model
 
     def peak_bytes() -> int:

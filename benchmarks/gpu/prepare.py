@@ -17,7 +17,7 @@ from benchmarks.gpu import check, networks, prebuilt
 from crosstune.check.inputs import sample_inputs
 from crosstune.compiler import cuda_toolchain
 from crosstune.compiler.objects import CudaCompiler
-from crosstune.frontend.network import import_network
+from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import open_model
 from crosstune.frontend.zoo import ZOO
 from crosstune.knowledge import guide

@@ -10,7 +10,7 @@ from benchmarks.cases import CASES
 from benchmarks.tuning import arms, searching
 from benchmarks.tuning.curves import Point
 from crosstune.compiler.lowered import LoweredFeatures
-from crosstune.frontend.network import import_network
+from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import open_model
 from crosstune.graph.network import Network
 from crosstune.measure.host import host_device

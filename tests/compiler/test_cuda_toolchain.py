@@ -8,7 +8,7 @@ import pytest
 
 from crosstune.compiler import cuda_toolchain
 from crosstune.compiler.objects import CudaCompiler
-from crosstune.frontend.network import import_network
+from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import open_model
 from crosstune.knowledge import guide
 from crosstune.knowledge.base import shipped

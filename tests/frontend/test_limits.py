@@ -5,7 +5,7 @@ from onnx import helper
 
 from crosstune.errors import ModelError
 from crosstune.frontend import limits
-from crosstune.frontend.importer import import_model
+from crosstune.frontend.importer import import_graph
 from crosstune.frontend.source import open_model
 from tests.compiling import Built
 from tests.frontend.models import parse, write
@@ -75,4 +75,4 @@ def test_what_is_too_large_is_refused_before_it_is_made(shape, node, message, tm
     weights = {"huge": np.array([1 << 20] * 2), "one": np.array(1), "far": np.array(1 << 40)}
     graph = f"(float[{shape}] x) => (float[?] y) {{ y = {node} }}"
     with pytest.raises(ModelError, match=message):
-        import_model(open_model(write(tmp_path, graph, weights | {"w": np.ones((1, 1, 1), "f")})))
+        import_graph(open_model(write(tmp_path, graph, weights | {"w": np.ones((1, 1, 1), "f")})))

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.networks import NETWORKS
 from crosstune.frontend import zoo
-from crosstune.frontend.network import import_network
+from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import open_model
 from tests.compiling import Built, parse
 

@@ -9,7 +9,7 @@ import pytest
 import crosstune
 from benchmarks.cases import CASES
 from benchmarks.corpus import files
-from crosstune.frontend.network import import_network
+from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import open_model
 from crosstune.frontend.zoo import ZOO
 from crosstune.knowledge import base as knowledge_base

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from crosstune.frontend.network import import_network
+from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import open_model
 from crosstune.kernel.types import Kernel, Operand, Step
 from crosstune.records.types import Device

@@ -12,7 +12,7 @@ from pathlib import Path
 from crosstune.compiler.backends import BACKENDS
 from crosstune.destination import Destination
 from crosstune.errors import UsageError
-from crosstune.frontend.network import import_network
+from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import open_model
 from crosstune.kernel.types import Kernel, Shape
 from crosstune.knowledge.base import KnowledgeBase

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from crosstune.errors import UsageError
-from crosstune.frontend.network import import_network
+from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import open_model
 from crosstune.kernel.types import Kernel, Shape
 from crosstune.knowledge.base import KnowledgeBase, learning_seconds, shipped

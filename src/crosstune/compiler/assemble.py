@@ -167,6 +167,8 @@ def _index_error(source: Source, call: KernelCall) -> dict[str, Any]:
     if call.kernel.op != "gather":
         return {}
     names = " and ".join(repr(source.inputs[number].name) for number in call.index_sources)
+    if call.error:
+        return {"index_error": f"With this input {names}, {call.error}."}
     extent = call.kernel.inputs[0].shape[1]
     return {
         "index_error": f"An index from input {names} is out of range: it looks up one of "

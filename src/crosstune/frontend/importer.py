@@ -1,156 +1,118 @@
-"""Converts a checked ONNX model into a Relax module with static shapes.
+"""Converts a checked ONNX model into our graph, one node at a time."""
 
-A node is folded if it can be, so that shape arithmetic is a constant by the time that an operator
-reads it. Otherwise one of our converters takes it, or else TVM's.
-"""
+from __future__ import annotations
 
-import io
-import warnings
 from collections.abc import Sequence
-from contextlib import redirect_stdout
-from pathlib import Path
 
 import numpy as np
 import onnx
-import tvm
-from tvm import relax, tirx
-from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, onnx_input
 
 from crosstune.errors import ModelError
 from crosstune.frontend.operators import CONVERTERS, definitions
 from crosstune.frontend.operators.call import Call
 from crosstune.frontend.operators.tensor import Tensor, constant
+from crosstune.frontend.refusal import Refusal
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source
-from crosstune.frontend.support import MICROSOFT, STANDARD_DOMAINS, describe_node
+from crosstune.frontend.support import STANDARD_DOMAINS, describe_node, operator_name
 from crosstune.frontend.weights import load_tensor
+from crosstune.graph.lowering import lower
+from crosstune.graph.network import Network
+from crosstune.graph.nodes import Graph, Node
+
+# Shape arithmetic has to be a constant by the time that an operator reads it. These converters
+# make constants of constants. For the others, ONNX's evaluator does, which is slower.
+_FOLD_THEMSELVES = """
+    Add Cast Clip Concat Div Equal Gather Identity Mod Mul Pow ReduceL2 ReduceMean Reshape Shape
+    Slice Sqrt Squeeze Sub Transpose Unsqueeze Where
+"""
+_FOLDING = frozenset(_FOLD_THEMSELVES.split())
 
 
-def import_model(source: Source) -> tvm.IRModule:
-    """A module whose `main` takes `source.inputs` and holds the weights as constants.
+def import_network(source: Source, gpu: bool = False) -> Network:
+    """The model as calls of kernels."""
+    graph = import_graph(source)
+    try:
+        return lower(graph, gpu)
+    except ModelError as error:
+        raise ModelError(f"{source.name}: {error}") from None
 
-    `main` returns a tensor for a model with one output, and a tuple for several. Operators stay
-    at the Relax level, except those that TVM's importer can only express as `call_tir`.
-    """
+
+def import_graph(source: Source) -> Graph:
+    """Its outputs are `source.output_names`, which may name any of the model's values."""
     model = read_skeleton(source.path, source.name)
-    # TVM's importer prints and warns about what the error raised here already says.
-    with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
-        opsets = (entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS)
-        module = _Importer(source).from_onnx(model.graph, next(opsets, 1))
-    module["main"] = relax.analysis.remove_all_unused(module["main"])
-    return module
+    opset = next((x.version for x in model.opset_import if x.domain in STANDARD_DOMAINS), 1)
+    nodes, needed = nodes_behind(model.graph, source.output_names)
+    values = {x.name: _weight(source, x) for x in model.graph.initializer if x.name in needed}
+    for number, spec in enumerate(source.inputs):
+        values[spec.name] = Tensor(Node("input", (), spec.shape, spec.dtype, {"number": number}))
+        if spec.fixed is not None:
+            values[spec.name] = constant(np.reshape(spec.fixed, spec.shape), spec.dtype)
 
+    def convert(c: Call) -> Sequence[Tensor]:
+        if c.node.op_type == "Constant" and c.node.attribute[0].HasField("t"):
+            return [_weight(source, c.node.attribute[0].t)]
+        return _convert(c)
 
-class _NodeError(ModelError):
-    """A node cannot be converted."""
-
-
-class _StaticBuilder(relax.BlockBuilder):  # type: ignore[misc]
-    """Answers with a constant where a converter would read a tensor's shape at run time."""
-
-    def normalize(self, expr: relax.Expr) -> relax.Expr:
-        if _calls(expr, "relax.shape_to_tensor") and _calls(expr.args[0], "relax.shape_of"):
-            return constant(Tensor(expr.args[0].args[0]).shape, "int64").expr
-        return super().normalize(expr)
-
-
-class _Importer(ONNXGraphImporter):  # type: ignore[misc]
-    """Stands in for TVM's `from_onnx`, whose model check alone copies every weight twice."""
-
-    def __init__(self, source: Source) -> None:
-        super().__init__({}, {})
-        self.bb = _StaticBuilder()
-        self._source = source
-        self._folder: Path = source.path.parent
-        self._tensors: dict[str, Tensor] = {}
-
-    def from_onnx(self, graph: onnx.GraphProto, opset: int) -> tvm.IRModule:
+    for node in nodes:
+        inputs = [values[name] if name else None for name in node.input]
         try:
-            return super().from_onnx(graph, opset)
-        except _NodeError:
-            # A builder that is destroyed with a block open logs a warning from C++.
-            self.bb._end_block()
+            values.update(
+                zip(node.output, convert(Call(node, inputs, opset, convert)), strict=False)
+            )
+        except (ModelError, MemoryError):
             raise
-
-    def _check_for_unsupported_ops(self, graph: onnx.GraphProto) -> None:
-        """`check_support` has."""
-
-    def _parse_graph_initializers(self, graph: onnx.GraphProto) -> None:
-        for tensor in graph.initializer:
-            try:
-                self._tensors[tensor.name] = constant(load_tensor(tensor, self._folder))
-            except (OSError, ValueError) as error:
-                raise ModelError(
-                    f"{self._source.name}: the weight {tensor.name} cannot be read "
-                    f"({_reason(error)}). Download or export the model again."
-                ) from error
-
-    def _parse_graph_input(self, graph: onnx.GraphProto) -> None:
-        # TVM would evaluate the declared dimensions' names as expressions, and fail on some.
-        for spec in self._source.inputs:
-            variable = self._new_var(self._sanitize_name(spec.name), list(spec.shape), spec.dtype)
-            self._inputs[spec.name], self._tensors[spec.name] = variable, Tensor(variable)
-            if spec.fixed is not None:
-                self._tensors[spec.name] = constant(np.reshape(spec.fixed, spec.shape), spec.dtype)
-        self._num_input = len(self._source.inputs)
-
-    def _construct_nodes(self, graph: onnx.GraphProto) -> None:
-        for node in graph.node:
-            inputs = [self._tensors[name] if name else None for name in node.input]
-            try:
-                results = self._convert(Call(node, inputs, self.opset, self._convert))
-                if any(node.output[len(results) :]):
-                    raise ValueError(f"only its first {len(results)} outputs can be computed")
-            except Exception as error:
-                # Converters fail with anything from an assertion to a C++ check.
-                raise _NodeError(
-                    f"{self._source.name}: {describe_node(node)} cannot be imported: "
-                    f"{_reason(error)}. Check the input shapes, or export the model without "
-                    "this form of the operator."
-                ) from error
-            self._tensors.update(zip(node.output, results, strict=False))
-        self._nodes = {value.name: self._tensors[value.name].expr for value in graph.output}
-
-    def _convert(self, c: Call) -> Sequence[Tensor]:
-        node = c.node
-        if node.op_type == "Constant":
-            if node.attribute[0].HasField("t"):
-                return [constant(load_tensor(node.attribute[0].t, self._folder))]
-            return definitions.evaluated(c)
-        result: Tensor | Sequence[Tensor] | None = None
-        if node.domain != MICROSOFT:
-            result = definitions.folded(c)
-            if result is None and node.op_type in CONVERTERS:
-                result = CONVERTERS[node.op_type](c)
-        result = self._by_tvm(c) if result is None else result
-        return [result] if isinstance(result, Tensor) else result
-
-    def _by_tvm(self, c: Call) -> list[Tensor]:
-        attributes = self._parse_attr(c.node.attribute)
-        attributes["tvm_custom"] = {"name": c.node.name, "num_outputs": len(c.node.output)}
-        inputs = onnx_input(x.expr if x else None for x in c.inputs)
-        result = self._convert_operator(c.node.op_type, inputs, attributes, c.opset)
-        if isinstance(result, relax.Tuple):
-            return [_settled(field) for field in result.fields]
-        if isinstance(result.ty, relax.TupleType):
-            result = self.bb.emit(result)
-            return [Tensor(relax.TupleGetItem(result, n)) for n in range(len(result.ty.fields))]
-        return [_settled(result)]
+        except Exception as error:  # A malformed node trips a converter up in any way.
+            own = isinstance(error, Refusal)
+            reason = (
+                error if own else "its inputs or its attributes are not valid for this operator"
+            )
+            raise ModelError(
+                f"{source.name}: {describe_node(node)} cannot be imported: {reason}. Check the "
+                "input shapes, or export the model without this form of the operator."
+            ) from error
+    if wide := [name for name in source.output_names if _is_float64(values[name])]:
+        raise ModelError(f"{source.name}: its output {wide[0]} is float64. Export it in float32.")
+    return Graph([values[name].node for name in source.output_names])
 
 
-def _settled(value: relax.Expr) -> Tensor:
-    """TVM holds shapes as `ShapeExpr` and scalars as `PrimExpr`, which most converters reject."""
-    if isinstance(value, relax.ShapeExpr):
-        return constant([int(size) for size in value.values], "int64")
-    if isinstance(value, tirx.IntImm | tirx.FloatImm):
-        return constant(value.value, str(value.ty))
-    return Tensor(value)
+def nodes_behind(
+    graph: onnx.GraphProto, outputs: Sequence[str]
+) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes that these values need, in order, and the names of all that they read."""
+    nodes, needed = [], set(outputs)
+    for node in reversed(graph.node):
+        if needed.intersection(filter(None, node.output)):
+            nodes.append(node)
+            needed.update(node.input)
+    return nodes[::-1], needed
 
 
-def _calls(expr: relax.Expr, operator: str) -> bool:
-    return isinstance(expr, tvm.ir.Call) and getattr(expr.op, "name", None) == operator
+def _weight(source: Source, tensor: onnx.TensorProto) -> Tensor:
+    try:
+        return constant(load_tensor(tensor, source.path.parent))
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or "its data does not fit its shape"
+        raise ModelError(
+            f"{source.name}: the weight {tensor.name} cannot be read ({reason}). Download or "
+            "export the model again."
+        ) from error
 
 
-def _reason(error: Exception) -> str:
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return lines[0][:300].rstrip(".") if lines else type(error).__name__
+def _convert(c: Call) -> Sequence[Tensor]:
+    name = operator_name(c.node)
+    if name not in CONVERTERS:
+        raise Refusal(f"its definition uses {name}")
+    result = (name not in _FOLDING and definitions.folded(c)) or CONVERTERS[name](c)
+    results = [result] if isinstance(result, Tensor) else result
+    if any(c.node.output[len(results) :]):
+        raise Refusal(f"only its first {len(results)} outputs can be computed")
+    if any(map(_is_float64, (*c.tensors, *results))):
+        raise Refusal("it computes in float64")
+    return results
+
+
+def _is_float64(x: Tensor) -> bool:
+    """Constants may be, until they are cast."""
+    node = x.node.args[0] if x.node.op == "broadcast" else x.node
+    return x.is_float and x.dtype != "float32" and node.op != "const"

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from crosstune.frontend.refusal import Refusal
+
 MOST_NODES = 100_000
 MOST_ELEMENTS = 1 << 30
 MOST_AXES = 16
@@ -11,11 +13,11 @@ DEEPEST_NESTING = 64  # Of a model's own functions.
 
 def check_size(shape: Sequence[int]) -> None:
     if len(shape) > MOST_AXES:
-        raise ValueError(f"a tensor has {len(shape)} axes, and the limit is {MOST_AXES}")
+        raise Refusal(f"a tensor has {len(shape)} axes, and the limit is {MOST_AXES}")
     if (size := math.prod(shape)) > MOST_ELEMENTS:
-        raise ValueError(f"a tensor has {size:,} elements, and the limit is {MOST_ELEMENTS:,}")
+        raise Refusal(f"a tensor has {size:,} elements, and the limit is {MOST_ELEMENTS:,}")
 
 
 def check_nodes(count: int) -> None:
     if count > MOST_NODES:
-        raise ValueError(f"it comes to {count:,} nodes, and the limit is {MOST_NODES:,}")
+        raise Refusal(f"it comes to {count:,} nodes, and the limit is {MOST_NODES:,}")

@@ -1,4 +1,4 @@
-"""Finds the model that a user names, checks it and fixes its input shapes, without TVM."""
+"""Finds the model that a user names, checks it and fixes its input shapes."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""Refuses the models that cannot be compiled, from their graph alone and without loading TVM."""
+"""Refuses the models that cannot be compiled, from their graph alone."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,40 +6,15 @@ import onnx
 from onnx import TensorProto
 
 from crosstune.errors import ModelError
+from crosstune.frontend.operators import CONVERTERS
 from crosstune.frontend.weights import stored_tensors
 
 STANDARD_DOMAINS = ("", "ai.onnx")
-MICROSOFT = "com.microsoft"
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
-
-# What we or TVM's importer convert, less the families refused below. A test holds it to both.
-OPERATORS = _names("""
-    Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool
-    BatchNormalization BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow
-    Cast CastLike CausalConvWithState Ceil Celu CenterCropPad Clip Col2Im Concat Constant
-    ConstantOfShape Conv ConvTranspose Cos Cosh CumProd CumSum DFT DeformConv DepthToSpace Div
-    Dropout Einsum Elu Equal Erf Exp Expand Expm1 EyeLike Flatten Floor GRU Gather GatherElements
-    GatherND GeGLU Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual
-    GridSample GroupNormalization GroupedMatMul HammingWindow HannWindow HardSigmoid HardSwish
-    Hardmax Identity InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu Less
-    LessOrEqual Log Log1p LogCumSumExp LogSoftmax LpNormalization LpPool MatMul Max MaxPool
-    MaxRoiPool MaxUnpool Mean MeanVarianceNormalization MelWeightMatrix Min Mish Mod Mul Neg
-    NegativeLogLikelihoodLoss Not OneHot Or PRelu Pack Pad Pow RMSNormalization RNN Range Reciprocal
-    ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
-    ReduceSum ReduceSumSquare Relu Reshape Resize ReverseSequence RoiAlign RotaryEmbedding Round
-    STFT Scatter ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh Size Slice
-    Softmax SoftmaxCrossEntropyLoss Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum SwiGLU
-    Swish Tan Tanh TensorScatter ThresholdedRelu Tile TopK Transpose Trilu Unpack Unsqueeze Upsample
-    Where Xor
-""")
-MICROSOFT_OPERATORS = _names(
-    "Attention BiasGelu EmbedLayerNormalization FastGelu Gelu SkipLayerNormalization"
-)
-_OTHER_DOMAINS = {MICROSOFT: MICROSOFT_OPERATORS, "ai.onnx.preview": {"FlexAttention"}}
 
 _CONTROL_FLOW = _names("If Loop Scan")
 _VALUE_SHAPED = _names("Compress NonMaxSuppression NonZero Unique")
@@ -103,11 +78,8 @@ def _operator_faults(graph: onnx.GraphProto) -> Iterator[tuple[tuple[str, str], 
     for node in graph.node:
         op = node.op_type
         standard = node.domain in STANDARD_DOMAINS
-        if standard and op in OPERATORS:
+        if (name := operator_name(node)) in CONVERTERS:
             continue
-        if op in _OTHER_DOMAINS.get(node.domain, ()):
-            continue
-        name = op if standard else f"{node.domain}.{op}"
         if any(mark in op for mark in _QUANTISED_MARKS):
             yield _QUANTISED, name
         elif standard and op in _CONTROL_FLOW:
@@ -155,6 +127,10 @@ def _check_order(graph: onnx.GraphProto, label: str) -> None:
         require(node.input, describe_node(node))
         defined.update(node.output)
     require((value.name for value in graph.output), "the graph's output")
+
+
+def operator_name(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
 
 
 def describe_node(node: onnx.NodeProto) -> str:

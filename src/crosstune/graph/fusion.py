@@ -5,8 +5,7 @@ from __future__ import annotations
 import heapq
 from dataclasses import dataclass, field
 
-from crosstune.graph.nodes import Graph, Node
-from crosstune.graph.simplify import has_weights
+from crosstune.graph.nodes import Graph, Node, has_weights
 from crosstune.kernel.steps import ELEMENTWISE, REDUCTIONS
 from crosstune.kernel.types import Shape
 
@@ -31,7 +30,7 @@ class Group:
 def fuse(graph: Graph, chains: bool) -> dict[Node, Group]:
     """The groups by their roots. Views, gathers, concats and generic operators are in none.
 
-    With `chains`, a product may share a kernel with the anchor that it feeds.
+    With `chains`, a 1x1 layer may share a kernel with the depthwise one that it feeds.
     """
     taken: set[Node] = set()
     groups: dict[Node, Group] = {}
@@ -40,8 +39,8 @@ def fuse(graph: Graph, chains: bool) -> dict[Node, Group]:
     for node in graph.nodes:
         depths[node] = 1 + max((depths[arg] for arg in node.args), default=0)
     for node in sorted(graph.nodes, key=lambda node: -depths[node]):
-        if node.op in ("conv", "matmul", "pool"):
-            group = _grow_epilogue(graph, node, taken)
+        if node.op in ("conv", "matmul", "pool", "attention"):
+            group = grow_epilogue(graph, node, taken)
             groups[group.root] = group
             taken |= group.members
     for group in list(groups.values()) if chains else ():
@@ -52,7 +51,7 @@ def fuse(graph: Graph, chains: bool) -> dict[Node, Group]:
     return groups | _row_groups(graph, taken)
 
 
-def _grow_epilogue(graph: Graph, anchor: Node, taken: set[Node]) -> Group:
+def grow_epilogue(graph: Graph, anchor: Node, taken: set[Node]) -> Group:
     """The longest run of elementwise nodes after an anchor that has a single way out."""
     best = Group(anchor, anchor)
     members: set[Node] = set()
@@ -72,29 +71,18 @@ def _grow_epilogue(graph: Graph, anchor: Node, taken: set[Node]) -> Group:
 
 
 def _first_stage(graph: Graph, group: Group, groups: dict[Node, Group]) -> Group | None:
-    """The product before an attention's softmax, or the 1x1 layer before a depthwise one."""
+    """The 1x1 layer before a depthwise one."""
     anchor = group.anchor
     assert anchor
-    source, rank = anchor.args[0], len(anchor.shape)
-    if not graph.only_user(source) or source in anchor.args[1:]:
+    source, first = anchor.args[0], groups.get(anchor.args[0])
+    if anchor.op != "conv" or not anchor.attrs["groups"] == anchor.shape[3] == source.shape[3]:
         return None
-    attention = source.op == "softmax" and source.attrs["axes"] == (rank - 1,)
-    if attention:
-        source = source.args[0]
-    first = groups.get(source)
-    if not (first and first.anchor and first.anchor.op == "matmul" and graph.only_user(source)):
+    if not (first and first.anchor and first.anchor.op == "matmul" and has_weights(first.anchor)):
         return None
-    if first.first or source.dtype != "float32":
-        return None
-    if attention:
-        fits = anchor.op == "matmul" and not has_weights(anchor) and not has_weights(first.anchor)
-    else:
-        depthwise = anchor.op == "conv" and anchor.attrs["groups"] == anchor.shape[3]
-        fits = depthwise and source.shape[3] == anchor.shape[3] and has_weights(first.anchor)
-        # The fused sketch addresses the first layer's other operands by channel alone.
-        others = {arg for node in first.members for arg in node.args} - first.members
-        fits = fits and all(x is first.anchor or x.size == x.shape[3] for x in others)
-    return first if fits else None
+    # The fused sketch addresses the first layer's other operands by channel alone.
+    others = {arg for node in first.members for arg in node.args} - first.members
+    by_channel = all(x is first.anchor or x.size == x.shape[3] for x in others)
+    return first if by_channel and graph.only_user(source) else None
 
 
 def _row_groups(graph: Graph, taken: set[Node]) -> dict[Node, Group]:

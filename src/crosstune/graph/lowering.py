@@ -6,15 +6,14 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from crosstune.errors import ModelError
 from crosstune.graph import ops
+from crosstune.graph.attention import find_attention
 from crosstune.graph.fusion import Domain, Group, fuse
 from crosstune.graph.network import KernelCall, Network
-from crosstune.graph.nodes import VIEWS, Graph, Node
+from crosstune.graph.nodes import VIEWS, Graph, Node, has_weights
 from crosstune.graph.programs import write_program
-from crosstune.graph.simplify import has_weights, simplify
+from crosstune.graph.simplify import simplify
 from crosstune.graph.views import View, collapse
 from crosstune.kernel.types import Attribute, Kernel, Shape, Step
 
@@ -23,12 +22,10 @@ _MOST_GPU_ELEMENTS = 1 << 30  # Its kernels count in 32 bits.
 
 
 def lower(graph: Graph, gpu: bool = False) -> Network:
-    graph = simplify(graph)
+    graph = simplify(graph) if gpu else find_attention(simplify(graph))  # No GPU sketch has it.
     for node in graph.nodes:
         if node.size == 0 and graph.users[node]:
             raise ModelError("it computes with an empty tensor. Use shapes without a 0 in them.")
-        if node.op != "const" and np.dtype(node.dtype).kind == "f" and node.dtype != "float32":
-            raise ModelError(f"it computes in {node.dtype}. Export it in float32.")
         if gpu and node.size > _MOST_GPU_ELEMENTS:
             raise ModelError(
                 f"it has a tensor of {node.size:,} elements, and on a GPU the most is "
@@ -117,13 +114,14 @@ class _Lowering:
         prologue: tuple[Step, ...] = (),
         flops: int = 0,
         index_sources: Shape = (),
+        error: str = "",
     ) -> None:
         # A GPU faults on a vector that is not aligned, so its kernel has to know. -1 is the output.
         if self._gpu and (odd := [n for n, x in enumerate((output, *inputs), -1) if x.offset % 4]):
             attrs = {**attrs, "misaligned": tuple(odd)}
         operands, settings = tuple(view.operand for view in inputs), tuple(sorted(attrs.items()))
         kernel = Kernel(op, operands, output.operand, settings, epilogue, prologue, flops)
-        self._calls.append(KernelCall(kernel, tuple(inputs), output, index_sources))
+        self._calls.append(KernelCall(kernel, tuple(inputs), output, index_sources, error))
 
     def _copy(self, source: View, to: View) -> None:
         if source != to and all(to.shape):
@@ -162,19 +160,18 @@ class _Lowering:
     def _anchored(self, group: Group) -> None:
         anchor, output = group.anchor, self._views[group.root]
         assert anchor
-        op, flops = anchor.op, _flops(anchor)
-        prologue: tuple[Step, ...] = ()
+        op, attrs, flops = anchor.op, dict(anchor.attrs), _flops(anchor)
+        prologue = attrs.pop("prologue", ())
         if group.first:
             first = group.first.anchor
             assert first
-            a, b, weights = (self._views[node] for node in (*first.args, anchor.args[1]))
             prologue, operands = write_program(group.first, 3)
-            flops += _flops(first)
-            if op == "conv":
-                op, inputs = "expand", [a, weights, b, *self._operands(operands, first.shape)]
-            else:
-                masks = map(self._along_queries, self._operands(operands, first.shape))
-                op, inputs = "attention", [a, b.swapped(), weights, *masks]
+            inputs = [self._views[node] for node in (first.args[0], anchor.args[1], first.args[1])]
+            inputs += self._operands(operands, first.shape)
+            op, flops = "expand", flops + _flops(first)
+        elif op == "attention":
+            masks = self._operands(anchor.args[3:], (*anchor.shape[:-1], anchor.args[1].shape[-2]))
+            inputs = [*(self._views[x] for x in anchor.args[:3]), *map(self._along_queries, masks)]
         else:
             inputs = [self._views[node] for node in anchor.args]
         epilogue, operands = write_program(group, len(inputs))
@@ -187,7 +184,7 @@ class _Lowering:
             inputs.insert(1, weights)
         elif op in ("matmul", "attention"):
             (*inputs, output), _ = collapse([*inputs, output], [range(rank - 2)])
-        self._add(op, inputs, output, anchor.attrs, epilogue, prologue, flops)
+        self._add(op, inputs, output, attrs, epilogue, prologue, flops)
 
     def _along_queries(self, view: View) -> View:
         """Attention's vectors run along the queries, so a mask that varies by query must too."""
@@ -203,7 +200,14 @@ class _Lowering:
         behind = Graph([node.args[1]]).nodes
         sources = tuple(sorted(x.attrs["number"] for x in behind if x.op == "input"))
         inputs = [self._views[arg] for arg in node.args]
-        self._add("gather", inputs, self._views[node], {}, index_sources=sources)
+        self._add(
+            "gather",
+            inputs,
+            self._views[node],
+            {},
+            index_sources=sources,
+            error=node.attrs["error"],
+        )
 
     def _generic(self, node: Node) -> None:
         """TVM's definitions take dense buffers, and assume that they are aligned."""
@@ -222,6 +226,9 @@ def _slot(concat: Node, number: int, whole: View) -> View:
 
 
 def _flops(anchor: Node) -> int:
+    if anchor.op == "attention":
+        queries, keys = anchor.args[:2]
+        return 2 * keys.shape[-2] * (queries.size + anchor.size)
     if anchor.op == "pool":
         return anchor.size * math.prod(anchor.attrs["window"])
     depth = math.prod(anchor.args[1].shape[:3]) if anchor.op == "conv" else anchor.args[0].shape[-1]

@@ -20,6 +20,7 @@ class KernelCall:
     inputs: tuple[View, ...]
     output: View
     index_sources: tuple[int, ...] = ()  # The model inputs behind a gather's indices.
+    error: str = ""  # What a bad index means, if it is not just that.
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,11 @@
 |-------------------------------------------|--------------------------------------------------|
 | input, const                              | `number`; `value`                                |
 | reshape, broadcast, transpose, slice      | none; none; `order`; `axis` and `positions`      |
-| those of `space.steps.ELEMENTWISE`        | none; arguments have equal ranks and broadcast   |
-| sum, max, min, softmax                    | `axes`; reduced axes are kept, with extent 1     |
-| matmul, conv, pool, gather, generic       | those of the kernels in `space.reference`        |
+| those of `kernel.steps.ELEMENTWISE`       | none; arguments have equal ranks and broadcast   |
+| sum, prod, max, min, softmax              | `axes`; reduced axes are kept, with extent 1     |
+| matmul, conv, pool, generic               | those of the kernels in `kernel.reference`       |
+| attention                                 | `prologue`, the steps from products to scores    |
+| gather                                    | `error`, if a bad index stands for another fault |
 | concat                                    | `axis`                                           |
 """
 
@@ -41,6 +43,13 @@ class Node:
 
     def with_args(self, args: Sequence[Node]) -> Node:
         return Node(self.op, tuple(args), self.shape, self.dtype, self.attrs)
+
+
+def has_weights(node: Node) -> bool:
+    """Whether it is a convolution or a product whose last axis comes from constant columns."""
+    if node.op == "matmul":
+        return node.args[1].op == "const" and len(node.args[1].shape) == 2
+    return node.op == "conv"
 
 
 class Graph:

@@ -19,7 +19,7 @@ from crosstune.kernel import steps
 from crosstune.kernel.types import Shape
 
 _COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum", "equal", "not_equal"})
-_COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal"})
+COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal"})
 _MOST_WRITTEN_OUT = 1 << 16
 
 
@@ -32,7 +32,7 @@ def _repeats_constant(x: Node) -> bool:
     return x.op == "broadcast" and x.args[0].op == "const"
 
 
-def _written_out(x: Node) -> Node:
+def written_out(x: Node) -> Node:
     """A repeated constant as a plain one, for where it would else be copied in every run."""
     return const(np.broadcast_to(x.args[0].attrs["value"], x.shape)) if _repeats_constant(x) else x
 
@@ -58,7 +58,7 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
     if _repeats_constant(x) and x.args[0].size == 1:
         return broadcast(reshape(x.args[0], ()), shape)
     if x.op == "const" or (_repeats_constant(x) and x.size <= _MOST_WRITTEN_OUT):
-        return const(_written_out(x).attrs["value"].reshape(shape))
+        return const(written_out(x).attrs["value"].reshape(shape))
     if x.op == "transpose" and x.size:
         source = View.whole("arena", x.args[0].shape, x.dtype)
         if view := source.transposed(x.attrs["order"]).reshaped(shape):
@@ -109,7 +109,7 @@ def elementwise(op: str, *operands: Node | float, dtype: str | None = None) -> N
     """Python numbers take the type of the last node among the operands."""
     like = [x for x in operands if isinstance(x, Node)][-1].dtype
     args = [x if isinstance(x, Node) else const(x, like) for x in operands]
-    dtype = dtype or ("bool" if op in _COMPARISONS else args[-1].dtype)
+    dtype = dtype or ("bool" if op in COMPARISONS else args[-1].dtype)
     if op == "cast" and args[0].dtype == dtype:
         return args[0]
     if op in _COMMUTATIVE and args[0].op == "const":
@@ -145,7 +145,7 @@ def _under_reshapes(op: str, args: Sequence[Node], dtype: str) -> Node:
 
 
 def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
-    """A sum, max or min that keeps its axes, or a softmax."""
+    """A sum, product, max or min that keeps its axes, or a softmax."""
     axes = tuple(sorted(axis for axis in {a % len(x.shape) for a in axes} if x.shape[axis] > 1))
     if not axes:
         return x if op != "softmax" else elementwise("exp", elementwise("subtract", x, x))
@@ -175,7 +175,7 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     if len(parts) == 1:
         return parts[0]
     if all(part.op == "const" or _repeats_constant(part) for part in parts):
-        return const(np.concatenate([_written_out(part).attrs["value"] for part in parts], axis))
+        return const(np.concatenate([written_out(part).attrs["value"] for part in parts], axis))
     largest = max(parts, key=lambda part: part.size)
     if largest.op == "transpose":
         order = largest.attrs["order"]
@@ -218,8 +218,8 @@ def matmul(a: Node, b: Node) -> Node:
     return Node("matmul", (broadcast(a, (*batch, *a.shape[-2:])), b), shape, a.dtype)
 
 
-def gather(table: Node, indices: Node, axis: int) -> Node:
-    """Negative indices count from the end. One that is out of range fails the run."""
+def gather(table: Node, indices: Node, axis: int, error: str = "") -> Node:
+    """Negative indices count from the end. One that is out of range fails the run with `error`."""
     axis %= len(table.shape)
     before, extent, after = table.shape[:axis], table.shape[axis], table.shape[axis + 1 :]
     shape = (*before, *indices.shape, *after)
@@ -231,7 +231,8 @@ def gather(table: Node, indices: Node, axis: int) -> Node:
     if table.op == "transpose" and len(indices.shape) == 1:
         order = table.attrs["order"]
         if order[axis] < len(order) - 1:  # Along the last axis, it would copy single values.
-            return transpose(gather(table.args[0], indices, order[axis]), order)
+            return transpose(gather(table.args[0], indices, order[axis], error), order)
     outer, inner = math.prod(before), math.prod(after)
     args = reshape(table, (outer, extent, inner)), reshape(indices, (indices.size,))
-    return reshape(Node("gather", args, (outer, indices.size, inner), table.dtype), shape)
+    rows = Node("gather", args, (outer, indices.size, inner), table.dtype, {"error": error})
+    return reshape(rows, shape)

@@ -2,40 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from crosstune.graph import ops
-from crosstune.graph.nodes import VIEWS, Graph, Node
+from crosstune.graph.exactness import exact_nodes
+from crosstune.graph.nodes import VIEWS, Graph, Node, has_weights
 from crosstune.kernel.types import Array
 
 New = Mapping[Node, Node]
-# A last-place error before one of these can become a large error after it.
-_DISCONTINUOUS = frozenset({"floor", "ceil", "cast", "equal", "not_equal", "generic"})
+
+_DEEPEST_PRODUCT, _DEPTH_BLOCK = 1 << 14, 1 << 12
 
 
 def simplify(graph: Graph) -> Graph:
-    products = _fold_affine, _scale_products, _merge_projections, _late_guards
+    products = _fold_affine, _scale_products, _merge_projections, _late_guards, _split_depths
     for rewrite in (_reciprocals, _gelus, *products):
         graph = rewrite(graph)
     return graph
 
 
-def has_weights(node: Node) -> bool:
-    """Whether it is a convolution or a product whose last axis comes from constant columns."""
-    if node.op == "matmul":
-        return node.args[1].op == "const" and len(node.args[1].shape) == 2
-    return node.op == "conv"
-
-
 def _reciprocals(graph: Graph) -> Graph:
     """Dividing many values by one becomes multiplying by its reciprocal."""
-    exact: set[Node] = set()
-    for node in reversed(graph.nodes):
-        if node.op in _DISCONTINUOUS or node in exact:
-            exact.update(node.args)
+    exact = exact_nodes(graph, through_products=True)
 
     def rule(node: Node, new: New) -> Node | None:
         if node.op != "divide" or node.dtype != "float32" or node in exact:
@@ -74,7 +66,10 @@ def _gelus(graph: Graph) -> Graph:
         for factor in found:
             if _is(factor, "add", 1) and factor.args[0].op == "erf":
                 (scaled,) = factor.args[0].args
-                if _is(scaled, "multiply", math.sqrt(0.5)) and scaled.args[0] in found:
+                by_root = _is(scaled, "multiply", math.sqrt(0.5)) or _is(
+                    scaled, "divide", math.sqrt(2)
+                )
+                if by_root and scaled.args[0] in found:
                     return ops.elementwise("gelu", new[scaled.args[0]])
         return None
 
@@ -92,9 +87,10 @@ def _channel_constant(node: Node | None) -> Array | None:
 
 def _fold_affine(graph: Graph) -> Graph:
     """Folds batch norms, scales and biases into the layer before: new weights and one bias."""
+    exact = exact_nodes(graph, through_products=False)
 
     def rule(node: Node, new: New) -> Node | None:
-        if _channel_constant(graph.only_user(node)) is not None:
+        if node in exact or _channel_constant(graph.only_user(node)) is not None:
             return None  # The chain's last link folds all of it.
         scale, shift, layer = np.ones(1, np.float32), np.zeros(1, np.float32), node
         while (value := _channel_constant(layer)) is not None and graph.only_user(layer.args[0]):
@@ -116,6 +112,7 @@ def _fold_affine(graph: Graph) -> Graph:
 
 def _scale_products(graph: Graph) -> Graph:
     """Moves the scaling of queries or keys after their product, where it fuses."""
+    exact = exact_nodes(graph, through_products=False)
 
     def unscaled(node: Node, new: New) -> tuple[Node, float]:
         if graph.only_user(node) and node.op in VIEWS:
@@ -125,7 +122,7 @@ def _scale_products(graph: Graph) -> Graph:
         return (new[node.args[0]], scale) if 1e-3 < scale < 1 else (new[node], 1)
 
     def rule(node: Node, new: New) -> Node | None:
-        if node.op != "matmul" or has_weights(node):
+        if node.op != "matmul" or has_weights(node) or node in exact:
             return None
         (a, a_scale), (b, b_scale) = (unscaled(arg, new) for arg in node.args)
         scale = a_scale * b_scale
@@ -151,6 +148,36 @@ def _late_guards(graph: Graph) -> Graph:
             return None
         product = node.with_args([new[weights], new[node.args[1]]])
         return ops.elementwise("where", ops.elementwise("not_equal", product, product), 0, product)
+
+    return graph.rewrite(rule)
+
+
+def _split_depths(graph: Graph) -> Graph:
+    """A product keeps one float32 total for each result, which a very long sum would wear out."""
+
+    def rule(node: Node, new: New) -> Node | None:
+        if node.op != "matmul" or (depth := node.args[0].shape[-1]) <= _DEEPEST_PRODUCT:
+            return None
+        if node.args[0].op == "softmax":  # Attention's scores would have to be stored.
+            return None
+        a, b = (new[arg] for arg in node.args)
+        left, right = len(a.shape) - 1, len(b.shape) - 2
+
+        def product(part: range) -> Node:
+            return ops.matmul(ops.sliced(a, left, part), ops.sliced(b, right, part))
+
+        if has_weights(node):  # Each part's are packed, and its epilogue adds the earlier ones.
+            starts = range(0, depth, _DEPTH_BLOCK)
+            parts = [product(range(depth)[at : at + _DEPTH_BLOCK]) for at in starts]
+        else:
+            count, rest = divmod(depth, _DEPTH_BLOCK)
+            whole, batch = range(depth - rest), a.shape[:-2]
+            x = ops.reshape(ops.sliced(a, left, whole), (*a.shape[:-1], count, _DEPTH_BLOCK))
+            y = ops.reshape(ops.sliced(b, right, whole), (*batch, count, _DEPTH_BLOCK, b.shape[-1]))
+            blocks = ops.matmul(ops.transpose(x, [*range(right), left, right, left + 1]), y)
+            parts = [ops.reshape(ops.reduce("sum", blocks, [right]), node.shape)]
+            parts += [product(range(whole.stop, depth))] if rest else []
+        return functools.reduce(functools.partial(ops.elementwise, "add"), parts)
 
     return graph.rewrite(rule)
 

@@ -29,33 +29,57 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "divide": _divide,
     "maximum": np.maximum,
     "minimum": np.minimum,
+    "remainder": np.fmod,  # Of floats.
     "power": np.power,
     "negative": np.negative,
     "abs": np.abs,
     "sqrt": np.sqrt,
     "floor": np.floor,
     "ceil": np.ceil,
+    "round": np.rint,
     "log": np.log,
+    "log1p": np.log1p,
     "exp": np.exp,
+    "expm1": np.expm1,
+    "sin": np.sin,
+    "cos": np.cos,
+    "atan": np.arctan,
     "erf": _erf,
     "tanh": np.tanh,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "bitwise_and": np.bitwise_and,
+    "bitwise_or": np.bitwise_or,
+    "bitwise_xor": np.bitwise_xor,
+    "left_shift": np.left_shift,  # A count has to be below the type's width.
+    "right_shift": np.right_shift,
     "equal": np.equal,
     "not_equal": np.not_equal,
     "less": np.less,
     "less_equal": np.less_equal,
     "where": np.where,
     "cast": lambda x: x,
+    "reinterpret": lambda x: x,  # Between float32 and the integers of its size.
 }
-REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": np.sum, "max": np.max, "min": np.min}
+REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "sum": np.sum,
+    "prod": np.prod,
+    "max": np.max,
+    "min": np.min,
+}
 
 _VECTOR_OPS = {
     **dict.fromkeys(("anchor", "input", "const"), 0),
     **dict.fromkeys(("divide", "sqrt"), 6),
     **dict.fromkeys(("exp", "erf", "tanh", "sigmoid", "gelu"), 16),
-    **dict.fromkeys(("log", "power"), 200),
+    **dict.fromkeys(("sin", "cos", "atan", "log", "log1p", "expm1"), 24),
+    **dict.fromkeys(("power", "remainder"), 200),
 }
+
+
+def is_float(dtype: str) -> bool:
+    """Models compute in float32. Exact arithmetic on integers also passes through float64."""
+    return dtype.startswith("float")
 
 
 def vector_ops(steps: Sequence[Step]) -> int:
@@ -75,15 +99,17 @@ def varying(kernel: Kernel) -> set[int]:
 
 
 def neutral(reduction: Step) -> float:
-    if reduction.op == "sum":
-        return 0
-    if reduction.dtype == "float32":
+    if reduction.op in ("sum", "prod"):
+        return int(reduction.op == "prod")
+    if is_float(reduction.dtype):
         return -math.inf if reduction.op == "max" else math.inf
     limits = np.iinfo(reduction.dtype)
     return limits.min if reduction.op == "max" else limits.max
 
 
 def apply(op: str, args: Sequence[Array], dtype: str) -> Array:
+    if op == "reinterpret":
+        return np.asarray(args[0]).view(dtype)
     with np.errstate(all="ignore"):
         return np.asarray(ELEMENTWISE[op](*args)).astype(dtype, copy=False)
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from crosstune.kernel import reference
+from crosstune.kernel.steps import is_float
 from crosstune.kernel.types import Array, Kernel, Operand
 from crosstune.runtime.native import allocate
 from crosstune.space.sketch import Packing
@@ -52,7 +53,7 @@ class Testbed:
         self.guarded = allocate(output_bytes + 2 * MARGIN_BYTES)
         self.output = self.guarded[MARGIN_BYTES:-MARGIN_BYTES].view(kernel.output.dtype)
         self._packed: dict[tuple[int, Packing], Array] = {}
-        if kernel.output.dtype == "float32":
+        if is_float(kernel.output.dtype):
             size = np.abs(np.nan_to_num(self._expected, nan=0, posinf=0, neginf=0))
             self._tolerance = 1e-4 * size + 5e-5 * size.max()
 
@@ -74,7 +75,7 @@ class Testbed:
     def fault(self) -> str | None:
         """What is wrong with the output since it was cleared, if anything."""
         actual, expected = _view(self.output, self.kernel.output), self._expected
-        if expected.dtype == np.float32:
+        if is_float(self.kernel.output.dtype):
             with np.errstate(invalid="ignore"):
                 right = np.abs(actual - expected) <= self._tolerance
             if not right.all():

@@ -13,7 +13,7 @@ from crosstune.check.inputs import sample_inputs
 from crosstune.compiler.assemble import Variant
 from crosstune.compiler.lowered import LoweredFeatures
 from crosstune.destination import Destination
-from crosstune.frontend.network import import_network
+from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import Source
 from crosstune.graph.network import Network
 from crosstune.learn.model import CostModel

@@ -144,7 +144,17 @@ class _Compute:
                     return positions
             raise ValueError(f"it uses {expr.name}, which is none of its axes")
         if kind in _BINARY:
-            return self._binary(kind, self._term(expr.a, guard), self._term(expr.b, guard))
+            a, b = self._term(expr.a, guard), self._term(expr.b, guard)
+            if (
+                kind.endswith(("Div", "Mod"))
+                and b.dtype.kind != "f"
+                and isinstance(b, Value)
+                and not _is_true(guard)
+            ):
+                b = self._terms.where(
+                    guard, b, self._constant(1, b.dtype)
+                )  # A 0 would fail the run.
+            return self._binary(kind, a, b)
         if kind == "Not":
             return self._not(self._term(expr.a, guard))
         if kind == "Cast":

@@ -1,36 +1,45 @@
-"""The operators that TVM's importer lacks, gets wrong, or turns into loops that cannot be tuned."""
+"""The converters, by ONNX operator. One outside the standard's domain has that before its name."""
 
 from crosstune.frontend.operators import (
+    activations,
     arithmetic,
+    attention,
+    convolutions,
     definitions,
     grid_sample,
     movement,
+    norms,
+    pooling,
     products,
     recurrent,
     reductions,
+    regions,
     resize,
     scatter,
-    windows,
 )
 from crosstune.frontend.operators.call import Converter
 
 _BY_DEFINITION = """
-    Attention CausalConvWithState Celu CenterCropPad FlexAttention GeGLU
-    GroupNormalization GroupedMatMul MeanVarianceNormalization
-    NegativeLogLikelihoodLoss Pack RotaryEmbedding SoftmaxCrossEntropyLoss SwiGLU Swish Unpack
+    AffineGrid CausalConvWithState Celu CenterCropPad GeGLU GroupedMatMul NegativeLogLikelihoodLoss
+    Pack RotaryEmbedding SoftmaxCrossEntropyLoss SwiGLU Swish Unpack ai.onnx.preview.FlexAttention
 """
-_TABLES = "BlackmanWindow HammingWindow HannWindow MelWeightMatrix Range"
+_TABLES = "BlackmanWindow Constant HammingWindow HannWindow MelWeightMatrix Range"
 
 CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(_BY_DEFINITION.split(), definitions.expanded),
     **dict.fromkeys(_TABLES.split(), definitions.of_constants),
+    **activations.CONVERTERS,
     **arithmetic.CONVERTERS,
+    **attention.CONVERTERS,
+    **convolutions.CONVERTERS,
+    **grid_sample.CONVERTERS,
     **movement.CONVERTERS,
+    **norms.CONVERTERS,
+    **pooling.CONVERTERS,
     **products.CONVERTERS,
     **recurrent.CONVERTERS,
     **reductions.CONVERTERS,
+    **regions.CONVERTERS,
     **resize.CONVERTERS,
-    **grid_sample.CONVERTERS,
     **scatter.CONVERTERS,
-    **windows.CONVERTERS,
 }

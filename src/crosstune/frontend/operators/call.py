@@ -1,4 +1,4 @@
-"""A node as a converter sees it."""
+"""An ONNX node as a converter sees it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 
 from crosstune.frontend.operators.tensor import Tensor
+from crosstune.frontend.refusal import Refusal
 
 _WRITTEN_IN = 21  # The opset of the nodes that converters ask for.
 
@@ -22,7 +23,7 @@ class Call:
 
     def __getitem__(self, number: int) -> Tensor:
         if (tensor := self.optional(number)) is None:
-            raise ValueError(f"it lacks its input {number}")
+            raise Refusal(f"it lacks its input {number}")
         return tensor
 
     def optional(self, number: int) -> Tensor | None:
@@ -56,7 +57,7 @@ class Call:
         """Counted from the start, in the first input unless `rank` is given."""
         rank = self[0].rank if rank is None else rank
         if not -rank <= axis < rank:
-            raise ValueError(f"it names axis {axis} of a tensor that has {rank}")
+            raise Refusal(f"it names axis {axis} of a tensor that has {rank}")
         return axis % rank
 
     def onnx(self, op: str, *inputs: Tensor | None, **attributes: Any) -> Tensor:
@@ -66,5 +67,4 @@ class Call:
         return self.convert(Call(node, inputs, _WRITTEN_IN, self.convert))[0]
 
 
-# None leaves that form of the operator to TVM.
-Converter = Callable[[Call], Tensor | Sequence[Tensor] | None]
+Converter = Callable[[Call], Tensor | Sequence[Tensor]]

@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 from crosstune.frontend.limits import check_size
 from crosstune.frontend.operators.call import Call
 from crosstune.frontend.operators.tensor import Tensor, constant
+from crosstune.frontend.refusal import Refusal
 
 # Constants up to this size may be shapes, axes, scales or bounds. Larger ones are weights.
 _SMALL = 1024
@@ -62,17 +62,19 @@ def folded(c: Call) -> list[Tensor] | None:
         return None
     shapes = _result_shapes(c)
     small = shapes is not None and all(math.prod(shape) <= _SMALL for shape in shapes)
-    return evaluated(c) if small else None
+    return _evaluated(c) if small else None
 
 
 def of_constants(c: Call) -> list[Tensor]:
     """For an operator that only makes a table, of whatever size."""
     for shape in _result_shapes(c) or ():
         check_size(shape)
-    return evaluated(c)
+    return _evaluated(c)
 
 
-def evaluated(c: Call) -> list[Tensor]:
+def _evaluated(c: Call) -> list[Tensor]:
+    from onnx.reference import ReferenceEvaluator  # Most models never pay for loading it.
+
     feeds = {name: tensor.value for name, tensor in _named(c).items()}
     node = onnx.NodeProto()
     node.CopyFrom(c.node)
@@ -98,7 +100,7 @@ def expanded(c: Call) -> list[Tensor]:
         text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
     body.ParseFromString(text)
     if not body.node:
-        raise ValueError("ONNX does not define it for these inputs and attributes")
+        raise Refusal("ONNX does not define it for these inputs and attributes")
     settings = {name: x.default_value for name, x in schema.attributes.items()}
     settings |= {attribute.name: attribute for attribute in c.node.attribute}
     opset = next((entry.version for entry in body.opset_import if not entry.domain), c.opset)

@@ -12,16 +12,17 @@ from onnx.numpy_helper import to_array
 from crosstune.arithmetic import ceil_div
 from crosstune.frontend.limits import check_size
 from crosstune.frontend.operators.call import Call, Converter
-from crosstune.frontend.operators.tensor import Tensor, along, apply, concat, constant, where
-
-
-def _gather(c: Call) -> Tensor:
-    """One look-up, where TVM spends four more operators on negative indices."""
-    axis, indices = c.axis(c.attr("axis", 0)), c[1]
-    extent = c[0].shape[axis]
-    if indices.is_constant and ((indices.value < -extent) | (indices.value >= extent)).any():
-        raise ValueError(f"it indexes past the end of an axis of {extent}")
-    return c[0].take(indices, axis)
+from crosstune.frontend.operators.tensor import (
+    Tensor,
+    along,
+    clip,
+    common_shape,
+    concat,
+    constant,
+    unless,
+    where,
+)
+from crosstune.frontend.refusal import Refusal
 
 
 def _slice(c: Call) -> Tensor:
@@ -38,7 +39,7 @@ def _split(c: Call) -> list[Tensor]:
     extent = c[0].shape[axis]
     sizes = c.setting("split", 1)
     if sizes and sum(sizes) != extent:
-        raise ValueError(f"its parts do not add up to {extent}")
+        raise Refusal(f"its parts do not add up to {extent}")
     bounds = [0, *itertools.accumulate(sizes or [ceil_div(extent, count)] * count)]
     return [c[0].slice(axis, range(extent)[a:b]) for a, b in itertools.pairwise(bounds)]
 
@@ -48,12 +49,31 @@ def _reshape(c: Call) -> Tensor:
     return c[0].reshape(*(n if n or c.attr("allowzero") else c[0].shape[a] for a, n in sizes))
 
 
+def _flatten(c: Call) -> Tensor:
+    x, axis = c[0], c.attr("axis", 1)
+    axis = axis if axis == x.rank else c.axis(axis)
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def _squeeze(c: Call) -> Tensor:
+    x, given = c[0], np.ravel(c.setting("axes", 1, [])).tolist()
+    axes = set(map(c.axis, given)) or {axis for axis, n in enumerate(x.shape) if n == 1}
+    return x.reshape(*(extent for axis, extent in enumerate(x.shape) if axis not in axes))
+
+
+def _unsqueeze(c: Call) -> Tensor:
+    given, shape = np.ravel(c.setting("axes", 1, [])).tolist(), list(c[0].shape)
+    for axis in sorted(c.axis(axis, c[0].rank + len(given)) for axis in given):
+        shape.insert(axis, 1)
+    return c[0].reshape(*shape)
+
+
 def _shape(c: Call) -> Tensor:
     return constant(c[0].shape[c.attr("start", 0) : c.attr("end")], "int64")
 
 
 def _expand(c: Call) -> Tensor:
-    return c[0].broadcast(*np.broadcast_shapes(c[0].shape, tuple(c[1].value.tolist())))
+    return c[0].broadcast(*common_shape(c[0].shape, tuple(c[1].value.tolist())))
 
 
 def _constant_of_shape(c: Call) -> Tensor:
@@ -127,16 +147,21 @@ def take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return x.reshape(-1).take(flat, 0)
 
 
-def _checked(indices: Tensor, extent: int) -> Tensor:
+def checked_indices(indices: Tensor, extent: int) -> Tensor:
     """Looking an index up in 0, 1, 2, ... resolves a negative one and fails on a bad one."""
     return constant(np.arange(extent), "int64").take(indices, 0)
+
+
+def checked_lengths(lengths: Tensor, most: int) -> Tensor:
+    error = f"a sequence's length is not from 0 to {most}"
+    return unless((lengths < 0) | (lengths > most), error, lengths)
 
 
 def _gather_elements(c: Call) -> Tensor:
     x, axis = c[0], c.axis(c.attr("axis", 0))
     for other, extent in enumerate(c[1].shape):
         x = x if other == axis else x.slice(other, range(extent))
-    return take_along(x, _checked(c[1], x.shape[axis]), axis)
+    return take_along(x, checked_indices(c[1], x.shape[axis]), axis)
 
 
 def _gather_nd(c: Call) -> Tensor:
@@ -144,7 +169,7 @@ def _gather_nd(c: Call) -> Tensor:
     flat = constant(np.arange(math.prod(x.shape[:batch])), "int64")
     flat = flat.reshape(*x.shape[:batch], *[1] * (c[1].rank - 1 - batch))
     for column, extent in zip(c[1].unstack(-1), x.shape[batch:], strict=False):
-        flat = flat * extent + _checked(column, extent)
+        flat = flat * extent + checked_indices(column, extent)
     return x.reshape(-1, *x.shape[batch + depth :]).take(flat, 0)
 
 
@@ -152,8 +177,9 @@ def _reverse_sequence(c: Call) -> Tensor:
     x, time, batch = c[0], c.attr("time_axis", 0), c.attr("batch_axis", 1)
     lengths = c[1].reshape(*along(np.empty(c[1].size), batch, x.rank).shape)
     steps = along(np.arange(x.shape[time]), time, x.rank)
+    lengths = checked_lengths(lengths, x.shape[time])
     sources = where(lengths > steps, lengths - 1 - steps, steps)
-    return take_along(x, _checked(sources, x.shape[time]), time)
+    return take_along(x, clip(sources, 0, x.shape[time] - 1), time)
 
 
 def _tensor_scatter(c: Call) -> Tensor:
@@ -161,9 +187,12 @@ def _tensor_scatter(c: Call) -> Tensor:
     length, count = cache.shape[axis], update.shape[axis]
     starts = (c.optional(2) or constant([0], "int64")).reshape(-1, *[1] * (cache.rank - 1))
     circular = c.attr("mode") == "circular"
-    starts = starts if circular else _checked(starts, length - count + 1)
+    if not circular:
+        starts = unless(
+            (starts < 0) | (starts > length - count), "the update lies outside the cache", starts
+        )
     offsets = along(np.arange(length), axis, cache.rank) - starts
-    offsets = apply("floor_mod", offsets, length) if circular else offsets
+    offsets = c.onnx("Mod", offsets, constant(length, offsets.dtype)) if circular else offsets
     written = (offsets >= 0) & (offsets < count)
     return where(written, take_along(update, where(written, offsets, 0), axis), cache)
 
@@ -174,9 +203,11 @@ CONVERTERS: dict[str, Converter] = {
     "DepthToSpace": _depth_to_space,
     "Expand": _expand,
     "EyeLike": _eye_like,
-    "Gather": _gather,
+    "Flatten": _flatten,
+    "Gather": lambda c: c[0].take(c[1], c.axis(c.attr("axis", 0))),
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
+    "Identity": lambda c: c[0],
     "OneHot": _one_hot,
     "Pad": _pad,
     "Reshape": _reshape,
@@ -186,7 +217,10 @@ CONVERTERS: dict[str, Converter] = {
     "Slice": _slice,
     "SpaceToDepth": _space_to_depth,
     "Split": _split,
+    "Squeeze": _squeeze,
     "TensorScatter": _tensor_scatter,
     "Tile": _tile,
+    "Transpose": lambda c: c[0].transpose(*map(c.axis, c.attr("perm", range(c[0].rank)[::-1]))),
     "Trilu": _trilu,
+    "Unsqueeze": _unsqueeze,
 }

@@ -1,4 +1,4 @@
-"""Gemm, Einsum and the Fourier transforms, as matrix products."""
+"""Matrix products, and Einsum and the Fourier transforms in terms of them."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 from crosstune.frontend.limits import check_size
 from crosstune.frontend.operators.call import Call, Converter
 from crosstune.frontend.operators.tensor import Tensor, constant
+from crosstune.frontend.refusal import Refusal
 
 
 class _Term(NamedTuple):
@@ -31,10 +32,10 @@ class _Term(NamedTuple):
 def _gemm(c: Call) -> Tensor:
     a = c[0].move(-1, -2) if c.attr("transA") and c[0].rank > 1 else c[0]
     b = c[1].transpose(1, 0) if c.attr("transB") else c[1]
-    y = a @ b if b.shape[0] else constant(0, a.dtype).broadcast(*a.shape[:-1], b.shape[1])
+    y = a @ b
     alpha, beta = c.attr("alpha", 1), c.attr("beta", 1)
     if a.dtype != "float32" and (alpha % 1 or beta % 1):
-        raise ValueError("it scales integers by a fraction")
+        raise Refusal("it scales integers by a fraction")
     y = y if alpha == 1 else y * alpha
     return y + (c[2] if beta == 1 else c[2] * beta) if c.optional(2) and beta else y
 
@@ -122,4 +123,10 @@ def _stft(c: Call) -> Tensor:
     return _times_complex(frames, _rotations(length, bins, length))
 
 
-CONVERTERS: dict[str, Converter] = {"DFT": _dft, "Einsum": _einsum, "Gemm": _gemm, "STFT": _stft}
+CONVERTERS: dict[str, Converter] = {
+    "DFT": _dft,
+    "Einsum": _einsum,
+    "Gemm": _gemm,
+    "MatMul": lambda c: c[0] @ c[1],
+    "STFT": _stft,
+}

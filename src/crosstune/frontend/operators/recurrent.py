@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from crosstune.frontend.limits import check_nodes
 from crosstune.frontend.operators.call import Call, Converter
+from crosstune.frontend.operators.movement import checked_lengths
 from crosstune.frontend.operators.tensor import Tensor, apply, clip, constant, stack, where
 
 Activation = Callable[[Tensor], Tensor]
@@ -97,6 +98,7 @@ def _unrolled(
     x = c[0].move(0, 1) if batch_first else c[0]
     (steps, batch, _), (ways, gates, size) = x.shape, c[2].shape
     check_nodes(steps * ways * _NODES_PER_STEP)
+    lengths = lengths and checked_lengths(lengths, steps)
     zero = constant(0, x.dtype)
     biases = (c.optional(3) or zero.broadcast(ways, 2 * gates)).unstack(0)
     peepholes = [None] * ways if c.optional(7) is None else c[7].unstack(0)

@@ -1,4 +1,4 @@
-"""Operators that combine the values along some axes: reductions, norms, scans and selections."""
+"""Operators that combine the values along some axes: reductions, scans and selections."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 
 from crosstune.frontend.operators.call import Call, Converter
-from crosstune.frontend.operators.definitions import expanded
 from crosstune.frontend.operators.movement import take_along
 from crosstune.frontend.operators.tensor import Tensor, along, apply, constant, where
+from crosstune.frontend.refusal import Refusal
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]  # It keeps the axes.
 
@@ -24,23 +24,43 @@ def _plain(op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
     return x.reduce(op, axes)
 
 
-def _in_floats(op: str, x: Tensor) -> Tensor:
-    return apply(op, x.cast("float32")).cast(x.dtype)
+def _in_floats(reduction: Reduction, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Integers go through float64, since a sum on the way may be too large for their own type."""
+    return reduction(x if x.is_float else x.cast("float64"), axes).cast(x.dtype)
+
+
+def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """That of integers is exact, and rounded towards zero."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    if x.is_float or count < 2:
+        return x.reduce("mean", axes)
+    if np.dtype(x.dtype).itemsize < 8:
+        return x.cast("int64").reduce("mean", axes).cast(x.dtype)
+    quotients = x / count  # Neither their sum nor that of the remainders can overflow.
+    rest = (x - quotients * count).reduce("sum", axes)
+    mean, rest = quotients.reduce("sum", axes) + rest / count, rest - rest / count * count
+    return where((mean > 0) & (rest < 0), mean - 1, where((mean < 0) & (rest > 0), mean + 1, mean))
 
 
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
-    floats = x.cast("float32")
-    largest = floats.reduce("max", axes)
+    largest = x.reduce("max", axes)
     shift = where(apply("abs", largest) < math.inf, largest, 0)
-    return (apply("log", apply("exp", floats - shift).reduce("sum", axes)) + shift).cast(x.dtype)
+    return apply("log", apply("exp", x - shift).reduce("sum", axes)) + shift
 
 
-_REDUCTIONS: dict[str, Reduction] = {
-    **{op.title(): partial(_plain, op) for op in ("sum", "mean", "prod", "max", "min")},
+def _global_lp_pool(c: Call) -> Tensor:
+    p = c.attr("p", 2)
+    total = apply("power", apply("abs", c[0]), p).reduce("sum", range(2, c[0].rank))
+    return apply("power", total, 1 / p)
+
+
+REDUCTIONS: dict[str, Reduction] = {
+    **{op.title(): partial(_plain, op) for op in ("sum", "prod", "max", "min")},
+    "Mean": _mean,
     "L1": lambda x, axes: apply("abs", x).reduce("sum", axes),
-    "L2": lambda x, axes: _in_floats("sqrt", (x * x).reduce("sum", axes)),
-    "LogSum": lambda x, axes: _in_floats("log", x.reduce("sum", axes)),
-    "LogSumExp": _log_sum_exp,
+    "L2": partial(_in_floats, lambda x, axes: apply("sqrt", (x * x).reduce("sum", axes))),
+    "LogSum": partial(_in_floats, lambda x, axes: apply("log", x.reduce("sum", axes))),
+    "LogSumExp": partial(_in_floats, _log_sum_exp),
     "SumSquare": lambda x, axes: (x * x).reduce("sum", axes),
 }
 
@@ -56,7 +76,7 @@ def _reduce(reduction: Reduction, c: Call) -> Tensor:
     return _without(reduction(c[0], axes), axes, c)
 
 
-def _position(op: str, x: Tensor, axis: int, last: bool) -> Tensor:
+def position_of(op: str, x: Tensor, axis: int, last: bool) -> Tensor:
     """Of the first or last maximum or minimum, where a NaN counts as one."""
     found = x.equals(x.reduce(op, [axis])) | x.equals(x).equals(False)
     extent = x.shape[axis]
@@ -66,7 +86,7 @@ def _position(op: str, x: Tensor, axis: int, last: bool) -> Tensor:
 
 def _arg(op: str, c: Call) -> Tensor:
     axis = c.axis(c.attr("axis", 0))
-    position = _position(op, c[0], axis, c.attr("select_last_index", 0))
+    position = position_of(op, c[0], axis, c.attr("select_last_index", 0))
     return _without(position.cast("int64"), [axis], c)
 
 
@@ -76,7 +96,7 @@ def _top_k(c: Call) -> list[Tensor]:
     x = c[0].move(axis, -1)
     *rest, extent = x.shape
     if not 0 <= k <= extent <= _LONGEST_RANKED:
-        raise ValueError(f"it takes {k} of {extent} values, and {_LONGEST_RANKED} can be ranked")
+        raise Refusal(f"it takes {k} of {extent} values, and {_LONGEST_RANKED} can be ranked")
     keys = where(x.equals(x), x, math.inf) if x.dtype == "float32" else x
     own, other = keys.reshape(*rest, extent, 1), keys.reshape(*rest, 1, extent)
     # Floats count exactly this far. Being computed from the input, no square table is stored.
@@ -92,7 +112,7 @@ def _top_k(c: Call) -> list[Tensor]:
 def _log_cum_sum_exp(c: Call) -> Tensor:
     def combined(a: Tensor, b: Tensor) -> Tensor:
         gap = where(a.equals(b), 0, apply("abs", a - b))  # Equal infinities have no difference.
-        return apply("maximum", a, b) + c.onnx("Log1p", apply("exp", -gap))
+        return apply("maximum", a, b) + apply("log1p", apply("exp", -gap))
 
     return _scan(combined, -math.inf, c)
 
@@ -113,47 +133,15 @@ def _scan(op: Callable[[Tensor, Tensor], Tensor], neutral: float, c: Call) -> Te
     return x
 
 
-def _lp_normalisation(c: Call) -> Tensor:
-    norm = _REDUCTIONS[f"L{c.attr('p', 2)}"](c[0], [c.axis(c.attr("axis", -1))])
-    return c[0] / where(norm.equals(0), 1, norm)
-
-
-def _standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """With the mean and the variance."""
-    mean = x.reduce("mean", axes)
-    centred = x - mean
-    variance = (centred * centred).reduce("mean", axes)
-    return centred / apply("sqrt", variance + epsilon), mean, variance
-
-
-def _per_channel(x: Tensor, c: Call) -> Tensor:
-    scale, shift = (c[n].reshape(-1, *[1] * (x.rank - 2)) for n in (1, 2))
-    return x * scale + shift
-
-
-def _instance_norm(c: Call) -> Tensor:
-    return _per_channel(_standardised(c[0], range(2, c[0].rank), c.attr("epsilon", 1e-5))[0], c)
-
-
-def _batch_norm(c: Call) -> list[Tensor] | None:
-    if not c.attr("training_mode"):
-        return None
-    x, momentum = c[0], c.attr("momentum", 0.9)
-    y, *moments = _standardised(x, [0, *range(2, x.rank)], c.attr("epsilon", 1e-5))
-    running = (c[n] * momentum + m.reshape(-1) * (1 - momentum) for n, m in enumerate(moments, 3))
-    return [_per_channel(y, c), *running]
-
-
 CONVERTERS: dict[str, Converter] = {
-    **{f"Reduce{name}": partial(_reduce, reduction) for name, reduction in _REDUCTIONS.items()},
+    **{f"Reduce{name}": partial(_reduce, reduction) for name, reduction in REDUCTIONS.items()},
     "ArgMax": partial(_arg, "max"),
     "ArgMin": partial(_arg, "min"),
-    "BatchNormalization": _batch_norm,
     "CumProd": partial(_scan, Tensor.__mul__, 1),
     "CumSum": partial(_scan, Tensor.__add__, 0),
-    "InstanceNormalization": _instance_norm,
-    "LayerNormalization": lambda c: expanded(c) if c.wants(1) or not c.optional(2) else None,
+    "GlobalAveragePool": lambda c: _mean(c[0], range(2, c[0].rank)),
+    "GlobalLpPool": _global_lp_pool,
+    "GlobalMaxPool": lambda c: c[0].reduce("max", range(2, c[0].rank)),
     "LogCumSumExp": _log_cum_sum_exp,
-    "LpNormalization": _lp_normalisation,
     "TopK": _top_k,
 }

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from crosstune.frontend.limits import check_nodes, check_size
 from crosstune.frontend.operators.call import Call, Converter
 from crosstune.frontend.operators.tensor import Tensor, along, where
+from crosstune.frontend.refusal import Refusal
 
 Array = NDArray[Any]
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
@@ -109,7 +110,7 @@ def _resize(c: Call) -> Tensor:
     elif x.dtype == "float32":
         x = _interpolated(c, x, axes)
     else:
-        raise ValueError(f"it interpolates {x.dtype}, which runtimes round in different ways")
+        raise Refusal(f"it interpolates {x.dtype}, which runtimes round in different ways")
     if c.attr("coordinate_transformation_mode") == "tf_crop_and_resize":
         for a, axis in axes.items():
             outside = along((_origins(c, axis) < 0) | (_origins(c, axis) > axis.old - 1), a, x.rank)

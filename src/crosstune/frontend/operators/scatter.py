@@ -1,4 +1,4 @@
-"""The scatters that TVM lacks, in terms of those that it has."""
+"""Scatters. Each becomes one over the rows of a table, at indices that have been checked."""
 
 from __future__ import annotations
 
@@ -7,20 +7,53 @@ import math
 import numpy as np
 
 from crosstune.frontend.operators.call import Call, Converter
-from crosstune.frontend.operators.tensor import Tensor, apply, constant
+from crosstune.frontend.operators.movement import checked_indices
+from crosstune.frontend.operators.tensor import Tensor, alike, along, constant
+from crosstune.frontend.refusal import Refusal
+
+_MODES = {"none": "update", "add": "add", "mul": "mul", "min": "min", "max": "max"}
 
 
-def _averaging(c: Call) -> Tensor | None:
-    if c.attr("reduction") != "mean":
-        return None
-    settings = {x.name: c.attr(x.name) for x in c.node.attribute} | {"reduction": "add"}
-    data, updates = (c[n].cast("float32" if c[0].dtype == "float32" else "int64") for n in (0, 2))
-    ones = [constant(1, x.dtype).broadcast(*x.shape) for x in (data, updates)]
-    total, count = (
-        c.onnx(c.node.op_type, a, c[1], b, **settings) for a, b in ((data, updates), ones)
+def _scattered(c: Call, table: Tensor, rows: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    if reduction == "mean":
+        wide = [x if x.is_float else x.cast("int64") for x in (table, updates)]
+        ones = [constant(1, x.dtype).broadcast(*x.shape) for x in wide]
+        total, count = (_scattered(c, a, rows, b, "add") for a, b in (wide, ones))
+        total = total if total.is_float else total - c.onnx("Mod", total, count)
+        return (total / count).cast(table.dtype)
+    if reduction not in _MODES:
+        raise Refusal(f"it has no reduction called {reduction}")
+    if not rows.size or not table.size:
+        return table
+    from crosstune.frontend.operators import generic  # It loads TVM.
+
+    table, updates = alike(table, updates.reshape(rows.size, table.shape[1]))
+    if table.dtype == "bool":  # Its sum and its product are "or" and "and".
+        reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
+    return Tensor(
+        generic.scatter(table.node, rows.reshape(1, -1).node, updates.node, _MODES[reduction])
     )
-    mean = total / count if data.dtype == "float32" else apply("floor_divide", total, count)
-    return mean.cast(c[0].dtype)
+
+
+def _scatter_elements(c: Call) -> Tensor:
+    x, indices, axis = c[0], c[1], c.axis(c.attr("axis", 0))
+    flat = checked_indices(indices, x.shape[axis]) * math.prod(x.shape[axis + 1 :])
+    for other, (count, extent) in enumerate(zip(indices.shape, x.shape, strict=True)):
+        if other != axis and count > extent:
+            raise Refusal(f"its indices are longer than its data along axis {other}")
+        if other != axis:
+            flat += along(np.arange(count) * math.prod(x.shape[other + 1 :]), other, x.rank)
+    table = _scattered(c, x.reshape(x.size, 1), flat, c[2], c.attr("reduction", "none"))
+    return table.reshape(*x.shape)
+
+
+def _scatter_nd(c: Call) -> Tensor:
+    x, depth = c[0], c[1].shape[-1]
+    rows = constant(0, "int64").broadcast(*c[1].shape[:-1])
+    for column, extent in zip(c[1].unstack(-1) if depth else (), x.shape[:depth], strict=True):
+        rows = rows * extent + checked_indices(column, extent)
+    table = x.reshape(math.prod(x.shape[:depth]), math.prod(x.shape[depth:]))
+    return _scattered(c, table, rows, c[2], c.attr("reduction", "none")).reshape(*x.shape)
 
 
 def _max_unpool(c: Call) -> Tensor:
@@ -34,6 +67,7 @@ def _max_unpool(c: Call) -> Tensor:
 
 CONVERTERS: dict[str, Converter] = {
     "MaxUnpool": _max_unpool,
-    "ScatterElements": _averaging,
-    "ScatterND": _averaging,
+    "Scatter": _scatter_elements,
+    "ScatterElements": _scatter_elements,
+    "ScatterND": _scatter_nd,
 }

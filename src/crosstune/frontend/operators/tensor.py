@@ -1,44 +1,56 @@
-"""Relax tensors of static shape, with as much of NumPy's manner as the converters need."""
+"""Nodes of the graph, with as much of NumPy's manner as the converters need.
+
+Each operation checks its operands, which `graph.ops` takes on trust.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import tvm
 from numpy.typing import NDArray
-from tvm import relax, tirx
 
 from crosstune.frontend.limits import check_size
+from crosstune.frontend.refusal import Refusal
+from crosstune.graph import ops
+from crosstune.graph.nodes import Node
 from crosstune.kernel.types import Shape
+
+_OF_FLOATS = frozenset(
+    {"sqrt", "power", "remainder", "floor", "ceil", "round", "log", "log1p", "exp", "expm1"}
+    | {"sin", "cos", "atan", "erf", "tanh", "sigmoid", "gelu"}
+)
+_OF_INTEGERS = frozenset({"bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"})
 
 
 class Tensor:
     __array_ufunc__ = None  # So that an array on the left hands the operation over.
 
-    def __init__(self, expr: relax.Expr) -> None:
-        """It adds `expr` to the function that is being built."""
-        if not isinstance(expr, relax.Var | tvm.ir.GenericConst):
-            expr = relax.BlockBuilder.current().emit(expr)
-        sizes = getattr(getattr(expr.ty, "shape", None), "values", None)
-        if sizes is None or not all(isinstance(size, tirx.IntImm) for size in sizes):
-            raise ValueError("the shape of its result is not known until the model runs")
-        self.shape: Shape = tuple(map(int, sizes))
-        self.dtype, self.rank, self.size = str(expr.ty.dtype), len(sizes), math.prod(self.shape)
+    def __init__(self, node: Node) -> None:
+        self.shape, self.dtype, self.rank, self.size = (
+            node.shape,
+            node.dtype,
+            len(node.shape),
+            node.size,
+        )
         check_size(self.shape)
-        self.expr = expr if self.size else _held(np.empty(self.shape, self.dtype))
+        self.node = node if self.size else ops.const(np.empty(self.shape, self.dtype))
 
     @property
     def is_constant(self) -> bool:
-        return isinstance(self.expr, tvm.ir.GenericConst)
+        return self.node.op == "const"
+
+    @property
+    def is_float(self) -> bool:
+        return np.dtype(self.dtype).kind == "f"
 
     @property
     def value(self) -> NDArray[Any]:
-        if not self.is_constant:
-            raise ValueError("it needs a value that is not known until the model runs")
-        return np.asarray(self.expr.value.numpy())
+        if (node := ops.written_out(self.node)).op != "const":
+            raise Refusal("it needs a value that is not known until the model runs")
+        return np.asarray(node.attrs["value"])
 
     def __add__(self, other: Value) -> Tensor:
         return apply("add", self, other)
@@ -56,7 +68,7 @@ class Tensor:
         return apply("divide", self, other)
 
     def __matmul__(self, other: Value) -> Tensor:
-        return apply("matmul", self, other)
+        return matmul(self, other if isinstance(other, Tensor) else constant(other, self.dtype))
 
     def __neg__(self) -> Tensor:
         return apply("negative", self)
@@ -74,27 +86,33 @@ class Tensor:
         return apply("less_equal", other, self)
 
     def __and__(self, other: Value) -> Tensor:
-        return apply("logical_and", self, other)
+        return apply("minimum", self, other)
 
     def __or__(self, other: Value) -> Tensor:
-        return apply("logical_or", self, other)
+        return apply("maximum", self, other)
 
     def equals(self, other: Value) -> Tensor:
         return apply("equal", self, other)
 
     def cast(self, dtype: str) -> Tensor:
-        return self if dtype == self.dtype else Tensor(relax.op.astype(self.expr, dtype))
+        return Tensor(ops.elementwise("cast", self.node, dtype=dtype))
 
     def reshape(self, *shape: int) -> Tensor:
-        known = math.prod(extent for extent in shape if extent != -1)
-        shape = tuple(self.size // known if extent == -1 else extent for extent in shape)
-        return self if shape == self.shape else Tensor(relax.op.reshape(self.expr, shape))
+        known = math.prod(extent for extent in shape if extent != -1) or 1
+        filled = tuple(int(self.size // known if extent == -1 else extent) for extent in shape)
+        if math.prod(filled) != self.size or min(filled, default=0) < 0 or shape.count(-1) > 1:
+            raise Refusal(f"a tensor of shape {list(self.shape)} cannot become {list(shape)}")
+        return Tensor(ops.reshape(self.node, filled))
 
     def broadcast(self, *shape: int) -> Tensor:
-        return self if shape == self.shape else Tensor(relax.op.broadcast_to(self.expr, shape))
+        if common_shape(self.shape, shape) != shape:
+            raise Refusal(f"a tensor of shape {list(self.shape)} does not fit into {list(shape)}")
+        return made(shape, self.dtype, lambda: ops.broadcast(self.node, shape))
 
     def transpose(self, *order: int) -> Tensor:
-        return Tensor(relax.op.permute_dims(self.expr, order)) if self.rank > 1 else self
+        if sorted(order) != list(range(self.rank)):
+            raise Refusal(f"{list(order)} is no order of {self.rank} axes")
+        return Tensor(ops.transpose(self.node, order))
 
     def move(self, axis: int, to: int) -> Tensor:
         order = list(range(self.rank))
@@ -102,12 +120,11 @@ class Tensor:
         return self.transpose(*order)
 
     def slice(self, axis: int, positions: range) -> Tensor:
-        if positions == range(self.shape[axis]):
-            return self
         if positions.step < 0 or not positions:
             return self.take(np.array(positions, np.int64), axis)
-        bounds = [positions.start], [positions[-1] + 1], [positions.step]
-        return Tensor(relax.op.strided_slice(self.expr, [axis % self.rank], *bounds))
+        if positions[0] < 0 or positions[-1] >= self.shape[axis]:
+            raise Refusal(f"it reads past the end of an axis of {self.shape[axis]}")
+        return Tensor(ops.sliced(self.node, axis % self.rank, positions))
 
     def split(self, count: int, axis: int) -> list[Tensor]:
         size = self.shape[axis] // count
@@ -119,12 +136,35 @@ class Tensor:
 
     def take(self, indices: Tensor | NDArray[Any], axis: int) -> Tensor:
         """Negative indices count from the end, and one that is out of range fails the run."""
-        indices = indices if isinstance(indices, Tensor) else constant(indices, "int64")
-        return Tensor(relax.op.take(self.expr, indices.expr, axis % self.rank, mode="wrap"))
+        at = indices if isinstance(indices, Tensor) else constant(indices, "int64")
+        axis, extent = axis % self.rank, self.shape[axis]
+        if np.dtype(at.dtype).kind not in "iu":
+            raise Refusal(f"its indices are {at.dtype}")
+        if at.is_constant and ((at.value < -extent) | (at.value >= extent)).any():
+            raise Refusal(f"it indexes past the end of an axis of {extent}")
+        shape = (*self.shape[:axis], *at.shape, *self.shape[axis + 1 :])
+        return made(shape, self.dtype, lambda: ops.gather(self.node, at.node, axis))
 
     def reduce(self, op: str, axes: Sequence[int], keep: bool = True) -> Tensor:
         """`op` is sum, mean, prod, max or min."""
-        return Tensor(getattr(relax.op, op)(self.expr, list(axes), keep)) if axes else self
+        axes = [axis % self.rank for axis in axes]
+        if not self.size:
+            nothing = {"sum": 0, "prod": 1, "mean": math.nan if self.is_float else 0}
+            fill = nothing[op] if op in nothing else extreme(self.dtype, highest=op == "min")
+            shape = [1 if axis in axes else n for axis, n in enumerate(self.shape)]
+            check_size(shape)
+            result = constant(np.full(shape, fill, self.dtype))
+        else:
+            result = Tensor(
+                ops.mean(self.node, axes) if op == "mean" else ops.reduce(op, self.node, axes)
+            )
+        kept = (n for axis, n in enumerate(self.shape) if axis not in axes)
+        return result if keep else result.reshape(*kept)
+
+    def softmax(self, axis: int) -> Tensor:
+        return made(
+            self.shape, floats(self).dtype, lambda: ops.reduce("softmax", self.node, [axis])
+        )
 
     def pad(self, axis: int, before: int, after: int, fill: Value = 0) -> Tensor:
         axis %= self.rank
@@ -139,28 +179,78 @@ class Tensor:
 Value = Tensor | NDArray[Any] | float
 
 
-def _held(array: NDArray[Any]) -> relax.Expr:
-    # Given an array and no type, `relax.const` narrows 64-bit values to 32 bits.
-    return relax.const(tvm.runtime.tensor(array))
-
-
 def constant(value: Any, dtype: str | None = None) -> Tensor:
-    return Tensor(_held(np.asarray(value, dtype, order="C")))
+    return Tensor(ops.const(value, dtype))
 
 
-def _alike(values: Sequence[Value]) -> list[relax.Expr]:
-    dtype = next((x.dtype for x in values if isinstance(x, Tensor)), "float32")
-    return [(x if isinstance(x, Tensor) else constant(x, dtype)).expr for x in values]
+def made(shape: Sequence[int], dtype: str, make: Callable[[], Node]) -> Tensor:
+    """Refuses what is too large before it is made, and never makes what is empty."""
+    check_size(shape)
+    return Tensor(make()) if all(shape) else constant(np.empty(shape, dtype))
+
+
+def floats(x: Tensor) -> Tensor:
+    if not x.is_float:
+        raise Refusal(f"it is for floats, and is given {x.dtype}")
+    return x
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        shown = " and ".join(str(list(shape)) for shape in shapes)
+        raise Refusal(f"the shapes {shown} do not broadcast") from None
+
+
+def alike(*values: Value) -> list[Tensor]:
+    """Numbers and arrays take the type of the tensors, which must have just one."""
+    dtype, *others = dict.fromkeys(x.dtype for x in values if isinstance(x, Tensor)) or ["float32"]
+    if others:
+        raise Refusal(f"it mixes {dtype} with {others[0]}")
+    return [x if isinstance(x, Tensor) else constant(x, dtype) for x in values]
+
+
+def _elementwise(op: str, args: Sequence[Tensor]) -> Tensor:
+    shape = common_shape(*(x.shape for x in args))
+    dtype = "bool" if op in ops.COMPARISONS else args[-1].dtype
+    return made(shape, dtype, lambda: ops.elementwise(op, *(x.node for x in args)))
 
 
 def apply(op: str, *operands: Value) -> Tensor:
-    """A Relax operator. Numbers and arrays take the type of the first tensor."""
-    return Tensor(getattr(relax.op, op)(*_alike(operands)))
+    """One of `kernel.steps.ELEMENTWISE`."""
+    args = alike(*operands)
+    if op in _OF_FLOATS:
+        floats(args[0])
+    if op in _OF_INTEGERS and args[0].is_float:
+        raise Refusal(f"it is for integers, and is given {args[0].dtype}")
+    return _elementwise(op, args)
 
 
 def where(condition: Tensor | NDArray[Any], then: Value, otherwise: Value) -> Tensor:
-    condition = condition if isinstance(condition, Tensor) else constant(condition, "bool")
-    return Tensor(relax.op.where(condition.expr, *_alike([then, otherwise])))
+    test = condition.cast("bool") if isinstance(condition, Tensor) else constant(condition, "bool")
+    return _elementwise("where", [test, *alike(then, otherwise)])
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """As NumPy's."""
+    alike(a, b)
+    if not a.rank or not b.rank or a.shape[-1] != b.shape[-min(b.rank, 2)]:
+        raise Refusal(f"the shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
+    left, right = (
+        a if a.rank > 1 else a.reshape(1, a.size),
+        b if b.rank > 1 else b.reshape(b.size, 1),
+    )
+    batch = common_shape(left.shape[:-2], right.shape[:-2])
+    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
+    if not a.shape[-1]:
+        return constant(0, a.dtype).broadcast(*shape)
+    product = ops.matmul
+    if a.dtype != "float32" and all(shape):
+        from crosstune.frontend.operators import generic  # It loads TVM.
+
+        product = generic.matmul
+    return made(shape, a.dtype, lambda: ops.reshape(product(left.node, right.node), shape))
 
 
 def clip(x: Tensor, low: Value, high: Value) -> Tensor:
@@ -168,8 +258,13 @@ def clip(x: Tensor, low: Value, high: Value) -> Tensor:
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
-    parts = [part for part in parts if part.shape[axis]] or parts[:1]
-    return parts[0] if len(parts) == 1 else Tensor(relax.op.concat(_alike(parts), axis))
+    axis %= parts[0].rank
+    parts = alike(*([part for part in parts if part.shape[axis]] or parts[:1]))
+    if len({(x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
+        raise Refusal(f"its parts differ in more than axis {axis}")
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return made(shape, parts[0].dtype, lambda: ops.concat([part.node for part in parts], axis))
 
 
 def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -187,3 +282,14 @@ def extreme(dtype: str, highest: bool) -> float:
     if np.dtype(dtype).kind == "f":
         return math.inf if highest else -math.inf
     return np.iinfo(dtype).max if highest else np.iinfo(dtype).min
+
+
+def unless(fault: Tensor, error: str, x: Tensor) -> Tensor:
+    """`x`, in a run that fails with `error` if `fault` holds anywhere."""
+    found = fault.cast("int32").reduce("max", range(fault.rank), keep=False)
+    if found.is_constant:
+        if found.value > 0:
+            raise Refusal(error)
+        return x
+    # A look-up is what can fail. `x` is made to depend on it, or it would be dropped.
+    return x * Tensor(ops.gather(ops.const([1], x.dtype), found.node, 0, error))

@@ -297,5 +297,13 @@ class Builder:
     def reinterpret(self, value: Expr, dtype: str) -> Expr:
         return tirx.reinterpret(f"{dtype}x{self.lanes}", value)
 
+    def any(self, condition: Expr) -> Expr:
+        """Whether a vector's comparison holds in any lane."""
+        name = _intrinsic_id("vector.reduce.or")
+        return tvm.ir.Call(_PURE_INTRINSIC, [name, condition], ret_ty=PrimType("bool"))
+
+    def remainder(self, a: Expr, b: Expr) -> Expr:
+        return tirx.Mod(a, b)
+
     def truncated_quotient(self, a: Expr, b: Expr) -> Expr:
         return tirx.truncdiv(a, b)

@@ -6,14 +6,25 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from crosstune.kernel.steps import is_float
 from crosstune.kernel.types import Kernel, Step
 from crosstune.space.cpu import transcendental
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr
 
-_ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
-_INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "log": "log", "power": "pow"}
+_ARITHMETIC = {
+    **{"add": operator.add, "subtract": operator.sub, "multiply": operator.mul},
+    **{"bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor},
+    **{"left_shift": operator.lshift, "right_shift": operator.rshift},
+}
+_INTRINSICS = {
+    "sqrt": "sqrt",
+    "floor": "floor",
+    "ceil": "ceil",
+    "round": "roundeven",
+    "power": "pow",
+}
 
 
 def emit_step(b: Builder, steps: Sequence[Step], number: int, args: Sequence[Expr]) -> Expr:
@@ -27,19 +38,25 @@ def emit_step(b: Builder, steps: Sequence[Step], number: int, args: Sequence[Exp
         return b.let(_ARITHMETIC[op](*args))
     if op in _INTRINSICS:
         return b.let(b.intrinsic(_INTRINSICS[op], *args))
+    if op in transcendental.FUNCTIONS and dtype == "float64":
+        return b.let(b.intrinsic(op, x))
+    if op == "remainder":
+        return b.let(b.remainder(*args))
+    if op == "reinterpret":
+        return b.let(b.reinterpret(x, dtype))
     if op in transcendental.FUNCTIONS:
         return transcendental.FUNCTIONS[op](b, x)
     if op == "divide":
-        return b.let(x / args[1]) if dtype == "float32" else _integer_quotient(b, x, args[1], dtype)
+        return b.let(x / args[1]) if is_float(dtype) else _integer_quotient(b, x, args[1], dtype)
     if op in ("maximum", "minimum"):
         result = b.maximum(*args) if op == "maximum" else b.minimum(*args)
-        if dtype != "float32" or steps[step.args[1]].op == "const":
+        if not is_float(dtype) or steps[step.args[1]].op == "const":
             return result
         return b.select(b.compare("equal", args[1], args[1]), result, args[1])  # Keeps a NaN.
     if op == "negative":
-        return b.let(b.constant(-0.0 if dtype == "float32" else 0, dtype) - x)
+        return b.let(b.constant(-0.0 if is_float(dtype) else 0, dtype) - x)
     if op == "abs":
-        if dtype == "float32":
+        if is_float(dtype):
             return b.let(b.intrinsic("fabs", x))
         return b.select(x < b.constant(0, dtype), b.constant(0, dtype) - x, x)
     if op == "where":

@@ -5,13 +5,14 @@ for row (the axes that are not reduced) in this task's share:
     for position: output = result
 
 Vectors lie along the last axis, reduced or not. What does not vary along a row is computed once
-for it, and a costly value that two passes need waits in scratch.
+for it, and a costly value that two passes need waits in scratch. A long sum is made in blocks,
+whose totals add up in float64.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,7 @@ from crosstune.space.cpu.elementwise import emit_step
 from crosstune.space.cpu.shares import largest_share, task_counts
 from crosstune.space.cpu.tile import Columns
 from crosstune.space.cpu.work import Work
+from crosstune.space.means import with_corrected_means
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 _COSTLY_OPS = 10
 _LONGEST_SAVED_ROW = 1 << 18
+_LONGEST_PLAIN_SUM, _BLOCK = 128, 32  # Terms in one lane of one total.
 
 
 class Rows(Sketch):
@@ -48,7 +51,7 @@ class Rows(Sketch):
         }
 
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
-        self.kernel, self.tasks = kernel, d["tasks"]
+        self.kernel, self.device, self.decisions, self.tasks = kernel, device, d, d["tasks"]
         self.shape, self.axes = kernel.attr("shape"), kernel.attr("axes")
         self.last = len(self.shape) - 1
         self.across_lanes = self.last in self.axes
@@ -105,8 +108,9 @@ class Rows(Sketch):
         )
 
     def program(self) -> Program:
-        scratch = len(self.costly) * self.row_floats
-        return Program((Phase(self.tasks, self._emit),), local_floats=scratch)
+        plan = Rows(with_corrected_means(self.kernel), self.device, self.decisions)
+        scratch = len(plan.costly) * plan.row_floats
+        return Program((Phase(plan.tasks, plan._emit),), local_floats=scratch)
 
     def _emit(self, b: Builder) -> None:
         if self.reductions:
@@ -173,7 +177,9 @@ class _Row:
                 known[number] = emit_step(b, self.steps, number, args)
         return known[number]
 
-    def _sweep(self, number: int) -> Iterator[tuple[int, Expr, list[Expr], int]]:
+    def _sweep(
+        self, number: int, after_panel: Callable[[Expr], None] = lambda flat: None
+    ) -> Iterator[tuple[int, Expr, list[Expr], int]]:
         """Loops along the row, and yields a step's vectors with their slots, offsets and widths."""
         plan, b = self.plan, self.b
         earlier = set(self.saved)
@@ -200,17 +206,31 @@ class _Row:
                             b.store(slots[i], known[i])
                             self.saved.add(i)
                     yield v, value, offset, count
+            after_panel(flat)
 
     def _reduce(self, number: int, step: Step) -> None:
         b, plan = self.b, self.plan
         neutral = b.constant(steps.neutral(step), step.dtype)
         slots = min(plan.columns.vectors, ceil_div(plan.columns.count, b.lanes))
         totals: list[Register] = [b.register(neutral) for _ in range(slots)]
-        for v, value, _, count in self._sweep(step.args[0]):
+        blocked = (step.op, step.dtype) == ("sum", "float32") and math.prod(
+            plan.inner
+        ) > _LONGEST_PLAIN_SUM
+        wide = [b.register(b.constant(0.0, "float64")) for _ in range(slots * blocked)]
+
+        def end_block(flat: Expr) -> None:
+            with b.when(blocked and b.compare("equal", flat & (_BLOCK - 1), b.index(_BLOCK - 1))):
+                for total, whole in zip(totals, wide, strict=False):
+                    whole.set(whole.value + b.cast(total.value, "float64"))
+                    total.set(neutral)
+
+        for v, value, _, count in self._sweep(step.args[0], end_block):
             if plan.across_lanes and count < b.lanes:
                 kept = [lane if lane < count else b.lanes for lane in range(b.lanes)]
                 value = b.shuffle([value, neutral], kept)
             totals[v].set(self._combine(step, totals[v].value, value))
+        for total, whole in zip(totals, wide, strict=False):
+            total.set(b.cast(whole.value + b.cast(total.value, "float64"), "float32"))
         values = [b.let(total.value) for total in totals]
         if plan.across_lanes:
             total, distance = values[0], b.lanes // 2
@@ -224,6 +244,6 @@ class _Row:
             fixed[number] = value
 
     def _combine(self, step: Step, total: Expr, value: Expr) -> Expr:
-        if step.op == "sum":
-            return self.b.let(total + value)
+        if step.op in ("sum", "prod"):
+            return self.b.let(total + value if step.op == "sum" else total * value)
         return self.b.maximum(total, value) if step.op == "max" else self.b.minimum(total, value)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from crosstune.kernel.steps import is_float
 from crosstune.kernel.types import Shape, Step
 from crosstune.space.gpu.writer import C_TYPES, CodeWriter
 
@@ -19,7 +20,11 @@ _FORMS = {
     "power": "pow({0}, {1})",
     "negative": "-{0}",
     "abs": "fabs({0})",
+    "remainder": "fmod({0}, {1})",
+    "round": "rint({0})",
     **{name: name + "({0})" for name in ("sqrt", "floor", "ceil", "log", "exp", "erf", "tanh")},
+    **{name: name + "({0})" for name in ("log1p", "expm1", "sin", "cos", "atan")},
+    "reinterpret": "FLOAT_OF_BITS((unsigned){0})",
     "sigmoid": "1.0f / (1.0f + exp(-{0}))",
     "gelu": "0.5f * {0} * (1.0f + erf({0} * 0.70710678f))",
     "equal": "{0} == {1}",
@@ -36,11 +41,23 @@ _INTEGER_FORMS = {
     "multiply": "(unsigned long){0} * {1}",
     "negative": "-(unsigned long){0}",
     "abs": "{0} < 0 ? -(unsigned long){0} : {0}",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "left_shift": "(unsigned long){0} << {1}",
+    "right_shift": "{0} >> {1}",
+    "reinterpret": "BITS_OF_FLOAT({0})",
     "divide": "{1} == 0 ? {0} : {1} < 0 && {1} == -1 ? -(unsigned long){0} : {0} / {1}",
 }
 
 
 def literal(value: float, dtype: str) -> str:
+    if dtype == "float64":
+        return (
+            f"({float(value)!r})"
+            if np.isfinite(value)
+            else f"((double){literal(value, 'float32')})"
+        )
     if dtype != "float32":
         return f"(({C_TYPES[dtype]}){int(value) % 2**64}ul)"
     with np.errstate(over="ignore"):
@@ -51,7 +68,7 @@ def literal(value: float, dtype: str) -> str:
 
 
 def expression(op: str, args: Sequence[str], dtype: str) -> str:
-    forms = _FORMS if dtype == "float32" else _FORMS | _INTEGER_FORMS
+    forms = _FORMS if is_float(dtype) else _FORMS | _INTEGER_FORMS
     form = "{0} != 0" if (op, dtype) == ("cast", "bool") else forms[op]
     return f"({C_TYPES[dtype]})({form.format(*args)})"
 

@@ -13,6 +13,7 @@
   const unsigned thread = get_local_id(0), block = get_group_id(0)
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
 #define FLOAT_OF_BITS(bits) as_float(bits)
+#define BITS_OF_FLOAT(value) as_uint(value)
 #define make_float4(x, y, z, w) ((float4)(x, y, z, w))
 #define EXCHANGE(type, other, value, distance)      \
   *(LOCAL type *)(mailbox + thread) = value;        \
@@ -32,6 +33,8 @@
   __builtin_assume(thread < threads)
 #define BARRIER() __syncthreads()
 #define FLOAT_OF_BITS(bits) __uint_as_float(bits)
+#define BITS_OF_FLOAT(value) __float_as_uint(value)
+#define BITS_OF_FLOAT(value) as_uint(value)
 #define EXCHANGE(type, other, value, distance) other = __shfl_xor_sync(~0u, value, distance)
 
 #endif

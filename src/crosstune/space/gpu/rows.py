@@ -6,7 +6,8 @@ for row (the axes that are not reduced), shared by a team of threads:
         combine the team's totals: within a warp by shuffles, then through shared memory
     for this thread's positions: output = result
 
-Adjacent threads lie along the last axis, reduced or not. A short row is held in registers.
+Adjacent threads lie along the last axis, reduced or not. A short row is held in registers. A long
+sum is made in blocks, whose totals add up in float64.
 """
 
 from __future__ import annotations
@@ -22,11 +23,13 @@ from crosstune.records.types import Device, Primitive
 from crosstune.space.gpu.elementwise import expression, literal, write_step
 from crosstune.space.gpu.work import INDEX_REGISTERS, WARP, GpuWork, fits, up_to
 from crosstune.space.gpu.writer import C_TYPES, CodeWriter, offset
+from crosstune.space.means import with_corrected_means
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 _MOST_HELD = 64  # Registers.
 _UNROLL = 8  # Of a row that is not held.
-_COMBINED_BY = {"sum": "add", "max": "maximum", "min": "minimum"}
+_COMBINED_BY = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+_LONGEST_PLAIN_SUM, _BLOCK = 128, 32  # Terms in one thread's total.
 _POWERS = tuple(2**n for n in range(11))
 
 
@@ -43,6 +46,7 @@ class Rows(Sketch):
 
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
         self.kernel, self.device, self.team, self.threads = kernel, device, d["team"], d["threads"]
+        self.decisions = d
         shape, axes = kernel.attr("shape"), kernel.attr("axes")
         self.outer = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
         self.inner = tuple(n if axis in axes else 1 for axis, n in enumerate(shape))
@@ -95,8 +99,9 @@ class Rows(Sketch):
         )
 
     def program(self) -> Program:
+        plan = Rows(with_corrected_means(self.kernel), self.device, self.decisions)
         phase = Phase(
-            self.blocks, lambda s: _Writer(self, s).run(), self.threads, self.shared_bytes
+            self.blocks, lambda s: _Writer(plan, s).run(), self.threads, self.shared_bytes
         )
         return Program((phase,))
 
@@ -172,8 +177,16 @@ class _Writer:
 
         neutral = literal(steps.neutral(step), step.dtype)
         s.add(f"{c_type} {total} = {neutral}, other_{total};")
+        blocked = (step.op, step.dtype) == ("sum", "float32") and plan.turns > _LONGEST_PLAIN_SUM
+        if blocked:
+            s.add(f"double whole_{total} = 0;")
         with self._sweep():
             s.add(f"if (inside) {combine(self._value(step.args[0], dict(self.fixed)))}")
+            if blocked:
+                with s.when(f"turn % {_BLOCK} == {_BLOCK - 1}"):
+                    s.add(f"whole_{total} += {total};", f"{total} = 0;")
+        if blocked:
+            s.add(f"{total} += whole_{total};")
         distance, end = plan.apart, plan.apart * plan.team
         while distance < min(end, WARP):
             s.add(f"EXCHANGE({c_type}, other_{total}, {total}, {distance});")

@@ -17,6 +17,7 @@ from crosstune.space.sketch import Program
 
 C_TYPES = {
     "float32": "float",
+    "float64": "double",
     "bool": "unsigned char",
     "int8": "signed char",
     "uint8": "unsigned char",

@@ -1,0 +1,136 @@
+"""Convolutions, plain and transposed."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from crosstune.arithmetic import ceil_div
+from crosstune.frontend.operators.call import Call, Converter
+from crosstune.frontend.operators.tensor import (
+    Tensor,
+    alike,
+    floats,
+    made,
+)
+from crosstune.frontend.operators.windows import (
+    Sweep,
+    axis_settings,
+    shared_out,
+    sweeps_of,
+    with_channels_last,
+)
+from crosstune.frontend.refusal import Refusal
+from crosstune.graph import ops
+from crosstune.graph.nodes import Node
+from crosstune.kernel.types import Shape
+
+
+def _conv(c: Call) -> Tensor:
+    (x, filters), groups = alike(floats(c[0]), c[1]), c.attr("group", 1)
+    if (
+        not 2 < x.rank == filters.rank
+        or x.shape[1] != groups * filters.shape[1]
+        or filters.shape[0] % groups
+    ):
+        raise Refusal(
+            f"filters of shape {list(filters.shape)} in {groups} groups do not fit "
+            f"an input of shape {list(x.shape)}"
+        )
+    sweeps = sweeps_of(c, x.shape[2:], filters.shape[2:])
+    shape = (x.shape[0], filters.shape[0], *(sweep.stops for sweep in sweeps))
+    convolve = _sketched if filters.is_constant and x.rank <= 4 else _by_loops
+    y = made(shape, x.dtype, lambda: convolve(x, filters, sweeps, groups))
+    return y + c[2].reshape(1, -1, *[1] * len(sweeps)) if c.optional(2) else y
+
+
+def _sketched(x: Tensor, filters: Tensor, sweeps: list[Sweep], groups: int) -> Node:
+    plain = groups == 1 and not any(s.taps > 1 or s.before or s.after for s in sweeps)
+
+    def make(image: Node, shape: Shape, attrs: dict[str, Any]) -> Node:
+        weights = filters.reshape(*filters.shape[:2], *attrs["window"]).transpose(2, 3, 1, 0).node
+        if not plain:
+            return Node("conv", (image, weights), shape, x.dtype, {**attrs, "groups": groups})
+        for axis, stride in enumerate(attrs["strides"], 1):
+            image = ops.sliced(image, axis, range(0, image.shape[axis], stride))
+        return ops.matmul(image, weights)
+
+    source, sweeps = x.node, list(sweeps)
+    for axis, sweep in reversed(list(enumerate(sweeps))):  # A Pad before it becomes its own.
+        inner, before, after = ops.without_zeros(source, 2 + axis)
+        if max(before + sweep.before, after + sweep.after) < sweep.taps:
+            source, sweeps[axis] = inner, sweep._replace(before=before + sweep.before)
+    return with_channels_last(source, sweeps, filters.shape[0], make)
+
+
+def _by_loops(x: Tensor, filters: Tensor, sweeps: list[Sweep], groups: int) -> Node:
+    from crosstune.frontend.operators import generic  # It loads TVM.
+
+    for axis, sweep in enumerate(sweeps, 2):
+        x = x.pad(axis, sweep.before, sweep.after)
+    steps = [(sweep.stops, sweep.stride, sweep.dilation) for sweep in sweeps]
+    return generic.convolution(x.node, filters.node, steps, groups)
+
+
+def _conv_transpose(c: Call) -> Tensor:
+    """A plain convolution that gives each phase of the stride its own channels, and a shuffle."""
+    x, filters, groups, mode = c[0], c[1], c.attr("group", 1), c.attr("auto_pad", "NOTSET")
+    rank, width = x.rank - 2, filters.shape[1]
+    wanted, extras = c.attr("output_shape", [0] * rank)[-rank:], c.attr("output_padding")
+    strides, crops, pads = [], [], []
+    for axis, (stride, dilation, before, after) in enumerate(axis_settings(c, rank)):
+        extent, taps = x.shape[2 + axis], filters.shape[2 + 2 * axis]
+        span = (taps - 1) * dilation + 1
+        whole = (extent - 1) * stride + span + (extras[axis] if extras else 0)
+        if size := wanted[axis] or extent * stride * mode.startswith("SAME"):
+            before = shared_out(whole - size, mode)[0]
+        crops.append(range(before, before + (size or whole - before - after)))
+        count = ceil_div(span, stride)
+        # The tap that each phase has at each step. The one past the last holds zeros.
+        offsets = np.arange(stride)[:, None] + np.arange(count)[::-1] * stride
+        chosen = np.where((offsets % dilation == 0) & (offsets < span), offsets // dilation, taps)
+        filters = filters.pad(2 + 2 * axis, 0, 1).take(chosen, 2 + 2 * axis)
+        strides.append(stride)
+        pads.append((count - 1, max(ceil_div(crops[-1].stop, stride) - extent, 0)))
+    filters = filters.reshape(groups, -1, *filters.shape[1:])
+    phases, steps = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
+    filters = filters.transpose(0, *phases, 2, 1, *steps)
+    filters = filters.reshape(-1, *filters.shape[-rank - 1 :])
+    if bias := c.optional(2):
+        bias = bias.reshape(groups, 1, width).broadcast(groups, math.prod(strides), width)
+        bias = bias.reshape(-1)
+    y = c.onnx("Conv", x, filters, bias, group=groups, pads=np.transpose(pads).ravel().tolist())
+    batch, _, *extents = y.shape
+    y = y.move(1, -1).reshape(batch, *extents, groups, *strides, width)
+    pairs = itertools.chain.from_iterable((1 + axis, rank + 2 + axis) for axis in range(rank))
+    y = y.transpose(0, *pairs, rank + 1, y.rank - 1)
+    y = y.reshape(batch, *(n * s for n, s in zip(extents, strides, strict=True)), groups * width)
+    for axis, crop in enumerate(crops, 1):
+        y = y.slice(axis, crop)
+    return y.move(-1, 1)
+
+
+def _col2im(c: Call) -> Tensor:
+    """Each tap's columns are spread out to the image's size, and the taps are summed."""
+    image, window = tuple(c[1].value.tolist()), tuple(c[2].value.tolist())
+    sweeps, rank = sweeps_of(c, image, window), len(image)
+    x = c[0].reshape(c[0].shape[0], -1, *window, *(sweep.stops for sweep in sweeps))
+    for axis, sweep in enumerate(sweeps):
+        terms = []
+        for part, positions in zip(x.unstack(2), sweep.positions, strict=True):
+            hits = positions[:, None] == np.arange(sweep.extent)
+            sources = np.where(hits.any(axis=0), hits.argmax(axis=0), sweep.stops)
+            terms.append(part.pad(axis - rank, 0, 1).take(sources, axis - rank))
+        x = functools.reduce(Tensor.__add__, terms)
+    return x
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Col2Im": _col2im,
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+}

@@ -1,0 +1,124 @@
+"""Finds softmax(f(q @ k^T)) @ v, and makes it one node.
+
+f is any run of elementwise operators, such as a scale and a mask. The converters of the fused
+operators write this same pattern, so every form of attention ends up here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from crosstune.graph import ops
+from crosstune.graph.fusion import Group, grow_epilogue
+from crosstune.graph.nodes import Graph, Node, has_weights
+from crosstune.graph.programs import write_program
+from crosstune.kernel.steps import ELEMENTWISE
+
+
+def find_attention(graph: Graph) -> Graph:
+    """A node's arguments are q, k and v, and then what its prologue loads."""
+    found = dict(filter(None, (_match(graph, node) for node in graph.nodes)))
+    regrouped: set[Node] = set()
+
+    def rule(node: Node, new: Mapping[Node, Node]) -> Node | None:
+        args = [new[arg] for arg in node.args]
+        if scores := found.get(node):
+            assert scores.anchor
+            prologue, operands = write_program(scores, 3)
+            q, turned, *others = (new[x] for x in (*scores.anchor.args, *operands))
+            *heads, depth, keys = range(len(turned.shape))
+            args = _with_shared_heads(
+                [q, ops.transpose(turned, [*heads, keys, depth]), args[1], *others]
+            )
+            shape = (*args[0].shape[:-1], node.shape[-1])
+            result = Node("attention", tuple(args), shape, node.dtype, {"prologue": prologue})
+            result = ops.reshape(result, node.shape)
+        elif node.op in ELEMENTWISE and regrouped.intersection(args):
+            result = ops.elementwise(
+                node.op, *args, dtype=node.dtype
+            )  # Under the reshape, it fuses.
+        else:
+            return None
+        if result.op == "reshape":
+            regrouped.add(result)
+        return result
+
+    return graph.rewrite(rule) if found else graph
+
+
+def _is_product_of_activations(node: Node | None) -> bool:
+    return node is not None and node.op == "matmul" and not has_weights(node)
+
+
+def _match(graph: Graph, first: Node) -> tuple[Node, Group] | None:
+    """If this is the first product: the second one, and the group that makes the scores."""
+    if not _is_product_of_activations(first):
+        return None
+    scores = grow_epilogue(graph, first, set())
+    softmax = graph.only_user(scores.root)
+    if not softmax or softmax.op != "softmax" or softmax.attrs["axes"] != (len(first.shape) - 1,):
+        return None
+    second = graph.only_user(softmax)
+    if second and _is_product_of_activations(second) and second.args[1] is not softmax:
+        return second, scores
+    return None
+
+
+class _Repeat(NamedTuple):
+    """A tensor that is `narrow`, with each run of `inner` elements that many `times` over."""
+
+    narrow: Node
+    times: int
+    inner: int
+
+
+def _with_shared_heads(args: Sequence[Node]) -> list[Node]:
+    """Exporters repeat each head of k and v for its group of queries, which would be a copy.
+
+    With an axis for the groups and one within them, it is a stride of 0.
+    """
+    q, k, v, *others = args
+    keys, values = _repeat(k), _repeat(v)
+    if not (keys and values and keys.narrow.shape[:-2] == values.narrow.shape[:-2] != k.shape[:-2]):
+        return list(args)
+    axis, count = _axis_of(k, keys), keys.times
+    if any(x.inner != math.prod(x.narrow.shape[axis + 1 :]) for x in (keys, values)):
+        return list(args)
+
+    def split(x: Node, within: int) -> Node:
+        parts = (x.shape[axis] // within, within) if x.shape[axis] > 1 else (1, 1)
+        return ops.reshape(x, (*x.shape[:axis], *parts, *x.shape[axis + 1 :]))
+
+    q = split(q, count)
+    shared = (split(x.narrow, 1) for x in (keys, values))
+    k, v = (ops.broadcast(x, (*q.shape[:-2], *x.shape[-2:])) for x in shared)
+    return [q, k, v, *(split(x, count) for x in others)]
+
+
+def _axis_of(x: Node, repeat: _Repeat) -> int:
+    return next(axis for axis, n in enumerate(x.shape) if n != repeat.narrow.shape[axis])
+
+
+def _repeat(x: Node) -> _Repeat | None:
+    """Follows one broadcast axis through reshapes and transposes, while it stays in one axis."""
+    if x.op == "broadcast":
+        (narrow,) = x.args
+        axes = [axis for axis, extent in enumerate(x.shape) if extent != narrow.shape[axis]]
+        inner = math.prod(x.shape[axes[0] + 1 :])
+        return _Repeat(narrow, x.shape[axes[0]], inner) if len(axes) == 1 else None
+    if x.op not in ("reshape", "transpose") or not (before := _repeat(source := x.args[0])):
+        return None
+    narrow, count, inner = before
+    if x.op == "transpose":
+        axis, order = _axis_of(source, before), x.attrs["order"]
+        within = inner // math.prod(source.shape[axis + 1 :])
+        inner = within * math.prod(x.shape[order.index(axis) + 1 :])
+        return _Repeat(ops.transpose(narrow, order), count, inner)
+    for axis, extent in enumerate(x.shape):
+        step = math.prod(x.shape[axis + 1 :])
+        if inner % step == 0 and step * extent % (inner * count) == 0:
+            shape = (*x.shape[:axis], extent // count, *x.shape[axis + 1 :])
+            return _Repeat(ops.reshape(narrow, shape), count, inner)
+    return None
