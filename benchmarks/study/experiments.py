@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.study import enriched
 from benchmarks.study.bench import Bench, Scores, judge
+from benchmarks.study.replay import trials_to_best
 from benchmarks.study.workloads import DEVICES, FOLDS, HOME, KINDS, LATER
 from crosstune.learn import pruning, sampling, teaching, weights
 from crosstune.learn.evaluation import RANDOM_START, rankable
 from crosstune.learn.models import joint, mamba, tlp
 from crosstune.learn.models.chance import RandomCostModel
 from crosstune.learn.models.neural import NeuralCostModel
-from crosstune.learn.replay import trials_to_best
 from crosstune.learn.transfer.methods import METHODS, Lesson
 from crosstune.records.types import Device, Record
 
@@ -65,7 +66,7 @@ def published_tlp(b: Bench, fold: int) -> Arms:
 
 def enriched_tlp(b: Bench, fold: int) -> Arms:
     records = b.data.records(HOME, b.data.split(fold)[0])
-    return _judged(b, "tlp-enriched", _trained(b, tlp.enriched_tlp(fold), records), fold)
+    return _judged(b, "tlp-enriched", _trained(b, enriched.enriched_tlp(fold), records), fold)
 
 
 def samplers(b: Bench, sampler: str, fold: int) -> Arms:
@@ -187,7 +188,7 @@ def splits(b: Bench, split: str) -> Arms:
 def speed(b: Bench) -> Arms:
     """Each model's parameters, and the candidates that it encodes and scores per second."""
     records = b.data.records(HOME, b.data.shared)[::20]
-    contenders = [make(0) for make in (mamba.mamba, tlp.tlp, tlp.enriched_tlp)]
+    contenders = [make(0) for make in (mamba.mamba, tlp.tlp, enriched.enriched_tlp)]
     rates: dict[str, list[float]] = {model.name: [] for model in contenders}
     for model in contenders:
         model.train(records, 10)

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from benchmarks.study import __main__ as study
-from benchmarks.study import experiments, publish, workloads
+from benchmarks.study import experiments, publish, replay, workloads
 from benchmarks.study.arms import Arms, Estimate
 from benchmarks.study.claims import Claim
-from crosstune.learn import pruning, replay, sampling
+from crosstune.learn import pruning, sampling
 from crosstune.records.devices import named_device
 from crosstune.records.logs import reader
 from crosstune.records.types import Device

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.study.enriched import enriched_tlp
 from crosstune.learn import weights
 from crosstune.learn.metrics import pairwise_accuracy
-from crosstune.learn.models import catalogue, tlp
+from crosstune.learn.models import catalogue
 from crosstune.learn.models.chance import RandomCostModel
 from crosstune.records.types import Primitive, Status
 from tests.learn.synthetic import lowering, on, trials
@@ -18,7 +19,7 @@ LEARNERS = {
         name: lambda seed, n=name: catalogue.create(n, seed, lowering)
         for name in catalogue.LEARNERS
     },
-    "tlp-enriched": tlp.enriched_tlp,
+    "tlp-enriched": enriched_tlp,
 }
 MODELS = {**LEARNERS, "random": RandomCostModel}
 RECORDS = trials(64, 30) + on("other", trials(512, 5))

@@ -20,25 +20,16 @@ from torch.nn.functional import relu, scaled_dot_product_attention
 
 from crosstune.learn.features import KINDS
 from crosstune.learn.model import Floats
-from crosstune.learn.models.context import SUMMARY_WIDTH, ContextTrunk
-from crosstune.learn.models.neural import (
-    PUBLISHED,
-    Head,
-    Network,
-    NeuralCostModel,
-    Reading,
-    Recipe,
-    Trunk,
-)
+from crosstune.learn.models.neural import PUBLISHED, Head, Network, NeuralCostModel, Reading, Trunk
 from crosstune.learn.training import TORCH_GAIN, Dense
 from crosstune.records.types import Features, Primitive
 
 _CPU_ROWS, _GPU_ROWS = 25, 40
 _VALUES = 11  # The columns of a row after its one-hot.
 _TOKENS = 61  # Names are hashed to this many, since no vocabulary is known in advance.
-_ENCODER = (64, 128, 256, 256)
-_WIDTH, _HEADS = 256, 8
-_HEAD = (_WIDTH, 256, 128, 64)
+ENCODER_WIDTHS = (64, 128, 256, 256)
+WIDTH, _HEADS = 256, 8
+HEAD_WIDTHS = (WIDTH, 256, 128, 64)
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -54,15 +45,15 @@ def row(primitive: Primitive | None) -> Floats:
     return values
 
 
-class _Layers(nn.Module):
+class TlpLayers(nn.Module):
     """From the first layer's output to the head's input."""
 
     def __init__(self, generator: torch.Generator) -> None:
         super().__init__()
         dense = functools.partial(Dense, generator, gain=TORCH_GAIN)
-        self.encoder = nn.ModuleList(dense(a, b) for a, b in itertools.pairwise(_ENCODER))
-        self.project, self.merge = dense(_WIDTH, 3 * _WIDTH), dense(_WIDTH, _WIDTH)
-        self.residuals = nn.ModuleList(dense(_WIDTH, _WIDTH) for _ in range(2))
+        self.encoder = nn.ModuleList(dense(a, b) for a, b in itertools.pairwise(ENCODER_WIDTHS))
+        self.project, self.merge = dense(WIDTH, 3 * WIDTH), dense(WIDTH, WIDTH)
+        self.residuals = nn.ModuleList(dense(WIDTH, WIDTH) for _ in range(2))
 
     def forward(self, distinct: Tensor, places: Tensor, counts: Tensor) -> Tensor:
         """Row `places[i, j]` of `distinct` stands `counts[i, j]` times in candidate i.
@@ -89,8 +80,8 @@ class TlpTrunk(Trunk):
 
     def __init__(self, generator: torch.Generator) -> None:
         super().__init__()
-        self.first = Dense(generator, len(KINDS) + _VALUES, _ENCODER[0], TORCH_GAIN)
-        self.layers = _Layers(generator)
+        self.first = Dense(generator, len(KINDS) + _VALUES, ENCODER_WIDTHS[0], TORCH_GAIN)
+        self.layers = TlpLayers(generator)
 
     def forward(self, candidates: Sequence[Features]) -> Reading:
         limits = [_GPU_ROWS if c.device.kind == "gpu" else _CPU_ROWS for c in candidates]
@@ -106,23 +97,8 @@ class TlpTrunk(Trunk):
         return Reading(self.layers(distinct, torch.from_numpy(places), weights), weights)
 
 
-class EnrichedTrunk(ContextTrunk):
-    """TLP's layers on all that the Mamba model reads, to tell the network from its inputs."""
-
-    def __init__(self, generator: torch.Generator) -> None:
-        super().__init__(generator, _ENCODER[0])
-        self.layers = _Layers(generator)
-        self.bypass = Dense(generator, SUMMARY_WIDTH, _WIDTH)
-
-    def forward(self, candidates: Sequence[Features]) -> Reading:
-        rows, present, summary = self.sequences(candidates)
-        counts = present.float()
-        rows = self.layers(rows.flatten(0, 1), torch.arange(counts.numel()).view_as(counts), counts)
-        return Reading(rows + self.bypass(summary)[:, None], counts / counts.sum(1, keepdim=True))
-
-
 def _network(generator: torch.Generator) -> Network:
-    return Network(TlpTrunk(generator), Head(generator, _HEAD, relu, TORCH_GAIN))
+    return Network(TlpTrunk(generator), Head(generator, HEAD_WIDTHS, relu, TORCH_GAIN))
 
 
 def tlp(seed: int = 0) -> NeuralCostModel:
@@ -131,13 +107,3 @@ def tlp(seed: int = 0) -> NeuralCostModel:
 
 def mtl_tlp(seed: int = 0) -> NeuralCostModel:
     return NeuralCostModel("mtl-tlp", _network, PUBLISHED, seed, own_heads=True)
-
-
-def enriched_tlp(seed: int = 0) -> NeuralCostModel:
-    """With the Mamba model's features, loss and lists, at TLP's learning rate."""
-
-    def network(generator: torch.Generator) -> Network:
-        return Network(EnrichedTrunk(generator), Head(generator, _HEAD, relu, gain=0.0))
-
-    recipe = Recipe(learning_rate=PUBLISHED.learning_rate)
-    return NeuralCostModel("tlp-enriched", network, recipe, seed, use_estimate=True)

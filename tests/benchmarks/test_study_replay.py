@@ -1,7 +1,7 @@
 import numpy as np
 
+from benchmarks.study.replay import trials_to_best
 from crosstune.learn.models.mamba import mamba
-from crosstune.learn.replay import trials_to_best
 from tests.learn.synthetic import trials
 
 POOLS = [trials(64, 200), trials(512, 60)]
