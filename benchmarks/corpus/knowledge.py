@@ -8,9 +8,9 @@ from benchmarks.corpus import files
 from crosstune.files import replacing
 from crosstune.knowledge import adaptation
 from crosstune.knowledge.base import SHIPPED
-from crosstune.learn import evaluation, sampling, teaching, weights
+from crosstune.learn import evaluation, sampling, training, weights
 from crosstune.learn.models.mamba import mamba
-from crosstune.learn.transfer.methods import Lesson
+from crosstune.learn.transfer.methods import TransferSetup
 from crosstune.learn.weights import TrainedModel
 from crosstune.records.types import Device, Exemplar, Record
 
@@ -28,8 +28,8 @@ def winners(records: Sequence[Record]) -> list[Exemplar]:
 
 
 def chosen(known: TrainedModel, records: Sequence[Record], share: float) -> list[Record]:
-    scout = known.model.copy(0, adaptation.PACE)
-    return sampling.from_log(records, share, "rdu", scout, 0, cold=False)
+    proxy_model = known.model.copy(0, adaptation.LR_SCALE)
+    return sampling.from_log(records, share, "rdu", proxy_model, 0, cold_start=False)
 
 
 def total_steps(platforms: int) -> int:
@@ -39,11 +39,11 @@ def total_steps(platforms: int) -> int:
 
 def chained(platforms: Platforms) -> TrainedModel:
     first, *later = platforms.values()
-    model = teaching.train(mamba(), first, STEPS if first[0].device.kind == "cpu" else GPU_STEPS)
-    known = TrainedModel(model, (), frozenset(), tuple(winners(first))).after(model, first)
+    model = training.train(mamba(), first, STEPS if first[0].device.kind == "cpu" else GPU_STEPS)
+    known = TrainedModel(model, (), frozenset(), tuple(winners(first))).updated(model, first)
     for records in later:
-        lesson = Lesson(chosen(known, records, LATER_SHARE), LATER_STEPS)
-        known = adaptation.taught(known, "ckd", lesson)
+        setup = TransferSetup(chosen(known, records, LATER_SHARE), LATER_STEPS)
+        known = adaptation.adapt(known, "ckd", setup)
         known = adaptation.with_winners(known, winners(records))
     return known
 
@@ -51,9 +51,9 @@ def chained(platforms: Platforms) -> TrainedModel:
 def reviewed(known: TrainedModel, platforms: Platforms) -> TrainedModel:
     if len(platforms) > 1:
         everything = [record for records in platforms.values() for record in records]
-        model = teaching.train(known.model.copy(0, adaptation.PACE), everything, REVIEW_STEPS)
-        known = known.after(model, everything)
-    known.model.network.trunk.confine(platforms)
+        model = training.train(known.model.copy(0, adaptation.LR_SCALE), everything, REVIEW_STEPS)
+        known = known.updated(model, everything)
+    known.model.network.trunk.clamp_devices(platforms)
     return dataclasses.replace(known, origin=weights.checksum(known.model.state()[1]))
 
 

@@ -13,7 +13,7 @@ from benchmarks.study import workloads
 from benchmarks.study.bench import Bench
 from benchmarks.study.experiments import ALONE, PARTS, Task
 from crosstune.files import replacing
-from crosstune.learn.teaching import STEPS
+from crosstune.learn.training import STEPS
 from crosstune.runtime.cpu import processor_name, usable_cores
 
 VERSION = 1

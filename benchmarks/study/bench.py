@@ -21,7 +21,7 @@ Scores = dict[str, list[float]]
 class Bench:
     data: Workloads
     work: Path
-    steps: int  # Of a whole course of training.
+    steps: int  # Of a training run.
 
     def kept(self, name: str, make: Callable[[], NeuralCostModel]) -> NeuralCostModel:
         """A model that several experiments use. It is trained once, and read from its file."""

@@ -14,12 +14,12 @@ from benchmarks.study import enriched
 from benchmarks.study.bench import Bench, Scores, judge
 from benchmarks.study.replay import trials_to_best
 from benchmarks.study.workloads import DEVICES, FOLDS, HOME, KINDS, LATER
-from crosstune.learn import pruning, sampling, teaching, weights
+from crosstune.learn import pruning, sampling, training, weights
 from crosstune.learn.evaluation import RANDOM_START, rankable
 from crosstune.learn.models import joint, mamba, tlp
-from crosstune.learn.models.chance import RandomCostModel
 from crosstune.learn.models.neural import NeuralCostModel
-from crosstune.learn.transfer.methods import METHODS, Lesson
+from crosstune.learn.models.random_model import RandomCostModel
+from crosstune.learn.transfer.methods import METHODS, TransferSetup
 from crosstune.records.types import Device, Record
 
 SHARE, SMALL_SHARE, KEEP = 0.1, 0.07, 0.55
@@ -42,7 +42,7 @@ def _trained(b: Bench, model: NeuralCostModel, records: Sequence[Record]) -> Neu
 def _base(b: Bench, make: Callable, device: str, fold: int) -> NeuralCostModel:
     """As `crosstune train` makes it from all of a device's training kernels."""
     model, records = make(fold), b.data.records(device, b.data.split(fold)[0])
-    return b.kept(f"{model.name}-{device}-{fold}", lambda: teaching.train(model, records, b.steps))
+    return b.kept(f"{model.name}-{device}-{fold}", lambda: training.train(model, records, b.steps))
 
 
 def _judged(b: Bench, arm: str, model, fold: int, devices: Sequence[str] = (HOME,)) -> Arms:
@@ -71,14 +71,14 @@ def enriched_tlp(b: Bench, fold: int) -> Arms:
 
 def samplers(b: Bench, sampler: str, fold: int) -> Arms:
     pool = b.data.records(HOME, b.data.split(fold)[0])
-    sample = sampling.from_log(pool, SHARE, sampler, mamba.mamba(fold), fold, cold=True)
-    model = teaching.train(mamba.mamba(fold), sample, b.steps)
+    sample = sampling.from_log(pool, SHARE, sampler, mamba.mamba(fold), fold, cold_start=True)
+    model = training.train(mamba.mamba(fold), sample, b.steps)
     return _judged(b, f"sampler-{sampler}", model, fold)
 
 
 def pruned(b: Bench, method: str, fold: int) -> Arms:
     kept = pruning.prune(b.data.records(HOME, b.data.split(fold)[0]), KEEP, method, fold)
-    return _judged(b, f"pruned-{method}", teaching.train(mamba.mamba(fold), kept, b.steps), fold)
+    return _judged(b, f"pruned-{method}", training.train(mamba.mamba(fold), kept, b.steps), fold)
 
 
 def continual(b: Bench, fold: int) -> Arms:
@@ -88,9 +88,11 @@ def continual(b: Bench, fold: int) -> Arms:
     current = dict.fromkeys(("ckd", "finetune", "scratch"), source)
     for device in LATER:
         pool = b.data.records(device, b.data.split(fold)[0])
-        sample = sampling.from_log(pool, SHARE, "rdu", current["ckd"].copy(fold), fold, cold=False)
+        sample = sampling.from_log(
+            pool, SHARE, "rdu", current["ckd"].copy(fold), fold, cold_start=False
+        )
         for method, model in current.items():
-            current[method] = model = teaching.adapt(model, method, _lesson(b, sample, fold))
+            current[method] = model = training.transfer(model, method, _setup(b, sample, fold))
             arms |= _judged(b, f"{method}-after-{device}", model, fold, DEVICES)
         content = weights.to_bytes(weights.TrainedModel(current["ckd"], (), frozenset()))
         arms[f"ckd-bytes-after-{device}"] = {str(fold): [len(content)]}
@@ -98,9 +100,9 @@ def continual(b: Bench, fold: int) -> Arms:
     return arms | {f"ckd-bytes-after-{HOME}": {str(fold): [len(content)]}}
 
 
-def _lesson(b: Bench, sample: Sequence[Record], fold: int) -> Lesson:
+def _setup(b: Bench, sample: Sequence[Record], fold: int) -> TransferSetup:
     earlier = b.data.records(HOME, b.data.split(fold)[0])
-    return Lesson(sample, teaching.adapting_steps(b.steps), fold, earlier)
+    return TransferSetup(sample, training.transfer_steps(b.steps), fold, earlier)
 
 
 def _small_sample(b: Bench, device: str, fold: int) -> list[Record]:
@@ -120,13 +122,13 @@ def _replayed(b: Bench, make: Callable, device: str, fold: int) -> Scores:
 def transfer(b: Bench, device: str, fold: int) -> Arms:
     """From V100, with one random 7% of the target for every method."""
     source = _base(b, mamba.mamba, HOME, fold)
-    lesson, seeds = _lesson(b, _small_sample(b, device, fold), fold), itertools.count()
+    setup, seeds = _setup(b, _small_sample(b, device, fold), fold), itertools.count()
     draws = [
         _replayed(b, lambda: RandomCostModel(next(seeds)), device, fold)
         for _ in range(_RANDOM_DRAWS)
     ]
     arms = {f"replay-random@{device}": _mean_of(draws)}
-    adapted = {method: adapt(source, lesson) for method, adapt in METHODS.items()}
+    adapted = {method: adapt(source, setup) for method, adapt in METHODS.items()}
     for method, model in adapted.items():
         arms |= _judged(b, f"small-{method}", model, fold, [device])
     for method, model in {"unadapted": source, **adapted}.items():
@@ -137,7 +139,7 @@ def transfer(b: Bench, device: str, fold: int) -> Arms:
 def mtl_tlp(b: Bench, fold: int) -> Arms:
     """The V100's TLP gains a head for each later device, with the same 7% of each."""
     sample = [record for device in LATER for record in _small_sample(b, device, fold)]
-    model = METHODS["mtl"](_base(b, tlp.tlp, HOME, fold), _lesson(b, sample, fold))
+    model = METHODS["mtl"](_base(b, tlp.tlp, HOME, fold), _setup(b, sample, fold))
     return _judged(b, "mtl-tlp", model, fold, LATER)
 
 

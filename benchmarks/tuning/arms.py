@@ -9,13 +9,13 @@ from benchmarks import results
 from benchmarks.corpus import files, knowledge
 from benchmarks.tuning.lowering import KeptFeatures
 from crosstune.files import replacing
-from crosstune.knowledge.adaptation import PACE
+from crosstune.knowledge.adaptation import LR_SCALE
 from crosstune.knowledge.base import shipped
 from crosstune.learn import weights
 from crosstune.learn.model import CostModel, Lowering
 from crosstune.learn.models import catalogue
-from crosstune.learn.models.chance import RandomCostModel
 from crosstune.learn.models.mamba import mamba
+from crosstune.learn.models.random_model import RandomCostModel
 from crosstune.search import proposals
 from crosstune.search.openings import Experience, Opening
 from crosstune.search.tuner import Tuner
@@ -77,7 +77,7 @@ def make(name: str, seed: int, lowering: Lowering | None = None) -> Arm:
     if name in ("tenset-mlp", "tlp"):
         return Arm(pretrained(name, seed, lowering))
     known = shipped()
-    model = mamba(seed) if name == "no-pretraining" else known.model.copy(seed, PACE)
+    model = mamba(seed) if name == "no-pretraining" else known.model.copy(seed, LR_SCALE)
     if name == "mamba":
         return Arm(model)
     opening = Experience(model, () if name == "no-seeding" else known.exemplars)

@@ -9,11 +9,11 @@ from benchmarks.corpus import files, knowledge
 from benchmarks.tuning import arms, pools, replay
 from benchmarks.tuning.lowering import KeptFeatures
 from crosstune.knowledge import adaptation
-from crosstune.learn import evaluation, teaching
+from crosstune.learn import evaluation, training
 from crosstune.learn.metrics import network_top_k
 from crosstune.learn.models.joint import joint
 from crosstune.learn.models.mamba import mamba
-from crosstune.learn.transfer.methods import METHODS, Lesson
+from crosstune.learn.transfer.methods import METHODS, TransferSetup
 from crosstune.records.types import Record
 
 SEEDS = range(3)
@@ -80,19 +80,24 @@ def new_platform() -> dict:
     stored, corpus = pools.load(), files.read()
     earlier = [device for device in corpus if device.name != stored.device.name]
     earlier = earlier or [device for device in corpus if device != stored.device]
-    taught = {device: [r for r in corpus[device] if not _held_back(r)] for device in corpus}
-    platforms, own = {device: taught[device] for device in earlier}, taught[stored.device]
+    training_records = {
+        device: [r for r in corpus[device] if not _held_back(r)] for device in corpus
+    }
+    platforms, own = (
+        {device: training_records[device] for device in earlier},
+        training_records[stored.device],
+    )
     chain = knowledge.chained(platforms)
     known = knowledge.reviewed(chain, platforms)
-    old = [record for device in earlier for record in taught[device]]
+    old = [record for device in earlier for record in training_records[device]]
     tenth = knowledge.chosen(known, own, _SHARE)
-    lesson = Lesson(tenth, adaptation.steps_for(tenth), earlier=old)
+    setup = TransferSetup(tenth, adaptation.steps_for(tenth), earlier=old)
     models = {
         "unadapted": known.model,
-        "all": adaptation.taught(known, "ckd", Lesson(own, adaptation.steps_for(own))).model,
-        "alone": teaching.train(mamba(), own, knowledge.STEPS),
-        **{name: adaptation.taught(known, name, lesson).model for name in METHODS},
-        "joint": teaching.train(joint(), [*old, *lesson.sample], knowledge.STEPS),
+        "all": adaptation.adapt(known, "ckd", TransferSetup(own, adaptation.steps_for(own))).model,
+        "alone": training.train(mamba(), own, knowledge.STEPS),
+        **{name: adaptation.adapt(known, name, setup).model for name in METHODS},
+        "joint": training.train(joint(), [*old, *setup.sample], knowledge.STEPS),
     }
     tests = [evaluation.rankable(filter(_held_back, corpus[device])) for device in earlier]
     return {

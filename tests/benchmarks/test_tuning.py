@@ -8,8 +8,8 @@ from benchmarks.tuning import arms, pools, replay
 from benchmarks.tuning.arms import Arm
 from benchmarks.tuning.curves import Point, latency_at, speedup
 from crosstune.learn.evaluation import rankable
-from crosstune.learn.models.chance import RandomCostModel
 from crosstune.learn.models.mamba import mamba
+from crosstune.learn.models.random_model import RandomCostModel
 from crosstune.records import parquet
 
 BASELINE = [Point(0, 1, 20.0), Point(100, 60, 10.2), Point(1000, 600, 10.0)]

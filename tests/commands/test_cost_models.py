@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import crosstune
 from crosstune.cli.main import app
-from crosstune.learn import evaluation, pruning, sampling, teaching, weights
+from crosstune.learn import evaluation, pruning, sampling, training, weights
 from crosstune.learn.models.mamba import mamba
 from crosstune.records import parquet
 from crosstune.records.store import Store
@@ -19,7 +19,7 @@ from tests.learn.synthetic import on, trials
 
 @pytest.fixture(autouse=True)
 def stocked(home, monkeypatch):
-    monkeypatch.setattr(teaching, "STEPS", 100)
+    monkeypatch.setattr(training, "STEPS", 100)
     monkeypatch.setattr(sampling, "_STEPS_PER_ROUND", 3)
     monkeypatch.setattr(pruning, "_STEPS", 3)
     with Store() as store:
@@ -48,7 +48,7 @@ def test_a_trained_model_ranks_other_records_and_owns_up_to_what_it_has_seen(tmp
 
 @pytest.fixture
 def brief(monkeypatch):
-    monkeypatch.setattr(teaching, "STEPS", 6)
+    monkeypatch.setattr(training, "STEPS", 6)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The user's knowledge base, taught by a made-up machine that differs from any real one."""
+"""The user's knowledge base, trained on a made-up machine that differs from any real one."""
 
 import json
 import os
@@ -14,8 +14,8 @@ from crosstune.cli.main import app
 from crosstune.commands import adapt, collect
 from crosstune.knowledge import adaptation
 from crosstune.knowledge import base as knowledge_base
-from crosstune.learn import evaluation, sampling, teaching, weights
-from crosstune.learn.transfer.methods import Lesson
+from crosstune.learn import evaluation, sampling, training, weights
+from crosstune.learn.transfer.methods import TransferSetup
 from crosstune.records.store import Store
 from crosstune.records.types import Exemplar
 from crosstune.sites.runner import Trial
@@ -61,14 +61,14 @@ def test_what_a_run_measured_is_where_the_next_one_starts(store):
 
 
 def test_weights_that_rank_held_back_records_worse_are_dropped(store, monkeypatch):
-    real, seen = adaptation.taught, []
+    real, seen = adaptation.adapt, []
 
-    def backwards(known, method, lesson):
-        seen.extend(lesson.sample)
-        sample = [replace(r, times_s=(1 / r.cost,)) for r in lesson.sample]
-        return real(known, method, replace(lesson, sample=sample))
+    def backwards(known, method, setup):
+        seen.extend(setup.sample)
+        sample = [replace(r, times_s=(1 / r.cost,)) for r in setup.sample]
+        return real(known, method, replace(setup, sample=sample))
 
-    monkeypatch.setattr(adaptation, "taught", backwards)
+    monkeypatch.setattr(adaptation, "adapt", backwards)
     assert not base(store).learn([], RECORDS, [WINNER], AMPLE_S)
     own = base(store).open(60)
     assert same_weights(own, knowledge_base.shipped()) and WINNER in own.exemplars
@@ -86,24 +86,27 @@ def test_learning_gives_way_to_the_budget_and_to_ctrl_c(store, seconds, stop):
 def test_rehearsal_keeps_what_is_known_of_other_kernels_of_the_same_device():
     known = knowledge_base.shipped()
     sample = measured(LARGE, 200, device=known.exemplars[0].device)
-    lesson, pools = Lesson(sample, 120), adaptation.rehearsal(known, sample, 60, random.Random(1))
+    setup, pools = (
+        TransferSetup(sample, 120),
+        adaptation.rehearsal(known, sample, 60, random.Random(1)),
+    )
     pools = [pool for pool in pools if pool[0].device == sample[0].device]
     drifts = [
         np.mean([np.std(model.score(pool) - known.model.score(pool)) for pool in pools])
         for model in (
-            adaptation.taught(known, "ckd", lesson).model,
-            adaptation.taught(replace(known, exemplars=()), "ckd", lesson).model,
+            adaptation.adapt(known, "ckd", setup).model,
+            adaptation.adapt(replace(known, exemplars=()), "ckd", setup).model,
         )
     ]
     assert drifts[0] < drifts[1]
 
 
-def test_a_later_lesson_is_learnt_as_fast_as_by_a_model_fresh_from_its_file():
-    known = adaptation.taught(knowledge_base.shipped(), "ckd", Lesson(RECORDS[:100], 5))
+def test_a_later_sample_is_learnt_as_fast_as_by_a_model_fresh_from_its_file():
+    known = adaptation.adapt(knowledge_base.shipped(), "ckd", TransferSetup(RECORDS[:100], 5))
     reread = replace(known, model=knowledge_base.shipped().model.copy(0))
     reread.model.restore(*known.model.state())
-    lesson = Lesson(RECORDS[100:], 5)
-    assert same_weights(*(adaptation.taught(x, "ckd", lesson) for x in (known, reread)))
+    setup = TransferSetup(RECORDS[100:], 5)
+    assert same_weights(*(adaptation.adapt(x, "ckd", setup) for x in (known, reread)))
 
 
 def test_a_failed_write_leaves_the_old_file_and_only_warns(store, monkeypatch):
@@ -174,7 +177,7 @@ def command(monkeypatch):
     kernels = list(dict.fromkeys(x.kernel for x in products))[:8]
     few = tuple(x for x in products if x.kernel in kernels)
     monkeypatch.setattr(knowledge_base, "shipped", lambda kind="cpu": replace(known, exemplars=few))
-    monkeypatch.setattr(teaching, "STEPS", 80)
+    monkeypatch.setattr(training, "STEPS", 80)
     monkeypatch.setattr(sampling, "_STEPS_PER_ROUND", 3)
     # About 200 trials of an hour's budget, however fast this machine is.
     monkeypatch.setattr(adapt, "_CANDIDATE_S", 3600 / 200 * 0.1)

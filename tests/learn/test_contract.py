@@ -10,7 +10,7 @@ from benchmarks.study.enriched import enriched_tlp
 from crosstune.learn import weights
 from crosstune.learn.metrics import pairwise_accuracy
 from crosstune.learn.models import catalogue
-from crosstune.learn.models.chance import RandomCostModel
+from crosstune.learn.models.random_model import RandomCostModel
 from crosstune.records.types import Primitive, Status
 from tests.learn.synthetic import lowering, on, trials
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from crosstune.knowledge.adaptation import PACE, RECALL
-from crosstune.learn import teaching, weights
+from crosstune.knowledge.adaptation import LR_SCALE, RETENTION
+from crosstune.learn import training, weights
 from crosstune.learn.metrics import pairwise_accuracy
 from crosstune.learn.models import catalogue
 from crosstune.learn.models.mamba import mamba
 from crosstune.learn.transfer import ckd, moses
-from crosstune.learn.transfer.methods import METHODS, Lesson
+from crosstune.learn.transfer.methods import METHODS, TransferSetup
 from tests.learn.synthetic import DEVICE, lowering, on, trials
 
 OLD = trials(64, 300)
@@ -35,13 +35,13 @@ def saved(model):
 
 @pytest.fixture(scope="module")
 def source():
-    return teaching.train(mamba(), OLD[:200], 200)
+    return training.train(mamba(), OLD[:200], 200)
 
 
 @pytest.fixture(scope="module")
 def adapted(source):
-    lesson, before = Lesson(NEW[:200], 200, earlier=OLD[:200]), saved(source)
-    models = {method: teaching.adapt(source, method, lesson) for method in METHODS}
+    setup, before = TransferSetup(NEW[:200], 200, earlier=OLD[:200]), saved(source)
+    models = {method: training.transfer(source, method, setup) for method in METHODS}
     assert saved(source) == before
     return models
 
@@ -61,12 +61,14 @@ def cached(megabytes, records):
     return on(f"{megabytes} MB", records, l3_bytes=megabytes << 20)
 
 
-def test_the_products_recall_keeps_a_device_that_differs_in_one_cache_alone():
+def test_the_products_retention_keeps_a_device_that_differs_in_one_cache_alone():
     old, new = cached(32, OLD), cached(36, NEW)
-    known = teaching.train(mamba(), old[:200], 200)
+    known = training.train(mamba(), old[:200], 200)
     loose, firm = (
-        teaching.adapt(known.copy(0, PACE), "ckd", Lesson(new[:200], 200, recall=recall))
-        for recall in (ckd.Recall(), RECALL)
+        training.transfer(
+            known.copy(0, LR_SCALE), "ckd", TransferSetup(new[:200], 200, retention=retention)
+        )
+        for retention in (ckd.Retention(), RETENTION)
     )
     assert accuracy(firm, new) > 0.8
     assert accuracy(firm, old) > accuracy(known, old) - 0.02 > accuracy(loose, old)
@@ -82,16 +84,16 @@ def test_the_products_recall_keeps_a_device_that_differs_in_one_cache_alone():
         (256, 1, True, [16, 4, 16, 8, 16, 16]),  # It is shown as 32.
     ],
 )
-def test_the_likest_devices_are_recalled_most_but_never_one_that_looks_the_same(
+def test_the_closest_devices_are_recalled_most_but_never_one_that_looks_the_same(
     new, nearest, confined, expected
 ):
     model = mamba()
     for size in (4, 8, 16, 32):
         model.train(cached(size, OLD[:10]), 1)
     if confined:
-        model.network.trunk.confine(model.devices.values())
-    turns = ckd.turns(model, [replace(DEVICE, l3_bytes=new << 20)], nearest)
-    assert [device.l3_bytes >> 20 for device in turns] == expected
+        model.network.trunk.clamp_devices(model.devices.values())
+    recall_order = ckd.recall_order(model, [replace(DEVICE, l3_bytes=new << 20)], nearest)
+    assert [device.l3_bytes >> 20 for device in recall_order] == expected
 
 
 def test_the_knowledge_base_does_not_grow_and_keeps_its_importance(source, adapted, tmp_path):
@@ -136,9 +138,9 @@ def test_moses_steps_half_of_the_weights_and_only_decays_the_rest(source):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("name", ["tlp", "joint", "tenset-mlp", "mamba"])
 def test_any_network_can_be_moved_to_a_device_with_new_features(name, method):
-    model = teaching.train(catalogue.create(name, 0, lowering), OLD[:20], 2)
+    model = training.train(catalogue.create(name, 0, lowering), OLD[:20], 2)
     sample = on("new", trials(64, 20, misleading=True), cores=8)
-    moved = teaching.adapt(model, method, Lesson(sample, 4, earlier=OLD[:20]))
+    moved = training.transfer(model, method, TransferSetup(sample, 4, earlier=OLD[:20]))
     candidates = [record.features for record in sample]
     assert np.isfinite(moved.score(candidates)).all()
     assert not np.array_equal(moved.score(candidates), model.score(candidates))

@@ -6,7 +6,7 @@ import crosstune
 from crosstune.check import comparison, reference
 from crosstune.commands import evaluate, train, training_data
 from crosstune.knowledge.base import own_path
-from crosstune.learn import teaching, weights
+from crosstune.learn import training, weights
 from crosstune.runtime.artifact import read_artifact
 from crosstune.search import proposals
 from crosstune.tuning import run
@@ -58,7 +58,7 @@ def test_a_baseline_is_trained_on_our_own_records_and_then_guides_a_search(
 ):
     model, out, trained = tmp_path / "dense.onnx", tmp_path / "out.ct", tmp_path / "trained"
     onnx.save(parse("(float[8,32] x) => (float[8,48] y) { y = MatMul(x, w) }", w=(32, 48)), model)
-    monkeypatch.setattr(teaching, "STEPS", 20)
+    monkeypatch.setattr(training, "STEPS", 20)
     monkeypatch.setattr(proposals, "_POPULATION", 8)
     cpu = crosstune.tune(model, out, trials=12, cost_model="random").cpu
     everything = training_data.Sampling("random", 1, 0)

@@ -22,11 +22,11 @@ from crosstune.errors import UsageError
 from crosstune.kernel.types import Kernel
 from crosstune.knowledge import adaptation
 from crosstune.knowledge.base import KnowledgeBase, shipped
-from crosstune.learn import evaluation, sampling, teaching, weights
+from crosstune.learn import evaluation, sampling, training, weights
 from crosstune.learn.model import OnProgress
 from crosstune.learn.models.catalogue import READ_PROGRAMS
 from crosstune.learn.models.neural import NeuralCostModel
-from crosstune.learn.transfer.methods import METHODS, Lesson
+from crosstune.learn.transfer.methods import METHODS, TransferSetup
 from crosstune.records.store import Store
 from crosstune.records.types import Candidate, Device, Record
 from crosstune.search.seeds import around, known_winners
@@ -42,7 +42,7 @@ _PER_KERNEL = 24  # Trials.
 _BATCH = 48
 _MOST_KERNELS = 400
 # What the sampler spends beside the trials: on each candidate of its pool, and on its training.
-_CANDIDATE_S, _SCOUTING_S = 2e-3, 6.0
+_CANDIDATE_S, _PROXY_TRAINING_S = 2e-3, 6.0
 
 
 @dataclass(frozen=True)
@@ -77,16 +77,16 @@ def adapt_to_records(
             )
         records = readable_records(store, [device_name], model, lowered)
         earlier = _earlier(store, trained, records[0], lowered) if method == "mtl" else []
-        cold = method == "scratch"
-        scout = model.untrained(choice.seed) if cold else model.copy(choice.seed)
+        cold_start = method == "scratch"
+        proxy_model = model.untrained(choice.seed) if cold_start else model.copy(choice.seed)
         sample, on_progress = sample_records(
-            records, choice, scout, lowered, on_progress, cold=cold
+            records, choice, proxy_model, lowered, on_progress, cold_start=cold_start
         )
-        steps = teaching.adapting_steps(teaching.STEPS)
-        model = teaching.adapt(
-            model, method, Lesson(sample, steps, choice.seed, earlier, on_progress)
+        steps = training.transfer_steps(training.STEPS)
+        model = training.transfer(
+            model, method, TransferSetup(sample, steps, choice.seed, earlier, on_progress)
         )
-    return save_model(destination, model, sample, None if cold else trained)
+    return save_model(destination, model, sample, None if cold_start else trained)
 
 
 def _earlier(
@@ -143,17 +143,17 @@ def adapt_to_machine(
         sample = [record for record in tuner.records if record.kernel not in tests]
         # Its records are worth learning even after a Ctrl-C. A second one still ends it.
         left_s = min(max(0.8 * budget.remaining_s(), learning_s / 2), _LONGEST_LEARNING_S)
-        taught = adaptation.taught_in_time(known, method, sample, left_s, choice.seed)
-        if not held or not taught:
+        adapted = adaptation.adapt_within(known, method, sample, left_s, choice.seed)
+        if not held or not adapted:
             raise UsageError(
                 f"{tuner.trials} trials in {budget.elapsed_s():.0f} s are too little to learn from "
                 "and test on. They are stored: run it again with a --budget of a minute or more."
             )
-        before, after = (evaluation.evaluate(x.model, held) for x in (known, taught))
-        taught = adaptation.with_winners(taught, tuner.winners())
+        before, after = (evaluation.evaluate(x.model, held) for x in (known, adapted))
+        adapted = adaptation.with_winners(adapted, tuner.winners())
         if destination:
-            destination.write(weights.to_bytes(taught))
-        written = bool(destination) or (after.pairwise >= before.pairwise and base.save(taught))
+            destination.write(weights.to_bytes(adapted))
+        written = bool(destination) or (after.pairwise >= before.pairwise and base.save(adapted))
     path = destination.path if destination else base.path
     return AdaptResult(
         path, written, before, after, tuner.trials, device.name, device.isa, device.threads
@@ -200,7 +200,7 @@ class _Measurements:
             tests.add(task.kernel)
             tuner.measure(self._pool(task, _PER_KERNEL), self._spent)
         trial_s = (time.monotonic() - start) / max(tuner.trials, 1) + _CANDIDATE_S / choice.share
-        count = int((budget.remaining_s() - self._reserved_s - _SCOUTING_S) / trial_s)
+        count = int((budget.remaining_s() - self._reserved_s - _PROXY_TRAINING_S) / trial_s)
         if self._spent() or count < 2:
             return tests
         tasks = [task for task in tasks if task.kernel not in tests][: 1 + count // _PER_KERNEL]
@@ -213,8 +213,10 @@ class _Measurements:
             return [record for batch in picks for record in tuner.measure(batch, self._spent)]
 
         features = [task.space.features(candidate) for task, candidate in pool]
-        scout = model.copy(choice.seed, adaptation.PACE)
-        sampling.choose(features, count, measure, choice.sampler, scout, choice.seed, cold=False)
+        proxy_model = model.copy(choice.seed, adaptation.LR_SCALE)
+        sampling.choose(
+            features, count, measure, choice.sampler, proxy_model, choice.seed, cold_start=False
+        )
         return tests
 
     def _spent(self) -> bool:

@@ -14,7 +14,7 @@ from crosstune.commands.training_data import (
 from crosstune.commands.validation import check_choice
 from crosstune.compiler.lowered import LoweredFeatures
 from crosstune.destination import Destination
-from crosstune.learn import teaching
+from crosstune.learn import training
 from crosstune.learn.model import OnProgress
 from crosstune.learn.models import catalogue
 from crosstune.records.store import Store
@@ -31,10 +31,10 @@ def train(
     destination = Destination(out)
     with Store() as store, LoweredFeatures() as lowered:
         destination.refuse_if_same(store.path, "the store")
-        model, scout = (catalogue.create(cost_model, choice.seed, lowered) for _ in range(2))
+        model, proxy_model = (catalogue.create(cost_model, choice.seed, lowered) for _ in range(2))
         records = readable_records(store, device_names, model, lowered)
         sample, on_progress = sample_records(
-            records, choice, scout, lowered, on_progress, cold=True
+            records, choice, proxy_model, lowered, on_progress, cold_start=True
         )
-        teaching.train(model, sample, teaching.STEPS, on_progress)
+        training.train(model, sample, training.STEPS, on_progress)
     return save_model(destination, model, sample)

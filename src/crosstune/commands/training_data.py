@@ -12,7 +12,7 @@ from crosstune.destination import Destination
 from crosstune.errors import UsageError
 from crosstune.learn import evaluation, sampling, weights
 from crosstune.learn.lists import labelled
-from crosstune.learn.model import Learner, OnProgress, stretch
+from crosstune.learn.model import Learner, OnProgress, subrange
 from crosstune.learn.models import catalogue
 from crosstune.records.store import Store
 from crosstune.records.types import Record
@@ -38,7 +38,7 @@ class Sampling:
 class TrainResult:
     path: Path
     cost_model: str
-    devices: tuple[str, ...]  # Those that this command taught it, as are the counts.
+    devices: tuple[str, ...]  # Those that this command trained it on, as are the counts.
     kernels: int
     records: int
 
@@ -63,23 +63,29 @@ def readable_records(
 def sample_records(
     records: list[Record],
     choice: Sampling,
-    scout: Learner,
+    proxy_model: Learner,
     lowered: LoweredFeatures,
     on_progress: OnProgress,
     *,
-    cold: bool,
+    cold_start: bool,
 ) -> tuple[list[Record], OnProgress]:
     """The records to learn from, and what is left of the progress to report."""
-    if scout.name in catalogue.READ_PROGRAMS:
+    if proxy_model.name in catalogue.READ_PROGRAMS:
         for start in range(0, len(records), _LOWERING_BATCH):
             on_progress(0.7 * start / len(records))
             lowered([record.features for record in records[start : start + _LOWERING_BATCH]])
-        on_progress = stretch(on_progress, 0.7, 1)
+        on_progress = subrange(on_progress, 0.7, 1)
     if choice.share == 1:
         return records, on_progress
-    early, late = stretch(on_progress, 0, 0.4), stretch(on_progress, 0.4, 1)
+    early, late = subrange(on_progress, 0, 0.4), subrange(on_progress, 0.4, 1)
     sample = sampling.from_log(
-        records, choice.share, choice.sampler, scout, choice.seed, cold=cold, on_progress=early
+        records,
+        choice.share,
+        choice.sampler,
+        proxy_model,
+        choice.seed,
+        cold_start=cold_start,
+        on_progress=early,
     )
     if not labelled(sample):
         raise UsageError(
@@ -97,6 +103,6 @@ def save_model(
 ) -> TrainResult:
     devices = tuple(dict.fromkeys(record.device.name for record in sample))
     kernels = frozenset(record.kernel.key for record in sample)
-    trained = (source or weights.TrainedModel(model, (), frozenset())).after(model, sample)
+    trained = (source or weights.TrainedModel(model, (), frozenset())).updated(model, sample)
     destination.write(weights.to_bytes(trained))
     return TrainResult(destination.path, model.name, devices, len(kernels), len(sample))

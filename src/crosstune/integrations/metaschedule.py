@@ -61,7 +61,7 @@ class MambaModel(PyCostModel):  # type: ignore[misc]
         self._trained = weights.load(Path(path), self._seed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        trained = self._trained.after(self._trained.model, self._records)
+        trained = self._trained.updated(self._trained.model, self._records)
         Destination(path).write(weights.to_bytes(trained))
 
     def update(self, context: Any, candidates: Sequence[Any], results: Sequence[Any]) -> None:

@@ -7,20 +7,20 @@ import random
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from crosstune.learn import teaching
+from crosstune.learn import training
 from crosstune.learn.evaluation import rankable
 from crosstune.learn.lists import labelled
 from crosstune.learn.metrics import pairwise_accuracy
 from crosstune.learn.model import CostModel
 from crosstune.learn.models.neural import NeuralCostModel
-from crosstune.learn.transfer.ckd import Recall
-from crosstune.learn.transfer.methods import Lesson
+from crosstune.learn.transfer.ckd import Retention
+from crosstune.learn.transfer.methods import TransferSetup
 from crosstune.learn.weights import TrainedModel
 from crosstune.records.types import Exemplar, Features, Record
 from crosstune.search.seeds import around
 from crosstune.space.candidates import Space
 
-PACE = 0.3  # Of the learning rate, for a model that has less to learn than to keep.
+LR_SCALE = 0.3  # Of the learning rate, for a model that has less to learn than to keep.
 
 _MOST_EXEMPLARS = 6000
 _HELD_BACK = 0.2
@@ -32,7 +32,7 @@ _RECORDS_PER_STEP = 4  # More steps than this allows would learn the records by 
 _REHEARSED = 16  # Candidates of one kernel.
 # Two CPUs may differ in one cache's size alone, and yet rank programs differently. To keep one
 # while the other is learnt takes all three of these.
-RECALL = Recall(mu=4, nearest=2, device_pace=30)
+RETENTION = Retention(mu=4, nearest=2, device_lr_scale=30)
 
 
 class _Stopped(Exception):
@@ -52,10 +52,10 @@ def rehearsal(
 
     Half are on the sample's own devices if it can, since nothing else keeps those from drifting.
     """
-    taught = {record.features.group for record in sample}
-    others = [x for x in known.exemplars if (x.kernel.key, x.device.key) not in taught]
+    covered = {record.features.group for record in sample}
+    others = [x for x in known.exemplars if (x.kernel.key, x.device.key) not in covered]
     rng.shuffle(others)
-    devices = {device for _, device in taught}
+    devices = {device for _, device in covered}
     own = [x for x in others if x.device.key in devices][: count // 2]
     pools = []
     for kernel, device, winner in list(dict.fromkeys([*own, *others[:count]]))[:count]:
@@ -64,20 +64,20 @@ def rehearsal(
     return pools
 
 
-def taught(known: TrainedModel, method: str, lesson: Lesson) -> TrainedModel:
+def adapt(known: TrainedModel, method: str, setup: TransferSetup) -> TrainedModel:
     assert isinstance(known.model, NeuralCostModel)
-    pools = rehearsal(known, lesson.sample, lesson.steps // 4, random.Random(lesson.seed))
-    lesson = dataclasses.replace(lesson, recall=dataclasses.replace(RECALL, rehearsal=pools))
-    model = teaching.adapt(known.model.copy(lesson.seed, PACE), method, lesson)
-    return known.after(model, lesson.sample)
+    pools = rehearsal(known, setup.sample, setup.steps // 4, random.Random(setup.seed))
+    setup = dataclasses.replace(setup, retention=dataclasses.replace(RETENTION, rehearsal=pools))
+    model = training.transfer(known.model.copy(setup.seed, LR_SCALE), method, setup)
+    return known.updated(model, setup.sample)
 
 
 def steps_for(sample: Sequence[Record]) -> int:
     """Given time enough."""
-    return min(_FEWEST_STEPS + len(sample) // _RECORDS_PER_STEP, teaching.STEPS)
+    return min(_FEWEST_STEPS + len(sample) // _RECORDS_PER_STEP, training.STEPS)
 
 
-def taught_in_time(
+def adapt_within(
     known: TrainedModel,
     method: str,
     sample: Sequence[Record],
@@ -105,12 +105,12 @@ def taught_in_time(
             raise _Stopped
 
     try:
-        return taught(known, method, Lesson(sample, steps, seed, on_progress=watch))
+        return adapt(known, method, TransferSetup(sample, steps, seed, on_progress=watch))
     except _Stopped:
         return None
 
 
-def improved(
+def adapt_if_better(
     known: TrainedModel,
     earlier: Sequence[Record],
     fresh: Sequence[Record],
@@ -127,7 +127,7 @@ def improved(
     start = time.monotonic()
     before = _accuracy(known.model, groups)
     left_s = seconds - 2 * (time.monotonic() - start)
-    result = taught_in_time(known, "ckd", sample, left_s, seed, stop)
+    result = adapt_within(known, "ckd", sample, left_s, seed, stop)
     return result if result and _accuracy(result.model, groups) >= before else None
 
 

@@ -68,7 +68,7 @@ class KnowledgeBase:
             _warn(f"{path} is from a newer release, so this run neither uses nor changes it.")
             return base
         except weights.OutdatedWeights as error:
-            return self._renewed(base, error.exemplars, budget_s)
+            return self._migrated(base, error.exemplars, budget_s)
         except UsageError:
             own = None
         if own is None or own.model.name != base.model.name:
@@ -76,7 +76,7 @@ class KnowledgeBase:
             _warn(f"{path} is damaged{aside}. Starting from the shipped knowledge base.")
             return base
         if own.origin and own.origin != base.origin:
-            return self._renewed(base, own.exemplars, budget_s)
+            return self._migrated(base, own.exemplars, budget_s)
         return own
 
     def learn(
@@ -90,7 +90,7 @@ class KnowledgeBase:
         if not self.learns or not fresh:
             return False
         known = self.open(0)  # Anew, since another run may have changed it.
-        better = adaptation.improved(known, earlier, fresh, seconds, self._seed, self._stop)
+        better = adaptation.adapt_if_better(known, earlier, fresh, seconds, self._seed, self._stop)
         return self.save(adaptation.with_winners(better or known, winners)) and better is not None
 
     def save(self, known: TrainedModel) -> bool:
@@ -104,7 +104,7 @@ class KnowledgeBase:
             return False
         return True
 
-    def _renewed(
+    def _migrated(
         self, base: TrainedModel, exemplars: Sequence[Exemplar], budget_s: float
     ) -> TrainedModel:
         """For a file that grew from an earlier release's knowledge base."""
@@ -116,7 +116,7 @@ class KnowledgeBase:
         if not (records := _own_records(self._store, self.kind)):
             retrained: TrainedModel | None = base
         else:
-            retrained = adaptation.taught_in_time(
+            retrained = adaptation.adapt_within(
                 base, "ckd", records, seconds, self._seed, self._stop
             )
         if retrained is None:

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from crosstune.errors import UsageError
-from crosstune.knowledge.adaptation import PACE
+from crosstune.knowledge.adaptation import LR_SCALE
 from crosstune.knowledge.base import KnowledgeBase
 from crosstune.learn import weights
 from crosstune.learn.model import CostModel, Lowering
 from crosstune.learn.models import catalogue
-from crosstune.learn.models.chance import RandomCostModel
 from crosstune.learn.models.neural import NeuralCostModel
+from crosstune.learn.models.random_model import RandomCostModel
 from crosstune.search.openings import Experience, Opening, by_estimate
 
 
@@ -54,5 +54,5 @@ def trained_guide(trained: weights.TrainedModel, seed: int, kind: str) -> Guide:
         return Guide(model)
     if not any(device.kind == kind for device in model.devices.values()):
         return Guide(model)
-    model = model.copy(seed, PACE)
+    model = model.copy(seed, LR_SCALE)
     return Guide(model, Experience(model, trained.exemplars))

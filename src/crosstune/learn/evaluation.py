@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from crosstune.learn.lists import grouped
 from crosstune.learn.metrics import pairwise_accuracy, top_k
 from crosstune.learn.model import CostModel
-from crosstune.learn.models.chance import RandomCostModel
+from crosstune.learn.models.random_model import RandomCostModel
 from crosstune.records.types import Record, Status
 
 # A search's first valid trials of a kernel are random, and its later ones are mostly good.

@@ -51,21 +51,21 @@ class ListSource(Protocol):
 
 
 @dataclass(frozen=True)
-class _Pool:
+class _WeightedRecords:
     records: list[Record]
     labels: NDArray[np.float64]
-    chances: NDArray[np.float64] | None = None
+    probabilities: NDArray[np.float64] | None = None
 
 
-def _sample(rng: np.random.Generator, pools: Sequence[_Pool], items: int) -> Lists:
+def _sample(rng: np.random.Generator, sources: Sequence[_WeightedRecords], items: int) -> Lists:
     candidates: list[Features] = []
-    speeds = np.zeros((len(pools), items), np.float32)
+    speeds = np.zeros((len(sources), items), np.float32)
     mask = np.zeros(speeds.shape, np.bool_)
-    for row, pool in enumerate(pools):
-        count = min(items, len(pool.records))
-        chosen = rng.choice(len(pool.records), count, replace=False, p=pool.chances)
-        candidates += [pool.records[index].features for index in chosen]
-        speeds[row, :count] = pool.labels[chosen]
+    for row, source in enumerate(sources):
+        count = min(items, len(source.records))
+        chosen = rng.choice(len(source.records), count, replace=False, p=source.probabilities)
+        candidates += [source.records[index].features for index in chosen]
+        speeds[row, :count] = source.labels[chosen]
         mask[row, :count] = True
     return Lists(candidates, speeds, mask)
 
@@ -88,29 +88,33 @@ class KernelLists:
         self._known: dict[tuple[str, str], int] = {}
 
     def draw(self, records: Sequence[Record], steps: int) -> Iterator[Lists]:
-        if not (weighted := [self._pool(*group) for group in labelled(records)]):
+        if not (weighted := [self._weighted(*group) for group in labelled(records)]):
             return
-        pools, weights = [pool for pool, _ in weighted], np.array([w for _, w in weighted])
-        _, devices = np.unique([pool.records[0].device.key for pool in pools], return_inverse=True)
+        sources, weights = [source for source, _ in weighted], np.array([w for _, w in weighted])
+        _, devices = np.unique(
+            [source.records[0].device.key for source in sources], return_inverse=True
+        )
         weights /= np.bincount(devices, weights)[devices]
         for _ in range(steps):
-            chosen = self._rng.choice(len(pools), self._lists, p=weights / weights.sum())
-            yield _sample(self._rng, [pools[index] for index in chosen], self._items)
+            chosen = self._rng.choice(len(sources), self._lists, p=weights / weights.sum())
+            yield _sample(self._rng, [sources[index] for index in chosen], self._items)
 
-    def _pool(self, members: list[Record], speeds: NDArray[np.float64]) -> tuple[_Pool, float]:
+    def _weighted(
+        self, members: list[Record], speeds: NDArray[np.float64]
+    ) -> tuple[_WeightedRecords, float]:
         count, key = len(members), members[0].features.group
         if self._spread:
             bins = (-_BINS_PER_DOUBLING * np.log2(speeds.clip(2.0**-12))).astype(int)
             even = 1 / (np.bincount(bins)[bins] + 2)
-            chances = (1 - self._spread) / count + self._spread * even / even.sum()
-            return _Pool(members, speeds, chances), np.sqrt(count)
+            probabilities = (1 - self._spread) / count + self._spread * even / even.sum()
+            return _WeightedRecords(members, speeds, probabilities), np.sqrt(count)
         new = np.arange(count) >= self._known.get(key, 0)
         self._known[key] = count
         fast = 1 / (4 + np.argsort(np.argsort(-speeds, kind="stable")))
-        chances = 1 / count + fast / fast.sum() + new / max(new.sum(), self._items / 2)
+        probabilities = 1 / count + fast / fast.sum() + new / max(new.sum(), self._items / 2)
         # Roots keep a much-tuned kernel from crowding out the others.
         weight = np.sqrt(count) + 2 * np.sqrt(new.sum())
-        return _Pool(members, speeds, chances / chances.sum()), weight
+        return _WeightedRecords(members, speeds, probabilities / probabilities.sum()), weight
 
 
 class MixedLists:
@@ -123,9 +127,11 @@ class MixedLists:
         by_device = defaultdict(list)
         for members, speeds in labelled(records):
             by_device[members[0].device.key].append((members, speeds))
-        pools = [
-            _Pool([r for members, _ in groups for r in members], np.hstack([s for _, s in groups]))
+        sources = [
+            _WeightedRecords(
+                [r for members, _ in groups for r in members], np.hstack([s for _, s in groups])
+            )
             for groups in by_device.values()
         ]
-        for _ in range(steps if pools else 0):
-            yield _sample(self._rng, pools, max(2, self._items // len(pools)))
+        for _ in range(steps if sources else 0):
+            yield _sample(self._rng, sources, max(2, self._items // len(sources)))

@@ -14,11 +14,11 @@ OnProgress = Callable[[float], None]  # It gets the share that is done.
 Lowering = Callable[[Sequence[Features]], list[Floats]]
 
 
-def unwatched(done: float) -> None:
+def ignore_progress(done: float) -> None:
     """An `OnProgress` that shows nothing."""
 
 
-def stretch(on_progress: OnProgress, start: float, end: float) -> OnProgress:
+def subrange(on_progress: OnProgress, start: float, end: float) -> OnProgress:
     """For one part of a longer job."""
     return lambda done: on_progress(start + done * (end - start))
 
@@ -41,9 +41,9 @@ class Learner(CostModel, Protocol):
     def name(self) -> str: ...
 
     def train(
-        self, records: Sequence[Record], steps: int, on_progress: OnProgress = unwatched
+        self, records: Sequence[Record], steps: int, on_progress: OnProgress = ignore_progress
     ) -> None:
-        """One whole course of training on a fixed set of records."""
+        """One full training run on a fixed set of records."""
         ...
 
     def embed(self, candidates: Sequence[Features]) -> Floats:

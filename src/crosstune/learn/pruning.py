@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosstune.learn.lists import grouped
-from crosstune.learn.model import OnProgress, stretch, unwatched
+from crosstune.learn.model import OnProgress, ignore_progress, subrange
 from crosstune.learn.models import joint
-from crosstune.learn.shares import apportion, ranks
+from crosstune.learn.selection import apportion, ranks
 from crosstune.records.types import Record, Status
 
 METHODS = ("verma", "random")
@@ -31,7 +31,7 @@ def prune(
     keep: float,
     method: str,
     seed: int,
-    on_progress: OnProgress = unwatched,
+    on_progress: OnProgress = ignore_progress,
 ) -> list[Record]:
     """At most `keep` of the records, in order. `random` is the control, and draws from all."""
     rng, count = np.random.default_rng(seed), round(keep * len(records))
@@ -49,7 +49,7 @@ def _draw(
     records: list[Record], count: int, rng: np.random.Generator, on_progress: OnProgress
 ) -> list[Record]:
     model = joint.joint(int(rng.integers(2**63)))
-    model.train(records, _STEPS, stretch(on_progress, 0, 0.5))
+    model.train(records, _STEPS, subrange(on_progress, 0, 0.5))
     kinds: dict[tuple[str, str], list[Record]] = defaultdict(list)
     weights: dict[tuple[str, str], list[NDArray[np.float64]]] = defaultdict(list)
     groups = grouped(records)
@@ -62,7 +62,9 @@ def _draw(
         weights[kind].append(unusual * np.log2(2.0 + kernel.flops))
     kept = []
     for kind, share in zip(kinds, apportion([len(x) for x in kinds.values()], count), strict=True):
-        chances = np.hstack(weights[kind])
-        places = rng.choice(len(chances), share, replace=False, p=chances / chances.sum())
+        probabilities = np.hstack(weights[kind])
+        places = rng.choice(
+            len(probabilities), share, replace=False, p=probabilities / probabilities.sum()
+        )
         kept += [kinds[kind][place] for place in places]
     return kept

@@ -22,8 +22,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosstune.learn.lists import labels
-from crosstune.learn.model import Floats, Learner, OnProgress, stretch, unwatched
-from crosstune.learn.shares import apportion, ranks
+from crosstune.learn.model import Floats, Learner, OnProgress, ignore_progress, subrange
+from crosstune.learn.selection import apportion, ranks
 from crosstune.records.types import Features, Record
 
 Indices = NDArray[np.intp]
@@ -51,15 +51,15 @@ def choose(
     count: int,
     measure: Measure,
     sampler: str,
-    scout: Learner,
+    proxy_model: Learner,
     seed: int,
     *,
-    cold: bool,
-    on_progress: OnProgress = unwatched,
+    cold_start: bool,
+    on_progress: OnProgress = ignore_progress,
 ) -> list[Record]:
-    """Measures `count` of the pool. `scout` guides the choice and is trained on the way.
+    """Measures `count` of the pool. `proxy_model` guides the choice and is trained on the way.
 
-    A `cold` scout knows nothing yet, so its first round is drawn at random.
+    With `cold_start` it knows nothing yet, so the first round is drawn at random.
     """
     rng, terms = np.random.default_rng(seed), SAMPLERS[sampler]
     # A log's order gives its timings away, so ties must not be broken by it.
@@ -72,33 +72,33 @@ def choose(
         places[pool[place].group].append(place)
     groups = list(places.values())
     quotas = apportion([len(group) for group in groups], count)
-    paid: dict[int, Record] = {}
+    timed: dict[int, Record] = {}
     for number in range(_ROUNDS):
         on_progress(number / _ROUNDS)
         wanted = -(-quotas * (number + 1) // _ROUNDS) + (-quotas * number // _ROUNDS)
-        if cold and not number:
+        if cold_start and not number:
             picks = [place for group, n in zip(groups, wanted, strict=True) for place in group[:n]]
         else:
-            picks = _round(pool, groups, wanted, paid, terms, scout, rng)
+            picks = _round(pool, groups, wanted, timed, terms, proxy_model, rng)
         records = measure(picks)
-        paid |= zip(picks, records, strict=False)
+        timed |= zip(picks, records, strict=False)
         if len(records) < len(picks):
             break
         if number + 1 < _ROUNDS:
-            part = stretch(on_progress, (number + 0.5) / _ROUNDS, (number + 1) / _ROUNDS)
-            scout.train(list(paid.values()), _STEPS_PER_ROUND, part)
-    return list(paid.values())
+            part = subrange(on_progress, (number + 0.5) / _ROUNDS, (number + 1) / _ROUNDS)
+            proxy_model.train(list(timed.values()), _STEPS_PER_ROUND, part)
+    return list(timed.values())
 
 
 def from_log(
     records: Sequence[Record],
     share: float,
     sampler: str,
-    scout: Learner,
+    proxy_model: Learner,
     seed: int,
     *,
-    cold: bool,
-    on_progress: OnProgress = unwatched,
+    cold_start: bool,
+    on_progress: OnProgress = ignore_progress,
 ) -> list[Record]:
     """The stored trials, failed ones too, that a sampler would have paid for."""
     return choose(
@@ -106,9 +106,9 @@ def from_log(
         round(share * len(records)),
         lambda places: [records[place] for place in places],
         sampler,
-        scout,
+        proxy_model,
         seed,
-        cold=cold,
+        cold_start=cold_start,
         on_progress=on_progress,
     )
 
@@ -117,26 +117,26 @@ def _round(
     pool: Sequence[Features],
     groups: Sequence[list[int]],
     wanted: Indices,
-    paid: dict[int, Record],
+    timed: dict[int, Record],
     terms: str,
-    scout: Learner,
+    proxy_model: Learner,
     rng: np.random.Generator,
 ) -> list[int]:
-    points = [scout.embed([pool[place] for place in group]) for group in groups]
+    points = [proxy_model.embed([pool[place] for place in group]) for group in groups]
     points = [x - x.mean(0) for x in points]
-    known = [np.flatnonzero([place in paid for place in group]) for group in groups]
-    speeds = [labels([paid[g[at]] for at in ats]) for g, ats in zip(groups, known, strict=True)]
+    known = [np.flatnonzero([place in timed for place in group]) for group in groups]
+    speeds = [labels([timed[g[at]] for at in ats]) for g, ats in zip(groups, known, strict=True)]
     heads = _heads([x[ats] for x, ats in zip(points, known, strict=True)], speeds, rng)
     picks = []
     for group, x, measured, count in zip(groups, points, known, wanted, strict=True):
-        fixed, eagerness = np.zeros(len(group)), np.zeros(len(group))
+        base_scores, distance_weights = np.zeros(len(group)), np.zeros(len(group))
         if "R" in terms:
-            fixed += ranks(-_sparseness(x))
+            base_scores += ranks(-_sparseness(x))
         if "U" in terms:
-            fixed += ranks((x @ heads).std(1))
+            base_scores += ranks((x @ heads).std(1))
         if "D" in terms:
-            eagerness = 1 + ranks(scout.score([pool[place] for place in group]))
-        picks += [group[at] for at in _greedy(x, measured, fixed, eagerness, count)]
+            distance_weights = 1 + ranks(proxy_model.score([pool[place] for place in group]))
+        picks += [group[at] for at in _greedy(x, measured, base_scores, distance_weights, count)]
     return picks
 
 
@@ -176,11 +176,11 @@ def _heads(
 def _greedy(
     points: Floats,
     measured: Indices,
-    fixed: NDArray[np.float64],
-    eagerness: NDArray[np.float64],
+    base_scores: NDArray[np.float64],
+    distance_weights: NDArray[np.float64],
     count: int,
 ) -> list[int]:
-    """`eagerness` weights each candidate's distance, and `fixed` is the sum of the other terms."""
+    """`base_scores` is the sum of the terms other than the weighted distance."""
     free, nearest = np.ones(len(points), np.bool_), np.full(len(points), np.inf)
 
     def take(at: int) -> int:
@@ -192,7 +192,7 @@ def _greedy(
         take(at)
     picks = []
     for _ in range(count):
-        diversity = eagerness if free.all() else eagerness * nearest
-        joint = fixed + diversity / (diversity.max() + _TINY)
+        diversity = distance_weights if free.all() else distance_weights * nearest
+        joint = base_scores + diversity / (diversity.max() + _TINY)
         picks.append(take(int(np.where(free, joint, -1).argmax())))
     return picks

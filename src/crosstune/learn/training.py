@@ -1,112 +1,33 @@
-"""What a torch model needs to train inside a search: one thread, and a quick start."""
+"""Full training runs, after which a model can be saved or transferred to another device."""
 
-import contextlib
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
+from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from crosstune.learn.model import Learner, OnProgress, ignore_progress
+from crosstune.learn.models.neural import NeuralCostModel
+from crosstune.learn.transfer import ckd
+from crosstune.learn.transfer.methods import METHODS, TransferSetup
+from crosstune.records.types import Record
 
-_BETA_MEAN, _BETA_SQUARE = 0.9, 0.99
-_MAX_GRADIENT_NORM = 0.5
-_WARM_UP = 0.03  # The share of a course of training in which the learning rate rises.
+STEPS = 3000
 
-TORCH_GAIN = 3**-0.5  # The gain with which a `Dense` starts as an `nn.Linear` does.
-
-ByName = dict[str, Tensor]  # One tensor for each of a network's parameters.
+_Model = TypeVar("_Model", bound=Learner)
 
 
-@contextlib.contextmanager
-def one_thread() -> Iterator[None]:
-    """Keep torch off its thread pool, whose workers spin on while candidates are being timed."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+def transfer_steps(steps: int = STEPS) -> int:
+    return steps // 2
 
 
-def uniform(generator: torch.Generator, bound: float, *shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape).uniform_(-bound, bound, generator=generator))
+def train(
+    model: _Model, records: Sequence[Record], steps: int, on_progress: OnProgress = ignore_progress
+) -> _Model:
+    model.train(records, steps, on_progress)
+    if isinstance(model, NeuralCostModel):
+        ckd.consolidate(model, records, steps)
+    return model
 
 
-class Dense(nn.Module):
-    """`nn.Linear`, but initialised from a given generator and not from the global one."""
-
-    def __init__(
-        self, generator: torch.Generator, inputs: int, outputs: int, gain: float = 1.0
-    ) -> None:
-        super().__init__()
-        self.weight = uniform(generator, gain * math.sqrt(3 / inputs), outputs, inputs)
-        self.bias = nn.Parameter(torch.zeros(outputs))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
-
-
-def annealed(done: float) -> float:
-    """The learning rate's factor through a course of training: a short rise, then a cosine."""
-    return min(1.0, (done + 1e-3) / _WARM_UP) * (1 + math.cos(math.pi * done)) / 2
-
-
-def gradients(network: nn.Module, loss: Tensor) -> ByName:
-    """Of the parameters that the loss depends on."""
-    parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
-    found = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
-    return {name: g for name, g in zip(parameters, found, strict=True) if g is not None}
-
-
-def grown(tensor: Tensor | None, like: Tensor) -> Tensor:
-    """What was kept about a parameter, with zeros for the rows that it has gained since."""
-    if tensor is not None and tensor.shape == like.shape:
-        return tensor
-    result = torch.zeros_like(like)
-    if tensor is not None:
-        result[: len(tensor)] = tensor
-    return result
-
-
-class Adam:
-    """Adam with a clipped gradient norm and decoupled weight decay.
-
-    `torch.optim` imports torch's compiler, which takes seconds, and cannot follow a parameter
-    that gains rows.
-    """
-
-    def __init__(self, network: nn.Module, learning_rate: float, weight_decay: float) -> None:
-        self._network = network
-        self._learning_rate = learning_rate
-        self._weight_decay = weight_decay
-        self._means: ByName = {}
-        self._squares: ByName = {}
-        self._steps = 0
-
-    def step(self, loss: Tensor, pace: float = 1.0) -> None:
-        """`pace` multiplies the learning rate."""
-        self.apply(gradients(self._network, loss), pace)
-
-    def apply(
-        self, slopes: ByName, pace: float, scales: Mapping[str, Tensor | float] | None = None
-    ) -> None:
-        """`scales` multiply the steps of the weights that they name."""
-        norm = float(torch.cat([slope.flatten() for slope in slopes.values()]).norm())
-        if not math.isfinite(norm):
-            return  # One such update would spoil every weight for the rest of the run.
-        clip = _MAX_GRADIENT_NORM / max(norm, _MAX_GRADIENT_NORM)
-        self._steps += 1
-        plain_rate = pace * self._learning_rate
-        rate = plain_rate * math.sqrt(1 - _BETA_SQUARE**self._steps) / (1 - _BETA_MEAN**self._steps)
-        with torch.no_grad():
-            for name, parameter in self._network.named_parameters():
-                if (slope := slopes.get(name)) is None:
-                    continue
-                mean = self._means[name] = grown(self._means.get(name), parameter)
-                square = self._squares[name] = grown(self._squares.get(name), parameter)
-                mean.mul_(_BETA_MEAN).add_(slope, alpha=(1 - _BETA_MEAN) * clip)
-                square.mul_(_BETA_SQUARE).addcmul_(slope, slope, value=(1 - _BETA_SQUARE) * clip**2)
-                if parameter.ndim > 1 and self._weight_decay:
-                    parameter.mul_(1 - plain_rate * self._weight_decay)
-                push = mean * scales[name] if scales and name in scales else mean
-                parameter.addcdiv_(push, square.sqrt().add_(1e-8), value=-rate)
+def transfer(source: NeuralCostModel, method: str, setup: TransferSetup) -> NeuralCostModel:
+    model = METHODS[method](source, setup)
+    ckd.consolidate(model, setup.sample, setup.steps)
+    return model

@@ -48,7 +48,7 @@ class TrainedModel:
     exemplars: tuple[Exemplar, ...] = ()  # Oldest first.
     origin: str = ""  # Names the shipped knowledge base that it grew from, if any.
 
-    def after(self, model: Learner, sample: Sequence[Record]) -> TrainedModel:
+    def updated(self, model: Learner, sample: Sequence[Record]) -> TrainedModel:
         """With the model that learning this sample has made of it."""
         devices = tuple(dict.fromkeys([*self.devices, *(r.device.name for r in sample)]))
         kernels = self.kernels | {record.kernel.key for record in sample}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from crosstune.learn import teaching, weights
+from crosstune.learn import training, weights
 from crosstune.learn.metrics import pairwise_accuracy, top_k
 from crosstune.learn.models.mamba import mamba, selective_scan
 from crosstune.records.types import Status
@@ -83,7 +83,7 @@ def test_it_learns_to_rank_failures_last_from_a_feature_that_arrives_late():
 
 def test_the_file_fits_in_a_megabyte_with_the_features_of_cpus_and_gpus():
     records = [with_derived(r, **{f"feature_{n}": n for n in range(70)}) for r in trials(64, 9)]
-    trained = weights.TrainedModel(teaching.train(mamba(), records, 1), (), frozenset())
+    trained = weights.TrainedModel(training.train(mamba(), records, 1), (), frozenset())
     assert len(weights.to_bytes(trained)) < 1e6
 
 

@@ -17,7 +17,9 @@ def size(model):
 
 def test_it_has_the_published_size_and_mamba_under_a_third_of_it():
     ours = mamba.mamba()
-    ours.network.trunk.lay_out({"device_bounds": [], "derived_features": list(map(str, range(70)))})
+    ours.network.trunk.restore_layout(
+        {"device_bounds": [], "derived_features": list(map(str, range(70)))}
+    )
     assert size(tlp.tlp()) == pytest.approx(610_000, rel=0.01)
     assert size(ours) < size(tlp.tlp()) / 3
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from crosstune.errors import UsageError
 from crosstune.learn.lists import labelled
-from crosstune.learn.model import Floats, Lowering, OnProgress, unwatched
+from crosstune.learn.model import Floats, Lowering, OnProgress, ignore_progress
 from crosstune.records.types import STORE_FEATURES, Features, Record
 
 _SETTINGS = {"max_depth": 10, "gamma": 0.001, "min_child_weight": 0, "eta": 0.2, "base_score": 0}
@@ -52,10 +52,10 @@ class BoostedCostModel:
     def fit(self, records: Sequence[Record], steps: int) -> None:
         if steps and len(records) >= _GROWTH * self._fitted:
             self._fitted = len(records)
-            self._trees = self._boosted(records, _SEARCH_TREES, unwatched)
+            self._trees = self._boosted(records, _SEARCH_TREES, ignore_progress)
 
     def train(
-        self, records: Sequence[Record], steps: int, on_progress: OnProgress = unwatched
+        self, records: Sequence[Record], steps: int, on_progress: OnProgress = ignore_progress
     ) -> None:
         self._trees = self._trained = self._boosted(records, min(steps, _MOST_TREES), on_progress)
 

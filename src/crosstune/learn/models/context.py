@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, silu
 
 from crosstune.learn import features
+from crosstune.learn.layers import Dense
 from crosstune.learn.model import Floats
 from crosstune.learn.models.neural import Trunk
-from crosstune.learn.training import Dense
 from crosstune.records.types import Device, Features
 
 TOKENS = 3
@@ -51,7 +51,7 @@ class ContextTrunk(Trunk):
         self.derived_token = Dense(generator, _HIDDEN, width)
         self.embed_primitive = Dense(generator, _PATCH * features.PRIMITIVE_WIDTH, width)
 
-    def meet(self, candidates: Sequence[Features]) -> None:
+    def register_features(self, candidates: Sequence[Features]) -> None:
         if not self.origin.any():
             self.origin = torch.from_numpy(features.device_token(candidates[0].device))
         self._grow(sorted({name for c in candidates for name in c.derived}))
@@ -59,17 +59,17 @@ class ContextTrunk(Trunk):
     def _grow(self, names: Sequence[str]) -> None:
         self.slots.extend(names)
         if missing := len(self.slots) - len(self.embed_derived):
-            grown = pad(self.embed_derived.detach(), (0, 0, 0, 0, 0, missing))
-            self.embed_derived = nn.Parameter(grown)
+            padded = pad(self.embed_derived.detach(), (0, 0, 0, 0, 0, missing))
+            self.embed_derived = nn.Parameter(padded)
 
     def layout(self) -> dict[str, Any]:
         return {"derived_features": self.slots.names, "device_bounds": self._bounds}
 
-    def lay_out(self, layout: Mapping[str, Any]) -> None:
+    def restore_layout(self, layout: Mapping[str, Any]) -> None:
         self._grow(layout["derived_features"])
         self._bounds = [(int(c), float(a), float(b)) for c, a, b in layout["device_bounds"]]
 
-    def confine(self, devices: Iterable[Device]) -> None:
+    def clamp_devices(self, devices: Iterable[Device]) -> None:
         """From now on, a property that varies among these devices is held within their range.
 
         What tells one thread from two says nothing of sixty-four. Properties that do not vary
@@ -79,18 +79,18 @@ class ContextTrunk(Trunk):
         ranges = enumerate(zip(tokens.min(0).tolist(), tokens.max(0).tolist(), strict=True))
         self._bounds = [(column, low, high) for column, (low, high) in ranges if low < high]
 
-    def shown(self, device: Device) -> Floats:
-        return self._confined(features.device_token(device))
+    def device_token(self, device: Device) -> Floats:
+        return self._clamped(features.device_token(device))
 
-    def _confined(self, tokens: Floats) -> Floats:
+    def _clamped(self, tokens: Floats) -> Floats:
         for column, low, high in self._bounds:
             tokens[..., column] = tokens[..., column].clip(low, high)
         return tokens
 
     def sequences(self, candidates: Sequence[Features]) -> Sequences:
         batch = features.encode(candidates, self.slots, _PATCH)
-        shown = torch.from_numpy(self._confined(batch.device))
-        difference = torch.tanh(_DEVICE_GAIN * (shown - self.origin))
+        clamped = torch.from_numpy(self._clamped(batch.device))
+        difference = torch.tanh(_DEVICE_GAIN * (clamped - self.origin))
         device = difference @ self.embed_device
         shift, first_scale, second_scale, device_token = device.tensor_split(
             [_HIDDEN, 2 * _HIDDEN, 3 * _HIDDEN], dim=1

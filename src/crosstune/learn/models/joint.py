@@ -13,17 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, silu
 
+from crosstune.learn.layers import Dense, uniform
 from crosstune.learn.model import Floats
 from crosstune.learn.models.context import SUMMARY_WIDTH, TOKENS, ContextTrunk
 from crosstune.learn.models.neural import (
     Head,
-    Network,
     NeuralCostModel,
-    Reading,
     Recipe,
+    ScoreNet,
+    TrunkOutput,
     in_batches,
 )
-from crosstune.learn.training import Dense, uniform
 from crosstune.records.types import Device, Features
 
 _WIDTH, _HEADS, _LAYERS = 32, 4, 2
@@ -59,8 +59,8 @@ class JointTrunk(ContextTrunk):
         self.roles = uniform(generator, 0.5, TOKENS, _WIDTH)
         self.layers = nn.ModuleList(_Attention(generator) for _ in range(_LAYERS))
 
-    def note_devices(self, devices: Iterable[Device]) -> None:
-        self.confine(devices)
+    def register_devices(self, devices: Iterable[Device]) -> None:
+        self.clamp_devices(devices)
 
     def attend(self, candidates: Sequence[Features]) -> tuple[Tensor, Tensor]:
         """The trunk's output, and the attention that each head pays to each of the three tokens."""
@@ -72,13 +72,13 @@ class JointTrunk(ContextTrunk):
             paid.append(attention[..., :TOKENS].flatten(1))
         return torch.cat([tokens.flatten(1), summary], 1), torch.cat(paid, 1)
 
-    def forward(self, candidates: Sequence[Features]) -> Reading:
-        return Reading.pooled(self.attend(candidates)[0])
+    def forward(self, candidates: Sequence[Features]) -> TrunkOutput:
+        return TrunkOutput.pooled(self.attend(candidates)[0])
 
 
-def _network(generator: torch.Generator) -> Network:
+def _network(generator: torch.Generator) -> ScoreNet:
     head = Head(generator, (TOKENS * _WIDTH + SUMMARY_WIDTH, _HEAD_WIDTH), silu, gain=0.0)
-    return Network(JointTrunk(generator), head)
+    return ScoreNet(JointTrunk(generator), head)
 
 
 def joint(seed: int = 0) -> NeuralCostModel:

@@ -23,9 +23,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, pad, silu, softplus
 
+from crosstune.learn.layers import Dense, uniform
 from crosstune.learn.models.context import SUMMARY_WIDTH, ContextTrunk
-from crosstune.learn.models.neural import Head, Network, NeuralCostModel, Reading, Recipe
-from crosstune.learn.training import Dense, uniform
+from crosstune.learn.models.neural import Head, NeuralCostModel, Recipe, ScoreNet, TrunkOutput
 from crosstune.records.types import Features
 
 _WIDTH = 32
@@ -48,8 +48,8 @@ class _Recurrence(torch.autograd.Function):
         return h
 
     @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, Tensor]:
-        (decay, h), by_x = context.saved_tensors, slopes[0].clone()
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        (decay, h), by_x = context.saved_tensors, gradients[0].clone()
         later, decays = by_x.unbind(), decay.unbind()
         for t in range(len(h) - 1, 0, -1):
             later[t - 1].addcmul_(decays[t], later[t])
@@ -109,16 +109,16 @@ class MambaTrunk(ContextTrunk):
         super().__init__(generator, _WIDTH)
         self.block = MambaBlock(generator, _WIDTH, _STATES)
 
-    def forward(self, candidates: Sequence[Features]) -> Reading:
+    def forward(self, candidates: Sequence[Features]) -> TrunkOutput:
         rows, present, summary = self.sequences(candidates)
         shares = (present / present.sum(1, keepdim=True)).T
         pooled = (self.block(rows.transpose(0, 1).contiguous()) * shares[..., None]).sum(0)
-        return Reading.pooled(torch.cat([pooled, summary], dim=1))
+        return TrunkOutput.pooled(torch.cat([pooled, summary], dim=1))
 
 
-def _network(generator: torch.Generator) -> Network:
+def _network(generator: torch.Generator) -> ScoreNet:
     head = Head(generator, (_WIDTH + SUMMARY_WIDTH, _HEAD_WIDTH), silu, gain=0.0)
-    return Network(MambaTrunk(generator), head)
+    return ScoreNet(MambaTrunk(generator), head)
 
 
 def mamba(seed: int = 0, *, use_estimate: bool = True) -> NeuralCostModel:

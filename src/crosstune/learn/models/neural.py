@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from crosstune.learn.features import device_token
+from crosstune.learn.layers import Dense
 from crosstune.learn.lists import KernelLists, Lists, ListSource, MixedLists
 from crosstune.learn.losses import Loss, lambda_rank, squared_pairwise
-from crosstune.learn.model import Floats, OnProgress, unwatched
-from crosstune.learn.training import Adam, ByName, Dense, annealed, one_thread
+from crosstune.learn.model import Floats, OnProgress, ignore_progress
+from crosstune.learn.optimiser import Adam, ByName, cosine_schedule, one_thread
 from crosstune.records import codec
 from crosstune.records.types import Device, Features, Record
 
@@ -30,40 +31,40 @@ _BROAD_LOSS = functools.partial(squared_pairwise, focus=0.5)
 _SPREAD = 0.5  # See `KernelLists`.
 
 
-class Reading(NamedTuple):
+class TrunkOutput(NamedTuple):
     """What a trunk makes of a batch. A head scores each row, and sums them by their weights."""
 
     rows: Tensor  # [candidate, row, width]
     weights: Tensor  # [candidate, row]
 
     @classmethod
-    def pooled(cls, vectors: Tensor) -> Reading:
+    def pooled(cls, vectors: Tensor) -> TrunkOutput:
         return cls(vectors[:, None], vectors.new_ones(len(vectors), 1))
 
 
 class Trunk(nn.Module):
-    """Maps candidates to a `Reading`."""
+    """Maps candidates to a `TrunkOutput`."""
 
     # The `Dense` layers into which a knowledge base's lateral links lead.
     linked: ClassVar[tuple[str, ...]] = ()
     # The weights that tell one device from another.
     device_weights: ClassVar[tuple[str, ...]] = ()
 
-    def meet(self, candidates: Sequence[Features]) -> None:
+    def register_features(self, candidates: Sequence[Features]) -> None:
         """Makes room for what is new in training candidates. It changes no score."""
 
-    def note_devices(self, devices: Iterable[Device]) -> None:
+    def register_devices(self, devices: Iterable[Device]) -> None:
         """Gets all that the model has been trained on, before each step."""
 
-    def shown(self, device: Device) -> Floats:
+    def device_token(self, device: Device) -> Floats:
         """The device's token, as the network gets it."""
         return device_token(device)
 
     def layout(self) -> dict[str, Any]:
-        """What `meet` has added, as JSON data."""
+        """What `register_features` has added, as JSON data."""
         return {}
 
-    def lay_out(self, layout: Mapping[str, Any]) -> None:
+    def restore_layout(self, layout: Mapping[str, Any]) -> None:
         """The inverse of `layout`, on a new trunk."""
 
 
@@ -86,12 +87,12 @@ class Head(nn.Module):
             rows = self._activation(layer(rows))
         return rows
 
-    def forward(self, reading: Reading) -> Tensor:
-        scores: Tensor = self.output(self.hidden(reading.rows))[..., 0]
-        return (scores * reading.weights).sum(1)
+    def forward(self, encoded: TrunkOutput) -> Tensor:
+        scores: Tensor = self.output(self.hidden(encoded.rows))[..., 0]
+        return (scores * encoded.weights).sum(1)
 
 
-class Network(nn.Module):
+class ScoreNet(nn.Module):
     """One trunk, with a shared head and any heads of single devices, by their keys."""
 
     def __init__(self, trunk: Trunk, head: Head) -> None:
@@ -103,12 +104,12 @@ class Network(nn.Module):
             self.heads[device_key] = copy.deepcopy(self.heads[SHARED])
 
     def forward(self, candidates: Sequence[Features]) -> Tensor:
-        reading = self.trunk(candidates)
+        encoded = self.trunk(candidates)
         keys = [c.device.key if c.device.key in self.heads else SHARED for c in candidates]
         scores = torch.zeros(len(candidates))
         for key in dict.fromkeys(keys):
             own = torch.tensor([other == key for other in keys])
-            part = reading if own.all() else Reading(reading.rows[own], reading.weights[own])
+            part = encoded if own.all() else TrunkOutput(encoded.rows[own], encoded.weights[own])
             scores = scores.masked_scatter(own, self.heads[key](part))
         return scores
 
@@ -124,13 +125,13 @@ class Recipe:
     weight_decay: float = 0.05
     anneals: bool = True
     mixes_kernels: bool = False
-    pace: float = 1.0  # The share of `learning_rate` that is used.
+    lr_scale: float = 1.0  # The share of `learning_rate` that is used.
 
     @property
-    def paced_rate(self) -> float:
-        return self.pace * self.learning_rate
+    def scaled_learning_rate(self) -> float:
+        return self.lr_scale * self.learning_rate
 
-    def source(self, rng: np.random.Generator, searching: bool) -> ListSource:
+    def list_source(self, rng: np.random.Generator, searching: bool) -> ListSource:
         if self.mixes_kernels:
             return MixedLists(rng, _BATCH)
         return KernelLists(rng, _LISTS, _BATCH // _LISTS, 0 if searching else _SPREAD)
@@ -151,7 +152,7 @@ class NeuralCostModel:
     def __init__(
         self,
         name: str,
-        build: Callable[[torch.Generator], Network],
+        build: Callable[[torch.Generator], ScoreNet],
         recipe: Recipe,
         seed: int,
         *,
@@ -163,26 +164,26 @@ class NeuralCostModel:
         self.rng = np.random.default_rng(seed)
         with one_thread():
             self.network = build(self.generator())
-        self.devices: dict[str, Device] = {}  # Those met in training, by key, in order.
+        self.devices: dict[str, Device] = {}  # Those seen in training, by key, in order.
         # How much each weight matters to the devices learnt so far, for `transfer.ckd`.
         self.importance: ByName = {}
-        self._search_lists = recipe.source(self.rng, searching=True)
+        self._search_lists = recipe.list_source(self.rng, searching=True)
         self._search_optimiser = self.optimiser(self.network)
 
     def generator(self) -> torch.Generator:
         return torch.Generator().manual_seed(int(self.rng.integers(2**63)))
 
     def optimiser(self, network: nn.Module) -> Adam:
-        return Adam(network, self.recipe.paced_rate, self.recipe.weight_decay)
+        return Adam(network, self.recipe.scaled_learning_rate, self.recipe.weight_decay)
 
-    def untrained(self, seed: int, pace: float | None = None) -> Self:
-        """`pace` takes the place of this model's own, so that copies of copies do not slow down."""
-        recipe = self.recipe if pace is None else replace(self.recipe, pace=pace)
+    def untrained(self, seed: int, lr_scale: float | None = None) -> Self:
+        """`lr_scale` replaces this model's own, so that copies of copies do not slow down."""
+        recipe = self.recipe if lr_scale is None else replace(self.recipe, lr_scale=lr_scale)
         options = {"use_estimate": self._use_estimate, "own_heads": self.own_heads}
         return type(self)(self.name, self._build, recipe, seed, **options)
 
-    def copy(self, seed: int, pace: float | None = None) -> Self:
-        twin = self.untrained(seed, pace)
+    def copy(self, seed: int, lr_scale: float | None = None) -> Self:
+        twin = self.untrained(seed, lr_scale)
         twin.restore(*self.state())
         return twin
 
@@ -212,35 +213,35 @@ class NeuralCostModel:
     def fit(self, records: Sequence[Record], steps: int) -> None:
         with one_thread(), torch.enable_grad():
             for lists in self._search_lists.draw(records, steps):
-                self.meet(lists.candidates)
+                self.register_features(lists.candidates)
                 outputs = self.outputs(lists.candidates)
                 self._search_optimiser.step(_loss(self.recipe.search_loss, lists, outputs))
 
     def train(
-        self, records: Sequence[Record], steps: int, on_progress: OnProgress = unwatched
+        self, records: Sequence[Record], steps: int, on_progress: OnProgress = ignore_progress
     ) -> None:
         optimiser = self.optimiser(self.network)
         with one_thread(), torch.enable_grad():
-            for lists, factor in self.course(records, steps, on_progress):
+            for lists, factor in self.batches(records, steps, on_progress):
                 optimiser.step(self.loss(lists), factor)
 
-    def course(
-        self, records: Sequence[Record], steps: int, on_progress: OnProgress = unwatched
+    def batches(
+        self, records: Sequence[Record], steps: int, on_progress: OnProgress = ignore_progress
     ) -> Iterator[tuple[Lists, float]]:
         """Each step's examples, and its factor on the learning rate."""
-        source = self.recipe.source(self.rng, searching=False)
+        source = self.recipe.list_source(self.rng, searching=False)
         for step, lists in enumerate(source.draw(records, steps)):
             on_progress(step / steps)
-            self.meet(lists.candidates)
-            yield lists, annealed(step / steps) if self.recipe.anneals else 1.0
+            self.register_features(lists.candidates)
+            yield lists, cosine_schedule(step / steps) if self.recipe.anneals else 1.0
 
-    def meet(self, candidates: Sequence[Features]) -> None:
-        self.network.trunk.meet(candidates)
+    def register_features(self, candidates: Sequence[Features]) -> None:
+        self.network.trunk.register_features(candidates)
         for key, device in {c.device.key: c.device for c in candidates}.items():
             if self.own_heads and self.devices and key not in self.devices:
                 self.network.add_head(key)
             self.devices[key] = device
-        self.network.trunk.note_devices(self.devices.values())
+        self.network.trunk.register_devices(self.devices.values())
 
     def loss(self, lists: Lists, outputs: Tensor | None = None) -> Tensor:
         """`outputs` are those for `lists.candidates`, if the caller has them."""
@@ -265,7 +266,7 @@ class NeuralCostModel:
         for name, array in arrays.items():
             part, _, rest = name.partition(".")
             parts[part][rest] = torch.tensor(array)
-        self.network.trunk.lay_out(layout["trunk"])
+        self.network.trunk.restore_layout(layout["trunk"])
         for key in layout["heads"]:
             self.network.add_head(key)
         self.network.load_state_dict(parts["network"])

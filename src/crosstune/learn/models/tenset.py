@@ -12,9 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import relu
 
+from crosstune.learn.layers import TORCH_GAIN, Dense
 from crosstune.learn.model import Lowering
-from crosstune.learn.models.neural import PUBLISHED, Head, Network, NeuralCostModel, Reading, Trunk
-from crosstune.learn.training import TORCH_GAIN, Dense
+from crosstune.learn.models.neural import (
+    PUBLISHED,
+    Head,
+    NeuralCostModel,
+    ScoreNet,
+    Trunk,
+    TrunkOutput,
+)
 from crosstune.records.types import STORE_FEATURES, Features
 
 _WIDTH = 256
@@ -32,12 +39,12 @@ class TensetTrunk(Trunk):
         self.second, *residuals = (Dense(generator, _WIDTH, _WIDTH, TORCH_GAIN) for _ in range(3))
         self.residuals = nn.ModuleList(residuals)
 
-    def meet(self, candidates: Sequence[Features]) -> None:
+    def register_features(self, candidates: Sequence[Features]) -> None:
         if not self.scales.any():
             largest = np.abs(np.vstack(self._lowering(candidates))).max(0, initial=1)
             self.scales = torch.from_numpy(largest)
 
-    def forward(self, candidates: Sequence[Features]) -> Reading:
+    def forward(self, candidates: Sequence[Features]) -> TrunkOutput:
         programs = self._lowering(candidates)
         stores = torch.from_numpy(np.vstack(programs)) / self.scales.clamp(min=1)
         owners = torch.repeat_interleave(torch.tensor([len(program) for program in programs]))
@@ -45,12 +52,12 @@ class TensetTrunk(Trunk):
         hidden = encoded.new_zeros(len(programs), _WIDTH).index_add(0, owners, encoded)
         for layer in self.residuals:
             hidden = hidden + relu(layer(hidden))
-        return Reading.pooled(hidden)
+        return TrunkOutput.pooled(hidden)
 
 
 def tenset_mlp(seed: int, lowering: Lowering) -> NeuralCostModel:
-    def network(generator: torch.Generator) -> Network:
+    def network(generator: torch.Generator) -> ScoreNet:
         trunk = TensetTrunk(generator, lowering)
-        return Network(trunk, Head(generator, (_WIDTH,), relu, TORCH_GAIN))
+        return ScoreNet(trunk, Head(generator, (_WIDTH,), relu, TORCH_GAIN))
 
     return NeuralCostModel("tenset-mlp", network, PUBLISHED, seed)

@@ -19,9 +19,16 @@ from torch import Tensor, nn
 from torch.nn.functional import relu, scaled_dot_product_attention
 
 from crosstune.learn.features import KINDS
+from crosstune.learn.layers import TORCH_GAIN, Dense
 from crosstune.learn.model import Floats
-from crosstune.learn.models.neural import PUBLISHED, Head, Network, NeuralCostModel, Reading, Trunk
-from crosstune.learn.training import TORCH_GAIN, Dense
+from crosstune.learn.models.neural import (
+    PUBLISHED,
+    Head,
+    NeuralCostModel,
+    ScoreNet,
+    Trunk,
+    TrunkOutput,
+)
 from crosstune.records.types import Features, Primitive
 
 _CPU_ROWS, _GPU_ROWS = 25, 40
@@ -83,7 +90,7 @@ class TlpTrunk(Trunk):
         self.first = Dense(generator, len(KINDS) + _VALUES, ENCODER_WIDTHS[0], TORCH_GAIN)
         self.layers = TlpLayers(generator)
 
-    def forward(self, candidates: Sequence[Features]) -> Reading:
+    def forward(self, candidates: Sequence[Features]) -> TrunkOutput:
         limits = [_GPU_ROWS if c.device.kind == "gpu" else _CPU_ROWS for c in candidates]
         sequences = [c.primitives[:limit] for c, limit in zip(candidates, limits, strict=True)]
         numbers: dict[Primitive | None, int] = {None: 0}
@@ -94,11 +101,11 @@ class TlpTrunk(Trunk):
             counts[at, : len(sequence) + 1] = [*[1] * len(sequence), limit - len(sequence)]
         distinct = relu(self.first(torch.from_numpy(np.stack([row(p) for p in numbers]))))
         weights = torch.from_numpy(counts)
-        return Reading(self.layers(distinct, torch.from_numpy(places), weights), weights)
+        return TrunkOutput(self.layers(distinct, torch.from_numpy(places), weights), weights)
 
 
-def _network(generator: torch.Generator) -> Network:
-    return Network(TlpTrunk(generator), Head(generator, HEAD_WIDTHS, relu, TORCH_GAIN))
+def _network(generator: torch.Generator) -> ScoreNet:
+    return ScoreNet(TlpTrunk(generator), Head(generator, HEAD_WIDTHS, relu, TORCH_GAIN))
 
 
 def tlp(seed: int = 0) -> NeuralCostModel:

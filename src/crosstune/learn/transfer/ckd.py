@@ -15,7 +15,7 @@ earlier device's records.
 
    `L_recall` is ours. It presents the same programs as an earlier device's, and is the distance
    from the old KB's scores for them. The last term alone either forgets or cannot learn. Given
-   other kernels to time_networks, every second step presents those instead.
+   other kernels to rehearse, every second step presents those instead.
 
 3. `consolidate` sets `F = gamma * F + this device's mean squared gradient`.
 """
@@ -33,10 +33,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import relu
 
+from crosstune.learn.layers import Dense
 from crosstune.learn.lists import Lists
-from crosstune.learn.model import OnProgress, stretch
+from crosstune.learn.model import OnProgress, subrange
 from crosstune.learn.models.neural import NeuralCostModel, in_batches
-from crosstune.learn.training import Adam, ByName, Dense, gradients, grown, one_thread
+from crosstune.learn.optimiser import Adam, ByName, compute_gradients, one_thread, zero_padded
 from crosstune.records.types import Device, Features, Record
 
 _PROGRESS_SHARE = 0.4
@@ -48,12 +49,12 @@ _IMPORTANCE_SHARE = 1 / 40  # Of the steps of training, for estimating F.
 
 
 @dataclasses.dataclass(frozen=True)
-class Recall:
+class Retention:
     """How the KB holds to its old scores. The defaults suit a few devices that differ widely."""
 
     mu: float = 1.0
-    nearest: int = 0  # So many devices, the likest to the new one, get every second turn.
-    device_pace: float = 1.0  # Multiplies the steps of the weights that tell devices apart.
+    nearest: int = 0  # So many devices, the closest to the new one, get every second turn.
+    device_lr_scale: float = 1.0  # Multiplies the steps of the weights that tell devices apart.
     rehearsal: Sequence[Sequence[Features]] = ()  # Unmeasured candidates, by kernel.
 
 
@@ -112,30 +113,30 @@ def learn(
     sample: Sequence[Record],
     steps: int,
     on_progress: OnProgress,
-    recall: Recall,
+    retention: Retention,
 ) -> None:
     """Steps 1 and 2, which share the `steps`."""
     candidates = [record.features for record in sample]
-    earlier = turns(base, {c.device for c in candidates}, recall.nearest)
+    earlier = recall_order(base, {c.device for c in candidates}, retention.nearest)
     first = int(_PROGRESS_SHARE * steps)
     with one_thread(), torch.enable_grad():
-        base.meet(candidates)
-        teacher = _progress(base, sample, first, stretch(on_progress, 0, 0.25))
-        course = base.course(sample, steps - first, stretch(on_progress, 0.25, 1))
-        _compress(base, course, teacher, earlier, recall)
+        base.register_features(candidates)
+        teacher = _progress(base, sample, first, subrange(on_progress, 0, 0.25))
+        batches = base.batches(sample, steps - first, subrange(on_progress, 0.25, 1))
+        _compress(base, batches, teacher, earlier, retention)
 
 
-def turns(base: NeuralCostModel, new: Iterable[Device], nearest: int) -> list[Device]:
+def recall_order(base: NeuralCostModel, new: Iterable[Device], nearest: int) -> list[Device]:
     """The order in which earlier devices are recalled.
 
-    One that the model cannot tell from a new device has no turn: it would undo the lesson.
+    One that the model cannot tell from a new device has no turn: it would undo the transfer.
     """
-    shown, known = base.network.trunk.shown, base.devices.values()
-    tokens = [shown(device) for device in new]
-    gaps = {d: min((np.abs(shown(d) - x).sum() for x in tokens), default=0) for d in known}
+    token, known = base.network.trunk.device_token, base.devices.values()
+    tokens = [token(device) for device in new]
+    gaps = {d: min((np.abs(token(d) - x).sum() for x in tokens), default=0) for d in known}
     earlier = [device for device, gap in gaps.items() if gap]
-    likest = sorted(earlier, key=gaps.__getitem__)[:nearest]
-    return [d for pair in zip(itertools.cycle(likest), earlier) for d in pair] or earlier
+    closest = sorted(earlier, key=gaps.__getitem__)[:nearest]
+    return [d for pair in zip(itertools.cycle(closest), earlier) for d in pair] or earlier
 
 
 def _progress(
@@ -145,7 +146,7 @@ def _progress(
     column, candidates = ActiveColumn(base), [record.features for record in sample]
     optimiser = base.optimiser(nn.ModuleList([column.model.network, column.links]))
     with column.linked():
-        for lists, factor in column.model.course(sample, steps, on_progress):
+        for lists, factor in column.model.batches(sample, steps, on_progress):
             optimiser.step(base.loss(lists, column.outputs(lists.candidates)), factor)
         scores = in_batches(column.outputs, candidates).tolist()
     return dict(zip(map(id, candidates), scores, strict=True))
@@ -153,22 +154,24 @@ def _progress(
 
 def _compress(
     base: NeuralCostModel,
-    course: Iterator[tuple[Lists, float]],
+    batches: Iterator[tuple[Lists, float]],
     teacher: dict[int, float],
     earlier: Sequence[Device],
-    recall: Recall,
+    retention: Retention,
 ) -> None:
-    old, rehearsal = base.copy(0), recall.rehearsal
-    scales = {f"trunk.{name}": recall.device_pace for name in base.network.trunk.device_weights}
+    old, rehearsal = base.copy(0), retention.rehearsal
+    scales = {
+        f"trunk.{name}": retention.device_lr_scale for name in base.network.trunk.device_weights
+    }
     anchors = {name: weight.detach() for name, weight in old.network.named_parameters()}
-    importance = {name: grown(base.importance.get(name), x) for name, x in anchors.items()}
+    importance = {name: zero_padded(base.importance.get(name), x) for name, x in anchors.items()}
     # Weight decay would pull the weights off their anchors, whatever their importance.
-    optimiser = Adam(base.network, base.recipe.paced_rate, weight_decay=0)
-    for step, (lists, factor) in enumerate(course):
+    optimiser = Adam(base.network, base.recipe.scaled_learning_rate, weight_decay=0)
+    for step, (lists, factor) in enumerate(batches):
         outputs = base.outputs(lists.candidates)
-        taught = torch.tensor([teacher[id(candidate)] for candidate in lists.candidates])
+        targets = torch.tensor([teacher[id(candidate)] for candidate in lists.candidates])
         sizes = lists.mask.sum(1).tolist()
-        loss = _BETA * base.loss(lists, outputs) + (1 - _BETA) * _distance(outputs - taught, sizes)
+        loss = _BETA * base.loss(lists, outputs) + (1 - _BETA) * _distance(outputs - targets, sizes)
         recalled = []
         if rehearsal and (step % 2 or not earlier):
             pools = [rehearsal[at] for at in base.rng.integers(len(rehearsal), size=len(sizes))]
@@ -179,13 +182,13 @@ def _compress(
         if recalled:
             with torch.no_grad():
                 remembered = old.outputs(recalled)
-            loss = loss + recall.mu * _distance(base.outputs(recalled) - remembered, sizes)
-        slopes = gradients(base.network, loss)
+            loss = loss + retention.mu * _distance(base.outputs(recalled) - remembered, sizes)
+        gradients = compute_gradients(base.network, loss)
         for name, weight in base.network.named_parameters():
-            if name in slopes:
+            if name in gradients:
                 drift = weight.detach() - anchors[name]
-                slopes[name] = slopes[name].addcmul(importance[name], drift, value=_LAMBDA)
-        optimiser.apply(slopes, factor, scales)
+                gradients[name] = gradients[name].addcmul(importance[name], drift, value=_LAMBDA)
+        optimiser.apply(gradients, factor, scales)
 
 
 def _distance(errors: Tensor, sizes: list[int]) -> Tensor:
@@ -198,7 +201,7 @@ def consolidate(model: NeuralCostModel, records: Sequence[Record], trained_steps
     totals: ByName = {name: _GAMMA * values for name, values in model.importance.items()}
     steps = 1 + int(_IMPORTANCE_SHARE * trained_steps)
     with one_thread(), torch.enable_grad():
-        for lists, _ in model.course(records, steps):
-            for name, slope in gradients(model.network, model.loss(lists)).items():
-                totals[name] = grown(totals.get(name), slope) + slope**2 / steps
+        for lists, _ in model.batches(records, steps):
+            for name, gradient in compute_gradients(model.network, model.loss(lists)).items():
+                totals[name] = zero_padded(totals.get(name), gradient) + gradient**2 / steps
     model.importance = totals

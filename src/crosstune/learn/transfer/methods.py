@@ -1,62 +1,62 @@
-"""The ways to teach a trained model a new device, by name."""
+"""The ways to transfer a trained model to a new device, by name."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from crosstune.learn.model import OnProgress, unwatched
+from crosstune.learn.model import OnProgress, ignore_progress
 from crosstune.learn.models.neural import NeuralCostModel
 from crosstune.learn.transfer import ckd, moses
 from crosstune.records.types import Record
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TransferSetup:
     sample: Sequence[Record]  # Of the new device.
     steps: int
     seed: int = 0
     earlier: Sequence[Record] = ()  # Of the model's own devices. Only `mtl` reads them.
-    on_progress: OnProgress = unwatched
-    recall: ckd.Recall = field(default_factory=ckd.Recall)  # Only `ckd` reads it.
+    on_progress: OnProgress = ignore_progress
+    retention: ckd.Retention = field(default_factory=ckd.Retention)  # Only `ckd` reads it.
 
 
-def _ckd(source: NeuralCostModel, lesson: Lesson) -> NeuralCostModel:
-    base = source.copy(lesson.seed)
-    ckd.learn(base, lesson.sample, lesson.steps, lesson.on_progress, lesson.recall)
+def _ckd(source: NeuralCostModel, setup: TransferSetup) -> NeuralCostModel:
+    base = source.copy(setup.seed)
+    ckd.learn(base, setup.sample, setup.steps, setup.on_progress, setup.retention)
     return base
 
 
-def _moses(source: NeuralCostModel, lesson: Lesson) -> NeuralCostModel:
-    model = source.copy(lesson.seed)
-    moses.learn(model, lesson.sample, lesson.steps, lesson.on_progress)
+def _moses(source: NeuralCostModel, setup: TransferSetup) -> NeuralCostModel:
+    model = source.copy(setup.seed)
+    moses.learn(model, setup.sample, setup.steps, setup.on_progress)
     return model
 
 
-def _mtl(source: NeuralCostModel, lesson: Lesson) -> NeuralCostModel:
+def _mtl(source: NeuralCostModel, setup: TransferSetup) -> NeuralCostModel:
     """MTL-TLP's method, on any trunk: a head for the new device, trained beside the old ones."""
-    model = source.copy(lesson.seed)
-    for device in {record.device for record in lesson.sample}:
+    model = source.copy(setup.seed)
+    for device in {record.device for record in setup.sample}:
         model.network.add_head(device.key)
-    records = [*lesson.earlier, *lesson.sample]
-    model.train(records, lesson.steps, lesson.on_progress)
+    records = [*setup.earlier, *setup.sample]
+    model.train(records, setup.steps, setup.on_progress)
     return model
 
 
-def _finetune(source: NeuralCostModel, lesson: Lesson) -> NeuralCostModel:
-    model = source.copy(lesson.seed)
-    model.train(lesson.sample, lesson.steps, lesson.on_progress)
+def _finetune(source: NeuralCostModel, setup: TransferSetup) -> NeuralCostModel:
+    model = source.copy(setup.seed)
+    model.train(setup.sample, setup.steps, setup.on_progress)
     return model
 
 
-def _scratch(source: NeuralCostModel, lesson: Lesson) -> NeuralCostModel:
-    model = source.untrained(lesson.seed, pace=1)  # It has nothing to keep.
-    model.train(lesson.sample, lesson.steps, lesson.on_progress)
+def _scratch(source: NeuralCostModel, setup: TransferSetup) -> NeuralCostModel:
+    model = source.untrained(setup.seed, lr_scale=1)  # It has nothing to keep.
+    model.train(setup.sample, setup.steps, setup.on_progress)
     return model
 
 
 # Each leaves its source as it was.
-METHODS: dict[str, Callable[[NeuralCostModel, Lesson], NeuralCostModel]] = {
+METHODS: dict[str, Callable[[NeuralCostModel, TransferSetup], NeuralCostModel]] = {
     "ckd": _ckd,
     "moses": _moses,
     "mtl": _mtl,

@@ -13,7 +13,7 @@ import torch
 from crosstune.learn.lists import Lists
 from crosstune.learn.model import OnProgress
 from crosstune.learn.models.neural import NeuralCostModel
-from crosstune.learn.training import ByName, gradients, one_thread
+from crosstune.learn.optimiser import ByName, compute_gradients, one_thread
 from crosstune.records.types import Record
 
 _TRANSFERABLE = 0.5
@@ -30,8 +30,8 @@ def transferable(model: NeuralCostModel, batches: Sequence[Lists]) -> ByName:
     weights = dict(model.network.named_parameters())
     scores = {name: torch.zeros_like(weight) for name, weight in weights.items()}
     for lists in batches:
-        for name, slope in gradients(model.network, model.loss(lists)).items():
-            scores[name] += (weights[name].detach() * slope).abs()
+        for name, gradient in compute_gradients(model.network, model.loss(lists)).items():
+            scores[name] += (weights[name].detach() * gradient).abs()
     trained = torch.cat([scores[name][weight != 0] for name, weight in weights.items()])
     threshold = trained.kthvalue(max(1, round((1 - _TRANSFERABLE) * len(trained)))).values
     return {name: (scores[name] > threshold) | (weight == 0) for name, weight in weights.items()}
@@ -40,12 +40,12 @@ def transferable(model: NeuralCostModel, batches: Sequence[Lists]) -> ByName:
 def learn(
     model: NeuralCostModel, sample: Sequence[Record], steps: int, on_progress: OnProgress
 ) -> None:
-    optimiser, course = model.optimiser(model.network), model.course(sample, steps, on_progress)
+    optimiser, batches = model.optimiser(model.network), model.batches(sample, steps, on_progress)
     with one_thread(), torch.enable_grad():
-        while phase := list(itertools.islice(course, _PHASE_STEPS)):
+        while phase := list(itertools.islice(batches, _PHASE_STEPS)):
             masks = transferable(model, [lists for lists, _ in phase[:_SCORING_STEPS]])
             for lists, factor in phase:
-                optimiser.apply(gradients(model.network, model.loss(lists)), factor, masks)
+                optimiser.apply(compute_gradients(model.network, model.loss(lists)), factor, masks)
                 with torch.no_grad():
                     for name, weight in model.network.named_parameters():
                         weight.mul_(1 - _DECAY * factor * ~masks[name])
