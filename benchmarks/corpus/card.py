@@ -8,7 +8,7 @@ from benchmarks import pages
 from benchmarks.corpus import files
 from crosstune.learn.metrics import pairwise_accuracy, top_k
 from crosstune.records.types import Record, Status
-from crosstune.search import survey
+from crosstune.search import collection
 
 PAGE = files.FOLDER / "README.md"
 
@@ -17,7 +17,7 @@ _FEWEST_REPEATS = 4
 
 def _row(title: str, records: Sequence[Record]) -> list[str]:
     valid = [record for record in records if record.status is Status.OK]
-    repeats = survey.timed_twice(valid)
+    repeats = collection.timed_twice(valid)
     sets = [np.array(pairs).T for pairs in repeats if len(pairs) >= _FEWEST_REPEATS]
     return [
         title,
@@ -25,7 +25,7 @@ def _row(title: str, records: Sequence[Record]) -> list[str]:
         f"{len(valid):,}",
         f"{len(records) - len(valid):,}",
         f"{sum(map(len, repeats)):,}",
-        f"{survey.noise(valid):.1%}",
+        f"{collection.noise(valid):.1%}",
         f"{np.mean([pairwise_accuracy(-first, second) for first, second in sets]):.3f}",
         f"{np.mean([top_k(-first, second, 1) for first, second in sets]):.3f}",
     ]

@@ -30,8 +30,8 @@ from crosstune.records.store import Store
 from crosstune.records.types import Status
 from crosstune.runtime import cuda
 from crosstune.runtime.modules import Modules
-from crosstune.search import finals, survey
-from crosstune.search.openings import by_estimate
+from crosstune.search import collection, tournament
+from crosstune.search.initialisers import by_estimate
 from crosstune.search.tuner import Tuner
 from crosstune.sites.runner import LiveRunner
 from crosstune.space.candidates import phase_symbols, plan_for
@@ -74,13 +74,15 @@ class Check:
 
     def _tuner(self, kernels):
         """And a cost model, which has learnt nothing from the other parts."""
-        model, opening = ByEstimate(), by_estimate if self._searches else self._prebuilt
+        model, initialiser = ByEstimate(), by_estimate if self._searches else self._prebuilt
         if self._searches and all(map(importlib.util.find_spec, ("torch", "safetensors"))):
-            from crosstune.knowledge import guide
+            from crosstune.knowledge import policy
             from crosstune.knowledge.base import shipped
 
-            model, opening = guide.trained_guide(shipped("gpu"), 0, "gpu")
-        return Tuner(kernels, self._device, self._runner, self._store, opening=opening), model
+            model, initialiser = policy.trained_policy(shipped("gpu"), 0, "gpu")
+        return Tuner(
+            kernels, self._device, self._runner, self._store, initialiser=initialiser
+        ), model
 
     def _prebuilt(self, space):
         candidates = map(codec.decode_candidate, self._work["prebuilt"].get(space.kernel.key, ()))
@@ -100,8 +102,10 @@ class Check:
             built = (kernel for kernel in kernels if kernel.key in self._work["prebuilt"])
             return {"trials": self._tuned(dict.fromkeys(built, 1), deadline).trials}
         tuner, model = self._tuner(dict.fromkeys(kernels, 1))
-        survey.survey(tuner, model, time.time_ns(), lambda: time.monotonic() > deadline)
-        return {"trials": tuner.trials, "noise": survey.noise(tuner.records)}
+        collection.collect_records(
+            tuner, model, time.time_ns(), lambda: time.monotonic() > deadline
+        )
+        return {"trials": tuner.trials, "noise": collection.noise(tuner.records)}
 
     def products(self, deadline: float) -> dict:
         kernels = {sizes: product_kernel(*sizes) for sizes in PRODUCTS}
@@ -158,7 +162,7 @@ class Check:
         start, portable = time.monotonic(), networks.decode(data)
         source, network, inputs = portable
         tuner = self._tuned(network.kernels, deadline)
-        tuner.crown(finals.tournament(network, tuner.tasks, self._runner, 2.0, _never))
+        tuner.set_winners(tournament.tournament(network, tuner.tasks, self._runner, 2.0, _never))
         winners = {kernel: task.leader() for kernel, task in tuner.tasks.items()}
         with tempfile.NamedTemporaryFile() as file:
             objects = self._runner.objects(winners)

@@ -20,7 +20,7 @@ from crosstune.compiler.objects import CudaCompiler
 from crosstune.frontend.network import import_network
 from crosstune.frontend.source import open_model
 from crosstune.frontend.zoo import ZOO
-from crosstune.knowledge import guide
+from crosstune.knowledge import policy
 from crosstune.knowledge.base import shipped
 from crosstune.measure.host import absent_device
 from crosstune.records import codec
@@ -47,10 +47,10 @@ def describe(models: dict[str, str], practice) -> dict:
 
 def to_build(work: dict, sampled: int) -> dict:
     """The first choice for each kernel that is timed beside a peer, and random ones for others."""
-    rng, opening = random.Random(0), guide.trained_guide(shipped("gpu"), 0, "gpu")[1]
+    rng, initialiser = random.Random(0), policy.trained_policy(shipped("gpu"), 0, "gpu")[1]
     needed = [codec.decode_kernel(k) for own in work["networks"].values() for k in own["kernels"]]
     needed += [check.product_kernel(*sizes) for sizes in check.PRODUCTS]
-    chosen = {kernel: opening(Space(kernel, DEVICE))[:1] for kernel in needed}
+    chosen = {kernel: initialiser(Space(kernel, DEVICE))[:1] for kernel in needed}
     for kernel in map(codec.decode_kernel, rng.choices(work["practice"], k=sampled)):
         chosen.setdefault(kernel, []).append(Space(kernel, DEVICE).sample(rng))
     return chosen

@@ -17,7 +17,7 @@ from crosstune.learn.models import catalogue
 from crosstune.learn.models.mamba import mamba
 from crosstune.learn.models.random_model import RandomCostModel
 from crosstune.search import proposals
-from crosstune.search.openings import Experience, Opening
+from crosstune.search.initialisers import Initialiser, WarmStart
 from crosstune.search.tuner import Tuner
 
 # With only the cost model swapped, and with one part of the product turned off.
@@ -34,9 +34,9 @@ def _blind(space):
 class StockLoop(Tuner):
     """As MetaSchedule's: 64 trials at a time, to every kernel before any gets more, no descent."""
 
-    def _share(self):
+    def _allocate_trials(self):
         tasks = [task for task in self.tasks.values() if not task.exhausted]
-        task = max(tasks, key=lambda task: (not task.trials, task.promise_s()))
+        task = max(tasks, key=lambda task: (not task.trials, task.expected_gain_s()))
         return Counter({task: min(_STOCK_BATCH, self.trials_left())})
 
     def _propose(self, task, model, count, late):
@@ -49,8 +49,8 @@ class Arm(NamedTuple):
     """By default a kernel starts from a random program, and every trial is the model's pick."""
 
     model: CostModel
-    opening: Opening = _blind
-    times_its_opening: bool = False
+    initialiser: Initialiser = _blind
+    times_first_choices: bool = False
     tuner: Callable[..., Tuner] = Tuner
 
 
@@ -80,5 +80,9 @@ def make(name: str, seed: int, lowering: Lowering | None = None) -> Arm:
     model = mamba(seed) if name == "no-pretraining" else known.model.copy(seed, LR_SCALE)
     if name == "mamba":
         return Arm(model)
-    opening = Experience(model, () if name == "no-seeding" else known.exemplars)
-    return Arm(model, opening, False, StockLoop) if name == "no-loop" else Arm(model, opening, True)
+    initialiser = WarmStart(model, () if name == "no-seeding" else known.exemplars)
+    return (
+        Arm(model, initialiser, False, StockLoop)
+        if name == "no-loop"
+        else Arm(model, initialiser, True)
+    )

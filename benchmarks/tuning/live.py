@@ -15,7 +15,7 @@ from crosstune.frontend.source import open_model
 from crosstune.graph.network import Network
 from crosstune.measure.host import host_device
 from crosstune.measure.network_timer import PlacedCall
-from crosstune.search.finals import placed_calls
+from crosstune.search.tournament import placed_calls
 from crosstune.sites.runner import LiveRunner
 
 _REHEARSALS, _TIMING_S = 5, 20.0

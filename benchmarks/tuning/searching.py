@@ -49,10 +49,10 @@ def search(
 
     with tempfile.TemporaryDirectory() as folder, Store(Path(folder, "records.sqlite")) as store:
         tuner = arm.tuner(
-            kernels, device, runner, store, trials, seed, on_record, arm.opening, spaces
+            kernels, device, runner, store, trials, seed, on_record, arm.initialiser, spaces
         )
         note()
-        if arm.times_its_opening:
+        if arm.times_first_choices:
             tuner.start(lambda: False)
         tuner.search(arm.model, started + _DAY_S, lambda: False)
         if tuner.trials > checkpoints[-1].trials:

@@ -10,7 +10,7 @@ from crosstune.compiler import cuda_toolchain
 from crosstune.compiler.objects import CudaCompiler
 from crosstune.frontend.network import import_network
 from crosstune.frontend.source import open_model
-from crosstune.knowledge import guide
+from crosstune.knowledge import policy
 from crosstune.knowledge.base import shipped
 from crosstune.measure.host import absent_device
 from crosstune.space.candidates import Space
@@ -42,9 +42,11 @@ def test_nvcc_takes_sampled_candidates(architecture, nvcc, tmp_path):
 @pytest.mark.parametrize("name", ["resnet18", "bert-tiny"])
 def test_nvcc_takes_a_networks_first_choices(name, architecture, nvcc, tmp_path):
     device = absent_device(f"cuda:{architecture}")
-    opening = guide.trained_guide(shipped("gpu"), 0, "gpu").opening
+    initialiser = policy.trained_policy(shipped("gpu"), 0, "gpu").initialiser
     kernels = import_network(open_model(f"zoo:{name}"), gpu=True).kernels
-    assert_no_spills([(k, opening(Space(k, device))[0]) for k in kernels], device, nvcc, tmp_path)
+    assert_no_spills(
+        [(k, initialiser(Space(k, device))[0]) for k in kernels], device, nvcc, tmp_path
+    )
 
 
 @pytest.mark.parametrize("name", ["NVRTC", "nvcc"])

@@ -8,7 +8,7 @@ from crosstune.graph.views import View
 from crosstune.learn.models.mamba import mamba
 from crosstune.records.store import Store
 from crosstune.records.types import Record, Status
-from crosstune.search.finals import tournament
+from crosstune.search.tournament import tournament
 from crosstune.search.tuner import Tuner
 from tests.search.machine import DEVICE, LARGE, SMALL, MadeUpRunner, matmul
 
@@ -78,7 +78,7 @@ def test_the_tournaments_winner_is_kept_until_something_clearly_faster_is_found(
     task = tuner.tasks[LARGE]
     best, runner_up = task.ranked()[:2]
 
-    class Rehearser:
+    class NetworkTimer:
         def time_networks(self, lineups, arena_bytes, seconds):
             return [
                 [1.0 if p.candidate == runner_up else 2.0 for p in lineup] for lineup in lineups
@@ -86,7 +86,7 @@ def test_the_tournaments_winner_is_kept_until_something_clearly_faster_is_found(
 
     views = [View.whole("arena", x.shape, x.dtype) for x in (*LARGE.inputs, LARGE.output)]
     network = Network((KernelCall(LARGE, tuple(views[:2]), views[2]),), ())
-    tuner.crown(tournament(network, tuner.tasks, Rehearser(), 10, lambda: False))
+    tuner.set_winners(tournament(network, tuner.tasks, NetworkTimer(), 10, lambda: False))
     assert search(store, 0).tasks[LARGE].leader() == runner_up
 
     record = task.valid[best]

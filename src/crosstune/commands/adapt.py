@@ -29,7 +29,7 @@ from crosstune.learn.models.neural import NeuralCostModel
 from crosstune.learn.transfer.methods import METHODS, TransferSetup
 from crosstune.records.store import Store
 from crosstune.records.types import Candidate, Device, Record
-from crosstune.search.seeds import around, known_winners
+from crosstune.search.seeds import known_winners, sample_around
 from crosstune.search.task import Task
 from crosstune.search.tuner import Tuner
 from crosstune.sites.placement import Placement
@@ -223,5 +223,5 @@ class _Measurements:
         return self._budget.spent(self._reserved_s)
 
     def _pool(self, task: Task, count: int) -> Sequence[tuple[Task, Candidate]]:
-        candidates = around(task.space, self._winners[task.kernel], count, self._rng)
+        candidates = sample_around(task.space, self._winners[task.kernel], count, self._rng)
         return [(task, candidate) for candidate in candidates if task.is_new(candidate)]

@@ -16,7 +16,7 @@ from crosstune.frontend.network import import_network
 from crosstune.frontend.source import open_model
 from crosstune.kernel.types import Kernel, Shape
 from crosstune.knowledge.base import KnowledgeBase
-from crosstune.knowledge.guide import trained_guide
+from crosstune.knowledge.policy import trained_policy
 from crosstune.learn.model import CostModel
 from crosstune.measure.host import absent_device, check_target, host_device, target_of
 from crosstune.records.store import Store
@@ -79,8 +79,8 @@ def bundle(
     with Store() as store, LiveRunner(device) as runner, destination.draft() as draft:
         destination.refuse_if_same(store.path, "the store")
         known = KnowledgeBase(store, seed, False, lambda: False, device.kind).open(0)
-        model, opening = trained_guide(known, seed, device.kind)
-        tuner = Tuner(calls, device, runner, store, opening=opening)
+        model, initialiser = trained_policy(known, seed, device.kind)
+        tuner = Tuner(calls, device, runner, store, initialiser=initialiser)
         for _ in range(min(len(tuner.records) // _BATCH, _MOST_FITS)):
             model.fit(tuner.records, TRAINING_STEPS)
         chosen = _chosen(list(tuner.tasks.values()), model, trials, random.Random(seed))
@@ -106,7 +106,7 @@ def _chosen(tasks: list[Task], model: CostModel, trials: int, rng: random.Random
     ranked = [(n, task, c) for task in tasks for n, c in enumerate(own[task])]
     chosen = [(task.kernel, c) for _, task, c in sorted(ranked, key=lambda entry: entry[0])]
     while tasks and len(chosen) < trials:
-        task = max(tasks, key=lambda task: task.promise_s(len(own[task])))
+        task = max(tasks, key=lambda task: task.expected_gain_s(len(own[task])))
         # No timing comes back to move the model, so each visit looks further down its list.
         picks = proposals.evolve(task, model, _PER_KERNEL + len(own[task]), rng)
         if not (new := [pick for pick in picks if pick not in own[task]][:_PER_KERNEL]):

@@ -10,10 +10,10 @@ from crosstune.frontend.network import import_network
 from crosstune.frontend.source import open_model
 from crosstune.kernel.types import Kernel, Shape
 from crosstune.knowledge.base import KnowledgeBase, learning_seconds, shipped
-from crosstune.knowledge.guide import trained_guide
+from crosstune.knowledge.policy import trained_policy
 from crosstune.records.store import Store
 from crosstune.records.types import Device, Status
-from crosstune.search import survey
+from crosstune.search import collection
 from crosstune.search.seeds import known_winners
 from crosstune.search.tuner import Tuner
 from crosstune.sites.placement import Placement
@@ -64,15 +64,19 @@ def collect(
         base = KnowledgeBase(store, seed, learns, budget.was_interrupted, device.kind)
         with LiveRunner(device, place.site) as runner:
             runner.start_timer()
-            model, opening = trained_guide(base.open(budget.seconds), seed, device.kind)
+            model, initialiser = trained_policy(base.open(budget.seconds), seed, device.kind)
 
             def report() -> None:
                 on_progress(tuner.trials, budget.remaining_s())
 
             calls = dict.fromkeys(kernels, 1)
-            tuner: Tuner = Tuner(calls, device, runner, store, most_trials, seed, report, opening)
+            tuner: Tuner = Tuner(
+                calls, device, runner, store, most_trials, seed, report, initialiser
+            )
             learning_s = learning_seconds(budget.seconds) * base.learns
-            survey.survey(tuner, model, seed, lambda: budget.spent(learning_s + _EXIT_S))
+            collection.collect_records(
+                tuner, model, seed, lambda: budget.spent(learning_s + _EXIT_S)
+            )
         left_s = min(learning_s, budget.remaining_s() - _EXIT_S)
         learned = base.learn(tuner.earlier, tuner.fresh, tuner.winners(), left_s)
     valid = sum(record.status is Status.OK for record in tuner.fresh)
@@ -81,7 +85,7 @@ def collect(
         failed=tuner.trials - valid,
         trials_reused=tuner.trials_reused,
         kernels=sum(task.trials > 0 for task in tuner.tasks.values()),
-        noise=survey.noise(tuner.records),
+        noise=collection.noise(tuner.records),
         learned=learned,
         elapsed_s=budget.elapsed_s(),
         cpu=device.name,

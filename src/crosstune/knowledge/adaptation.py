@@ -17,7 +17,7 @@ from crosstune.learn.transfer.ckd import Retention
 from crosstune.learn.transfer.methods import TransferSetup
 from crosstune.learn.weights import TrainedModel
 from crosstune.records.types import Exemplar, Features, Record
-from crosstune.search.seeds import around
+from crosstune.search.seeds import sample_around
 from crosstune.space.candidates import Space
 
 LR_SCALE = 0.3  # Of the learning rate, for a model that has less to learn than to keep.
@@ -60,7 +60,7 @@ def rehearsal(
     pools = []
     for kernel, device, winner in list(dict.fromkeys([*own, *others[:count]]))[:count]:
         if (space := Space(kernel, device)).sketches:
-            pools.append([space.features(c) for c in around(space, winner, _REHEARSED, rng)])
+            pools.append([space.features(c) for c in sample_around(space, winner, _REHEARSED, rng)])
     return pools
 
 

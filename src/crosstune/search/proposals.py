@@ -13,7 +13,7 @@ from crosstune.search.task import Task
 _GENERATIONS = 3
 _POPULATION = 96
 _PARENTS = 12
-_KIN = 40
+_NOVELTY_LEADERS = 40
 _NOVELTY = 0.6  # In the scores' unit, the logarithm of speed.
 _EXPLORATION = 0.1  # The share of trials that the model's favourites give up.
 _EARLY_EXPLORATION = 0.3  # Added to it at first, and halved after 24 trials.
@@ -44,10 +44,10 @@ def sample(task: Task, count: int, rng: random.Random) -> list[Candidate]:
 
 
 def evolve(task: Task, model: CostModel, count: int, rng: random.Random) -> list[Candidate]:
-    """Breeds the measured leaders and random newcomers under the model, and picks the fittest."""
+    """Evolves the measured leaders and random candidates under the model, and picks the best."""
     space, leaders = task.space, task.ranked()[: _PARENTS // 2]
-    newcomers = [space.sample(rng) for _ in range(_POPULATION // 2)]
-    scores = _scores(task, model, [*leaders, *newcomers], rng)
+    randoms = [space.sample(rng) for _ in range(_POPULATION // 2)]
+    scores = _scores(task, model, [*leaders, *randoms], rng)
     for _ in range(_GENERATIONS):
         parents = leaders + _best_first(scores)[:_PARENTS]
         children = []
@@ -58,27 +58,29 @@ def evolve(task: Task, model: CostModel, count: int, rng: random.Random) -> list
         scores |= _scores(task, model, (child for child in children if child not in scores), rng)
 
     fittest = [candidate for candidate in _best_first(scores) if task.is_new(candidate)]
-    picks = _varied(task, {c: scores[c] for c in fittest}, count)
+    picks = _diverse_picks(task, {c: scores[c] for c in fittest}, count)
     # The model is sure of too much while it has seen little. Some trials therefore go to the
-    # better newcomers, and some to a change of a leader that the model had no say in.
-    strangers = [candidate for candidate in fittest if candidate in newcomers][:_PARENTS]
+    # better random ones, and some to a change of a leader that the model had no say in.
+    best_randoms = [candidate for candidate in fittest if candidate in randoms][:_PARENTS]
     exploration = _EXPLORATION + _EARLY_EXPLORATION / (1 + task.trials / 24)
     for number in range(len(picks)):
         if rng.random() < exploration:
             blind = leaders and rng.random() < 0.5
             pick = (
-                space.mutate(rng.choice(leaders), rng) if blind else rng.choice(strangers or picks)
+                space.mutate(rng.choice(leaders), rng)
+                if blind
+                else rng.choice(best_randoms or picks)
             )
             picks[number] = pick if task.is_new(pick) else picks[number]
     return list(dict.fromkeys([*picks, *fittest]))[:count] or sample(task, count, rng)
 
 
-def _varied(task: Task, scores: dict[Candidate, float], count: int) -> list[Candidate]:
-    """The best scores, with a bonus for decisions that the leaders' close kin have not tried.
+def _diverse_picks(task: Task, scores: dict[Candidate, float], count: int) -> list[Candidate]:
+    """The best scores, with a bonus for decisions that few of the leaders have tried.
 
     Without it, trials go to near copies of the best, which differ in what matters least.
     """
-    leaders = task.ranked()[:_KIN]
+    leaders = task.ranked()[:_NOVELTY_LEADERS]
     tried = Counter(decision for candidate in leaders for decision in candidate.decisions)
     picks: list[Candidate] = []
     while scores and len(picks) < count:
@@ -97,4 +99,4 @@ def descend(task: Task, model: CostModel, count: int, rng: random.Random) -> lis
     if not task.best:
         return []
     neighbours = filter(task.is_new, task.space.neighbours(task.best.candidate))
-    return _varied(task, _scores(task, model, neighbours, rng), count)
+    return _diverse_picks(task, _scores(task, model, neighbours, rng), count)

@@ -14,7 +14,7 @@ from crosstune.records.types import Candidate, Device, Exemplar
 from crosstune.space.candidates import Space
 
 _UNEQUAL = 0.5  # A tile that divides one extent rarely divides another, however near.
-_LOOKED_AT = 12
+_NEIGHBOURS = 12
 
 
 def _profile(kernel: Kernel, device: Device) -> list[float]:
@@ -53,7 +53,7 @@ class Seeds:
             return []
         gaps = np.abs(self._profiles[op] - _profile(space.kernel, space.device))
         distances = gaps.sum(1) + _UNEQUAL * np.count_nonzero(gaps, axis=1)
-        nearest = np.argsort(distances, kind="stable")[:_LOOKED_AT]
+        nearest = np.argsort(distances, kind="stable")[:_NEIGHBOURS]
         fitted = (space.nearest(self._by_op[op][at].candidate) for at in nearest)
         return list(dict.fromkeys(filter(None, fitted)))[:count]
 
@@ -67,7 +67,9 @@ def known_winners(exemplars: Iterable[Exemplar], device: Device) -> dict[Kernel,
     return {kernel: winner for kernel, winner in winners.items() if Space(kernel, device).sketches}
 
 
-def around(space: Space, winner: Candidate, count: int, rng: random.Random) -> list[Candidate]:
+def sample_around(
+    space: Space, winner: Candidate, count: int, rng: random.Random
+) -> list[Candidate]:
     """Up to `count` candidates such as a search meets: half near a winner, and half anywhere."""
     near = [space.nearest(winner) or space.sample(rng)]
     while len(near) < count // 2:

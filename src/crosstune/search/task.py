@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from crosstune.errors import CrosstuneError
 from crosstune.measure.probes import REFERENCE_VECTOR_OPS
 from crosstune.records.types import Candidate, Record, Status, Winner
-from crosstune.search.openings import Opening, by_estimate
+from crosstune.search.initialisers import Initialiser, by_estimate
 from crosstune.space.candidates import Space, plan_for
 from crosstune.space.cpu.work import Work
 from crosstune.space.gpu.work import GpuWork
@@ -25,10 +25,14 @@ _UNSEARCHED = "generic"
 
 class Task:
     def __init__(
-        self, space: Space, calls: int, stored: Iterable[Record], opening: Opening = by_estimate
+        self,
+        space: Space,
+        calls: int,
+        stored: Iterable[Record],
+        initialiser: Initialiser = by_estimate,
     ) -> None:
         self.kernel, self.calls, self.space = space.kernel, calls, space
-        self._opening = by_estimate if self.kernel.op == _UNSEARCHED else opening
+        self._initialiser = by_estimate if self.kernel.op == _UNSEARCHED else initialiser
         self.valid: dict[Candidate, Record] = {}
         self.failed: set[Candidate] = set()
         self.best: Record | None = None
@@ -94,7 +98,7 @@ class Task:
 
     def first_choices(self) -> list[Candidate]:
         if self._first_choices is None:
-            self._first_choices = self._opening(self.space)
+            self._first_choices = self._initialiser(self.space)
         return self._first_choices
 
     def latency_s(self) -> float:
@@ -108,7 +112,7 @@ class Task:
         before = self._best_costs[-_RECENT_TRIALS:][0] if self.best else math.inf
         return 1 - self.best_cost / before if math.isfinite(before) else 1.0
 
-    def promise_s(self, planned: int = 0) -> float:
+    def expected_gain_s(self, planned: int = 0) -> float:
         """About what the next trial saves the model, if `planned` more are already under way.
 
         Gains shrink with every trial made, and cannot take a kernel past the arithmetic peak.

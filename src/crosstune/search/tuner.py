@@ -15,7 +15,7 @@ from crosstune.learn.model import CostModel
 from crosstune.records.store import Store
 from crosstune.records.types import Candidate, Device, Exemplar, Record, Status, Winner
 from crosstune.search import proposals
-from crosstune.search.openings import Opening, by_estimate
+from crosstune.search.initialisers import Initialiser, by_estimate
 from crosstune.search.task import Task
 from crosstune.sites.runner import Runner, Trial
 from crosstune.space.candidates import Space
@@ -25,7 +25,7 @@ TRAINING_STEPS = 14  # After each batch.
 _PER_KERNEL = 6  # Trials that a kernel gets at a time.
 _KERNELS_PER_BATCH = 4
 _FIRST_BATCH = 12  # Small, so that the first records are stored soon.
-_CATCHING_UP_STEPS = 150  # On a store's records, before the first proposal.
+_WARM_UP_STEPS = 150  # On a store's records, before the first proposal.
 _FEWEST_FOR_A_WINNER = 4
 _DESCENT_FROM = 0.75  # The share of the budget after which coordinate descent takes over.
 
@@ -40,7 +40,7 @@ class Tuner:
         most_trials: int | None = None,
         seed: int = 0,
         on_record: Callable[[], None] = lambda: None,
-        opening: Opening = by_estimate,
+        initialiser: Initialiser = by_estimate,
         spaces: Callable[[Kernel, Device], Space] = Space,
     ) -> None:
         """`kernels` gives how often the model calls each. `on_record` runs between timings."""
@@ -51,7 +51,7 @@ class Tuner:
         for kernel, calls in kernels.items():
             stored = store.records(kernel, device)
             self.records += stored
-            self.tasks[kernel] = Task(spaces(kernel, device), calls, stored, opening)
+            self.tasks[kernel] = Task(spaces(kernel, device), calls, stored, initialiser)
             self.tasks[kernel].winner = store.winner(kernel, device)
         # How often each predicted rank came with each measured one, among a kernel's batch.
         self.ranks: Counter[tuple[int, int]] = Counter()
@@ -71,7 +71,7 @@ class Tuner:
         return sum(task.calls * task.latency_s() for task in self.tasks.values())
 
     def winners(self) -> list[Exemplar]:
-        """The leaders of the kernels that have had more than a glance."""
+        """The leaders of the kernels that have had enough valid trials."""
         tasks = (task for task in self.tasks.values() if len(task.valid) >= _FEWEST_FOR_A_WINNER)
         return [Exemplar(task.kernel, task.space.device, task.leader()) for task in tasks]
 
@@ -98,7 +98,7 @@ class Tuner:
             return stop() or time.monotonic() > deadline
 
         if model:
-            for _ in range(0, min(_CATCHING_UP_STEPS, len(self.records) // 2), TRAINING_STEPS):
+            for _ in range(0, min(_WARM_UP_STEPS, len(self.records) // 2), TRAINING_STEPS):
                 if time.monotonic() < start + (deadline - start) / 5:
                     model.fit(self.records, TRAINING_STEPS)
         while self.trials_left() and not over():
@@ -106,15 +106,15 @@ class Tuner:
             spent = max(spent, self.trials / (self.trials + self.trials_left()))
             picks = [
                 (task, candidate)
-                for task, count in self._share().items()
+                for task, count in self._allocate_trials().items()
                 for candidate in self._propose(task, model, count, spent >= _DESCENT_FROM)
             ]
             records = self.measure(picks, over)
             if model and self.records and not over():
-                self._judge(model, records)
+                self._count_ranks(model, records)
                 model.fit(self.records, TRAINING_STEPS)
 
-    def _judge(self, model: CostModel, records: Sequence[Record]) -> None:
+    def _count_ranks(self, model: CostModel, records: Sequence[Record]) -> None:
         """Before the model has learnt from them."""
         for group in grouped(record for record in records if record.status is Status.OK):
             for first in range(0, len(group) - _PER_KERNEL + 1, _PER_KERNEL):
@@ -123,20 +123,20 @@ class Tuner:
                 predicted, measured = (1 + np.argsort(np.argsort(key)) for key in keys)
                 self.ranks.update(zip(predicted.tolist(), measured.tolist(), strict=True))
 
-    def crown(self, winners: Mapping[Kernel, Candidate]) -> None:
+    def set_winners(self, winners: Mapping[Kernel, Candidate]) -> None:
         """Keeps a tournament's result, for this run and for later ones."""
         for kernel, candidate in winners.items():
             task = self.tasks[kernel]
             task.winner = Winner(candidate, task.best_cost)
             self._store.set_winner(kernel, task.space.device, task.winner)
 
-    def _share(self) -> Counter[Task]:
-        """The next batch's trials, given to the kernels that promise to save the most time."""
+    def _allocate_trials(self) -> Counter[Task]:
+        """The next batch's trials, given to the kernels that are expected to save the most time."""
         shares: Counter[Task] = Counter()
         tasks = [task for task in self.tasks.values() if not task.exhausted]
         for _ in range(_KERNELS_PER_BATCH):
             if count := min(_PER_KERNEL, self.trials_left() - shares.total()):
-                shares[max(tasks, key=lambda task: task.promise_s(shares[task]))] += count
+                shares[max(tasks, key=lambda task: task.expected_gain_s(shares[task]))] += count
         return shares
 
     def _propose(

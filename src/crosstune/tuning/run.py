@@ -22,7 +22,7 @@ from crosstune.measure.compare import Comparison, compare, in_turn, least_second
 from crosstune.records.store import Store
 from crosstune.runtime import cpu
 from crosstune.runtime.model import Model
-from crosstune.search.finals import tournament, useful_seconds
+from crosstune.search.tournament import max_tournament_s, tournament
 from crosstune.search.tuner import Tuner
 from crosstune.sites.placement import Placement
 from crosstune.sites.runner import LiveRunner
@@ -89,7 +89,7 @@ class TuningRun:
             self._report("importing")
             if settings.trials != 0:
                 runner.start_timer()
-            from crosstune.knowledge import guide
+            from crosstune.knowledge import policy
             from crosstune.knowledge.base import (
                 KnowledgeBase,
                 learning_seconds,  # While the workers start.
@@ -97,7 +97,7 @@ class TuningRun:
 
             seed, name = settings.seed, os.fspath(settings.cost_model)
             base = KnowledgeBase(store, seed, settings.learn, budget.was_interrupted, device.kind)
-            cost_model, opening = guide.open_guide(name, base, budget.seconds, seed, lowered)
+            cost_model, initialiser = policy.open_policy(name, base, budget.seconds, seed, lowered)
             self._learning_s = learning_seconds(budget.seconds) * base.learns
             variants = [
                 Variant(source, import_network(source, self._gpu), samples)
@@ -112,7 +112,14 @@ class TuningRun:
             ]
             peer_s = time.monotonic() - start
             self._tuner = tuner = Tuner(
-                network.kernels, device, runner, store, settings.trials, seed, self._report, opening
+                network.kernels,
+                device,
+                runner,
+                store,
+                settings.trials,
+                seed,
+                self._report,
+                initialiser,
             )
             self._history = History(tuner, budget)
             builder = ArtifactBuilder(checks, self._place, runner, self._destination, self._history)
@@ -186,7 +193,7 @@ class TuningRun:
         build_s = time.monotonic() - start
         end = budget.deadline - (1.3 * build_s + self._learning_s + _closing_s(tuner, peer_s))
         finals_s = min(_FINALS_SHARE * budget.seconds, _LONGEST_FINALS_S)
-        finals_s = min(finals_s, useful_seconds(tuner.latency_s()))
+        finals_s = min(finals_s, max_tournament_s(tuner.latency_s()))
 
         if tuner.trials_left() and end - time.monotonic() > _SHORTEST_SEARCH_S + finals_s:
             self._report("searching")
@@ -194,7 +201,9 @@ class TuningRun:
         finals_s = min(finals_s, end - time.monotonic())
         if not budget.interrupted and finals_s > 0.5:
             self._report("re-timing the finalists")
-            tuner.crown(tournament(network, tuner.tasks, runner, finals_s, budget.was_interrupted))
+            tuner.set_winners(
+                tournament(network, tuner.tasks, runner, finals_s, budget.was_interrupted)
+            )
 
     def _report(self, stage: str = "") -> None:
         self._stage = stage or self._stage

@@ -5,7 +5,7 @@ from crosstune.kernel import steps
 from crosstune.kernel.types import Kernel, Operand, Step
 from crosstune.measure.host import host_device
 from crosstune.runtime import cpu
-from crosstune.search.openings import by_estimate
+from crosstune.search.initialisers import by_estimate
 from crosstune.space.candidates import Space
 from tests.space.cpu import guarded
 

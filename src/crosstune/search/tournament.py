@@ -17,7 +17,7 @@ from crosstune.records.types import Candidate
 from crosstune.search.task import Task
 from crosstune.sites.runner import LiveRunner
 
-_FIELD_SIZES = (16, 6, 3)
+_STAGE_SIZES = (16, 6, 3)
 _FEWEST_ROUNDS = 3
 
 
@@ -32,9 +32,9 @@ def _finalists(task: Task) -> list[Candidate]:
     return list(dict.fromkeys([task.leader(), *plausible]))
 
 
-def useful_seconds(latency_s: float) -> float:
+def max_tournament_s(latency_s: float) -> float:
     """How long a tournament can last on a model of this latency, with linking and loading."""
-    return len(_FIELD_SIZES) + sum(_FIELD_SIZES) * MOST_ROUNDS * latency_s
+    return len(_STAGE_SIZES) + sum(_STAGE_SIZES) * MOST_ROUNDS * latency_s
 
 
 def placed_calls(network: Network) -> tuple[list[tuple[Kernel, tuple[int | None, ...]]], int]:
@@ -62,25 +62,25 @@ def tournament(
 ) -> dict[Kernel, Candidate]:
     """Winners for the kernels that have been measured."""
     deadline = time.monotonic() + seconds
-    fields = {k: _finalists(task) for k, task in tasks.items() if task.best}
+    finalists = {k: _finalists(task) for k, task in tasks.items() if task.best}
     placed, arena_bytes = placed_calls(network)
-    calls = [(kernel, places) for kernel, places in placed if kernel in fields]
+    calls = [(kernel, places) for kernel, places in placed if kernel in finalists]
     run_s = sum(tasks[kernel].latency_s() for kernel, _ in calls)
-    for number, size in enumerate(_FIELD_SIZES if calls else ()):
-        share_s = (deadline - time.monotonic()) / (len(_FIELD_SIZES) - number)
-        size = min(size, int(share_s / (_FEWEST_ROUNDS * run_s)), max(map(len, fields.values())))
+    for number, size in enumerate(_STAGE_SIZES if calls else ()):
+        share_s = (deadline - time.monotonic()) / (len(_STAGE_SIZES) - number)
+        size = min(size, int(share_s / (_FEWEST_ROUNDS * run_s)), max(map(len, finalists.values())))
         if size < 2 or stop():
             continue
         lineups = [
-            [PlacedCall(k, fields[k][n % len(fields[k])], places) for k, places in calls]
+            [PlacedCall(k, finalists[k][n % len(finalists[k])], places) for k, places in calls]
             for n in range(size)
         ]
         if times_s := runner.time_networks(lineups, arena_bytes, share_s):
-            fields = _standings(lineups, times_s)
-    return {kernel: field[0] for kernel, field in fields.items()}
+            finalists = _fastest_first(lineups, times_s)
+    return {kernel: ranked[0] for kernel, ranked in finalists.items()}
 
 
-def _standings(
+def _fastest_first(
     lineups: Sequence[Sequence[PlacedCall]], times_s: Sequence[Sequence[float]]
 ) -> dict[Kernel, list[Candidate]]:
     totals: dict[Kernel, dict[Candidate, float]] = {}

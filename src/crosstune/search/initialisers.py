@@ -10,20 +10,20 @@ from crosstune.records.types import Candidate, Exemplar, Features
 from crosstune.search.seeds import Seeds
 from crosstune.space.candidates import Space
 
-Opening = Callable[[Space], list[Candidate]]  # Best first, with one of every sketch among them.
+Initialiser = Callable[[Space], list[Candidate]]  # Best first, with one of every sketch among them.
 _Scorer = Callable[[list[Features]], Iterable[float]]
 
-_NEWCOMERS, _SURVIVORS, _CHILDREN, _GENERATIONS = 60, 8, 8, 6
-_SEEDS_BRED, _SEEDS_TIMED = 6, 2
+_RANDOM_STARTS, _SURVIVORS, _CHILDREN, _GENERATIONS = 60, 8, 8, 6
+_SEEDS_EVOLVED, _SEEDS_TIMED = 6, 2
 
 
-def _climb(
+def _evolve_sketch(
     space: Space, sketch: str, score: _Scorer, starts: Sequence[Candidate] = ()
 ) -> dict[Candidate, float]:
-    """The scores of all that an evolution within one sketch meets."""
+    """The scores of all that an evolution within one sketch visits."""
     rng = random.Random(0)
     scores: dict[Candidate, float] = {}
-    population = [*starts, *(space.sample(rng, sketch) for _ in range(_NEWCOMERS))]
+    population = [*starts, *(space.sample(rng, sketch) for _ in range(_RANDOM_STARTS))]
     for _ in range(_GENERATIONS + 1):
         new = [candidate for candidate in dict.fromkeys(population) if candidate not in scores]
         scores |= zip(new, score([space.features(candidate) for candidate in new]), strict=True)
@@ -38,23 +38,26 @@ def by_estimate(space: Space) -> list[Candidate]:
     def score(candidates: list[Features]) -> list[float]:
         return [-features.derived["estimate_us"] for features in candidates]
 
-    bests = [max(_climb(space, s, score).items(), key=lambda pair: pair[1]) for s in space.sketches]
+    bests = [
+        max(_evolve_sketch(space, s, score).items(), key=lambda pair: pair[1])
+        for s in space.sketches
+    ]
     return [candidate for candidate, _ in sorted(bests, key=lambda pair: -pair[1])]
 
 
-class Experience:
+class WarmStart:
     """Each sketch's best by a trained model, and the winners of similar kernels."""
 
     def __init__(self, model: CostModel, exemplars: Iterable[Exemplar]) -> None:
         self._model, self._seeds = model, Seeds(exemplars)
 
     def __call__(self, space: Space) -> list[Candidate]:
-        seeds = self._seeds(space, _SEEDS_BRED)
+        seeds = self._seeds(space, _SEEDS_EVOLVED)
         chosen = seeds[:_SEEDS_TIMED]
         scores: dict[Candidate, float] = {}
         for sketch in space.sketches:
             starts = [seed for seed in seeds if seed.sketch == sketch]
-            met = _climb(space, sketch, self._model.score, starts)
-            chosen.append(max(met, key=met.__getitem__))
-            scores |= met
+            evolved = _evolve_sketch(space, sketch, self._model.score, starts)
+            chosen.append(max(evolved, key=evolved.__getitem__))
+            scores |= evolved
         return sorted(dict.fromkeys(chosen), key=lambda candidate: -scores[candidate])

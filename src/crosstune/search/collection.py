@@ -19,7 +19,7 @@ _KERNELS_PER_BATCH = 4
 _REPEAT_EVERY = 8  # Batches, after which one kernel's earlier candidates are timed again.
 
 
-def survey(tuner: Tuner, model: CostModel, seed: int, stop: Callable[[], bool]) -> None:
+def collect_records(tuner: Tuner, model: CostModel, seed: int, stop: Callable[[], bool]) -> None:
     """Visits the least measured kernels in turn.
 
     Random candidates teach a model to reject the bad, and searched ones to order the good.

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from crosstune.records.types import Exemplar
-from crosstune.search.openings import Experience, by_estimate
-from crosstune.search.seeds import Seeds, around
+from crosstune.search.initialisers import WarmStart, by_estimate
+from crosstune.search.seeds import Seeds, sample_around
 from crosstune.space.candidates import Space
 from tests.search.machine import DEVICE, LARGE, SMALL, matmul
 from tests.space.kernels import MAKERS
@@ -50,21 +50,21 @@ class Likes:
 def test_the_first_choice_is_the_models_and_not_the_estimates():
     space = Space(LARGE, DEVICE)
     model = Likes(lambda candidate: -abs(dict(candidate.decisions)["rows"] - 3))
-    ours, theirs = (opening(space)[0] for opening in (Experience(model, ()), by_estimate))
+    ours, theirs = (initialiser(space)[0] for initialiser in (WarmStart(model, ()), by_estimate))
     assert dict(ours.decisions)["rows"] == 3 != dict(theirs.decisions)["rows"]
 
 
 def test_a_seed_is_found_where_no_search_would_and_is_timed_even_if_the_model_dislikes_it():
     space, known = Space(LARGE, DEVICE), exemplar(LARGE, 77)
     needle = Likes(lambda candidate: candidate == known.candidate)
-    assert Experience(needle, [known])(space)[0] == known.candidate
-    assert known.candidate not in Experience(needle, [])(space)
+    assert WarmStart(needle, [known])(space)[0] == known.candidate
+    assert known.candidate not in WarmStart(needle, [])(space)
     others = Likes(lambda candidate: candidate != known.candidate)
-    assert Experience(others, [known])(space)[1:] == [known.candidate]
+    assert WarmStart(others, [known])(space)[1:] == [known.candidate]
 
 
 def test_half_of_a_winners_surroundings_are_close_to_it():
     winner = exemplar(LARGE, 0).candidate
-    found = around(Space(LARGE, DEVICE), winner, 40, random.Random(0))
+    found = sample_around(Space(LARGE, DEVICE), winner, 40, random.Random(0))
     changes = [len(set(c.decisions) - set(winner.decisions)) for c in found]
     assert len(set(found)) == len(found) > 30 and np.mean(changes[:15]) < 3 < np.mean(changes[-15:])

@@ -1,4 +1,4 @@
-"""What guides a run: the cost model that `--cost-model` names, and the first choices."""
+"""A run's search policy: the cost model that `--cost-model` names, and the first choices."""
 
 from __future__ import annotations
 
@@ -13,46 +13,46 @@ from crosstune.learn.model import CostModel, Lowering
 from crosstune.learn.models import catalogue
 from crosstune.learn.models.neural import NeuralCostModel
 from crosstune.learn.models.random_model import RandomCostModel
-from crosstune.search.openings import Experience, Opening, by_estimate
+from crosstune.search.initialisers import Initialiser, WarmStart, by_estimate
 
 
-class Guide(NamedTuple):
+class SearchPolicy(NamedTuple):
     model: CostModel
-    opening: Opening = by_estimate
+    initialiser: Initialiser = by_estimate
 
 
-def open_guide(
+def open_policy(
     name_or_file: str, knowledge: KnowledgeBase, budget_s: float, seed: int, lowering: Lowering
-) -> Guide:
+) -> SearchPolicy:
     """`mamba` is the knowledge base. Any other model's name gives it untrained."""
     if name_or_file == "mamba":
-        return trained_guide(knowledge.open(budget_s), seed, knowledge.kind)
+        return trained_policy(knowledge.open(budget_s), seed, knowledge.kind)
     knowledge.learns = False
-    guide = _other_guide(name_or_file, knowledge.kind, seed, lowering)
-    if knowledge.kind != "cpu" and getattr(guide.model, "name", "") in catalogue.READ_PROGRAMS:
+    policy = _other_policy(name_or_file, knowledge.kind, seed, lowering)
+    if knowledge.kind != "cpu" and getattr(policy.model, "name", "") in catalogue.READ_PROGRAMS:
         raise UsageError(f"{name_or_file} reads a CPU's programs. For a GPU, use mamba or tlp.")
-    return guide
+    return policy
 
 
-def _other_guide(name_or_file: str, kind: str, seed: int, lowering: Lowering) -> Guide:
+def _other_policy(name_or_file: str, kind: str, seed: int, lowering: Lowering) -> SearchPolicy:
     if name_or_file == "random":
-        return Guide(RandomCostModel(seed))
+        return SearchPolicy(RandomCostModel(seed))
     if name_or_file in catalogue.LEARNERS:
-        return Guide(catalogue.create(name_or_file, seed, lowering))
+        return SearchPolicy(catalogue.create(name_or_file, seed, lowering))
     if not Path(name_or_file).exists():
         raise UsageError(
             f"{name_or_file}: there is no such cost model or file. Use "
             f"{', '.join(catalogue.LEARNERS)}, random, or a file that `crosstune train` wrote."
         )
-    return trained_guide(weights.load(Path(name_or_file), seed, lowering), seed, kind)
+    return trained_policy(weights.load(Path(name_or_file), seed, lowering), seed, kind)
 
 
-def trained_guide(trained: weights.TrainedModel, seed: int, kind: str) -> Guide:
+def trained_policy(trained: weights.TrainedModel, seed: int, kind: str) -> SearchPolicy:
     """A model makes the first choices if it knows this kind of device, and lowers no program."""
     model = trained.model
     if not isinstance(model, NeuralCostModel) or model.name in catalogue.READ_PROGRAMS:
-        return Guide(model)
+        return SearchPolicy(model)
     if not any(device.kind == kind for device in model.devices.values()):
-        return Guide(model)
+        return SearchPolicy(model)
     model = model.copy(seed, LR_SCALE)
-    return Guide(model, Experience(model, trained.exemplars))
+    return SearchPolicy(model, WarmStart(model, trained.exemplars))
