@@ -71,7 +71,7 @@ def _searched(case: Case, trials: int, model=None, first_choices: bool = False, 
         Store(Path(folder, "records.sqlite")) as store,
         LiveRunner(device) as runner,
     ):
-        tuner = Tuner(network.kernels, device, runner, store, trials, seed)
+        tuner = Tuner(network.kernels, device, runner, store, most_trials=trials, seed=seed)
         if first_choices:
             tuner.start(lambda: False)
         tuner.search(model, time.monotonic() + 3600, lambda: False)

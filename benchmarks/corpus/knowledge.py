@@ -29,7 +29,9 @@ def winners(records: Sequence[Record]) -> list[Exemplar]:
 
 def chosen(known: TrainedModel, records: Sequence[Record], share: float) -> list[Record]:
     proxy_model = known.model.copy(0, adaptation.LR_SCALE)
-    return sampling.from_log(records, share, "rdu", proxy_model, 0, cold_start=False)
+    return sampling.from_log(
+        records, share, sampler="rdu", proxy_model=proxy_model, seed=0, cold_start=False
+    )
 
 
 def total_steps(platforms: int) -> int:
@@ -40,9 +42,11 @@ def total_steps(platforms: int) -> int:
 def chained(platforms: Platforms) -> TrainedModel:
     first, *later = platforms.values()
     model = training.train(mamba(), first, STEPS if first[0].device.kind == "cpu" else GPU_STEPS)
-    known = TrainedModel(model, (), frozenset(), tuple(winners(first))).updated(model, first)
+    known = TrainedModel(
+        model, devices=(), kernels=frozenset(), exemplars=tuple(winners(first))
+    ).updated(model, first)
     for records in later:
-        setup = TransferSetup(chosen(known, records, LATER_SHARE), LATER_STEPS)
+        setup = TransferSetup(chosen(known, records, LATER_SHARE), steps=LATER_STEPS)
         known = adaptation.adapt(known, "ckd", setup)
         known = adaptation.with_winners(known, winners(records))
     return known

@@ -80,9 +80,8 @@ class Check:
             from crosstune.knowledge.base import shipped
 
             model, initialiser = policy.trained_policy(shipped("gpu"), 0, "gpu")
-        return Tuner(
-            kernels, self._device, self._runner, self._store, initialiser=initialiser
-        ), model
+        tuner = Tuner(kernels, self._device, self._runner, self._store, initialiser=initialiser)
+        return tuner, model
 
     def _prebuilt(self, space):
         candidates = map(codec.decode_candidate, self._work["prebuilt"].get(space.kernel.key, ()))

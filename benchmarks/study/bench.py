@@ -27,7 +27,9 @@ class Bench:
         """A model that several experiments use. It is trained once, and read from its file."""
         path = self.work / f"{name}.safetensors"
         if not path.exists():
-            content = weights.to_bytes(weights.TrainedModel(make(), (), frozenset()))
+            content = weights.to_bytes(
+                weights.TrainedModel(make(), devices=(), kernels=frozenset())
+            )
             with replacing(path) as file:
                 file.write(content)
         return weights.load(path).model

@@ -71,7 +71,9 @@ def enriched_tlp(b: Bench, fold: int) -> Arms:
 
 def samplers(b: Bench, sampler: str, fold: int) -> Arms:
     pool = b.data.records(HOME, b.data.split(fold)[0])
-    sample = sampling.from_log(pool, SHARE, sampler, mamba.mamba(fold), fold, cold_start=True)
+    sample = sampling.from_log(
+        pool, SHARE, sampler=sampler, proxy_model=mamba.mamba(fold), seed=fold, cold_start=True
+    )
     model = training.train(mamba.mamba(fold), sample, b.steps)
     return _judged(b, f"sampler-{sampler}", model, fold)
 
@@ -89,20 +91,27 @@ def continual(b: Bench, fold: int) -> Arms:
     for device in LATER:
         pool = b.data.records(device, b.data.split(fold)[0])
         sample = sampling.from_log(
-            pool, SHARE, "rdu", current["ckd"].copy(fold), fold, cold_start=False
+            pool,
+            SHARE,
+            sampler="rdu",
+            proxy_model=current["ckd"].copy(fold),
+            seed=fold,
+            cold_start=False,
         )
         for method, model in current.items():
             current[method] = model = training.transfer(model, method, _setup(b, sample, fold))
             arms |= _judged(b, f"{method}-after-{device}", model, fold, DEVICES)
-        content = weights.to_bytes(weights.TrainedModel(current["ckd"], (), frozenset()))
+        content = weights.to_bytes(
+            weights.TrainedModel(current["ckd"], devices=(), kernels=frozenset())
+        )
         arms[f"ckd-bytes-after-{device}"] = {str(fold): [len(content)]}
-    content = weights.to_bytes(weights.TrainedModel(source, (), frozenset()))
+    content = weights.to_bytes(weights.TrainedModel(source, devices=(), kernels=frozenset()))
     return arms | {f"ckd-bytes-after-{HOME}": {str(fold): [len(content)]}}
 
 
 def _setup(b: Bench, sample: Sequence[Record], fold: int) -> TransferSetup:
     earlier = b.data.records(HOME, b.data.split(fold)[0])
-    return TransferSetup(sample, training.transfer_steps(b.steps), fold, earlier)
+    return TransferSetup(sample, steps=training.transfer_steps(b.steps), seed=fold, earlier=earlier)
 
 
 def _small_sample(b: Bench, device: str, fold: int) -> list[Record]:

@@ -67,7 +67,9 @@ def pretrained(name: str, seed: int, lowering: Lowering) -> CostModel:
             model.train(records, knowledge.total_steps(len(platforms)))
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
-            file.write(weights.to_bytes(weights.TrainedModel(model, (), frozenset())))
+            file.write(
+                weights.to_bytes(weights.TrainedModel(model, devices=(), kernels=frozenset()))
+            )
     return weights.load(path, seed, lowering).model
 
 
@@ -81,8 +83,6 @@ def make(name: str, seed: int, lowering: Lowering | None = None) -> Arm:
     if name == "mamba":
         return Arm(model)
     initialiser = WarmStart(model, () if name == "no-seeding" else known.exemplars)
-    return (
-        Arm(model, initialiser, False, StockLoop)
-        if name == "no-loop"
-        else Arm(model, initialiser, True)
-    )
+    if name == "no-loop":
+        return Arm(model, initialiser, tuner=StockLoop)
+    return Arm(model, initialiser, times_first_choices=True)

@@ -83,18 +83,18 @@ def new_platform() -> dict:
     training_records = {
         device: [r for r in corpus[device] if not _held_back(r)] for device in corpus
     }
-    platforms, own = (
-        {device: training_records[device] for device in earlier},
-        training_records[stored.device],
-    )
+    platforms = {device: training_records[device] for device in earlier}
+    own = training_records[stored.device]
     chain = knowledge.chained(platforms)
     known = knowledge.reviewed(chain, platforms)
     old = [record for device in earlier for record in training_records[device]]
     tenth = knowledge.chosen(known, own, _SHARE)
-    setup = TransferSetup(tenth, adaptation.steps_for(tenth), earlier=old)
+    setup = TransferSetup(tenth, steps=adaptation.steps_for(tenth), earlier=old)
     models = {
         "unadapted": known.model,
-        "all": adaptation.adapt(known, "ckd", TransferSetup(own, adaptation.steps_for(own))).model,
+        "all": adaptation.adapt(
+            known, "ckd", TransferSetup(own, steps=adaptation.steps_for(own))
+        ).model,
         "alone": training.train(mamba(), own, knowledge.STEPS),
         **{name: adaptation.adapt(known, name, setup).model for name in METHODS},
         "joint": training.train(joint(), [*old, *setup.sample], knowledge.STEPS),

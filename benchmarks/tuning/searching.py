@@ -49,7 +49,15 @@ def search(
 
     with tempfile.TemporaryDirectory() as folder, Store(Path(folder, "records.sqlite")) as store:
         tuner = arm.tuner(
-            kernels, device, runner, store, trials, seed, on_record, arm.initialiser, spaces
+            kernels,
+            device,
+            runner,
+            store,
+            most_trials=trials,
+            seed=seed,
+            on_record=on_record,
+            initialiser=arm.initialiser,
+            spaces=spaces,
         )
         note()
         if arm.times_first_choices:

@@ -49,7 +49,7 @@ def store():
 
 
 def base(store, learns=True):
-    return knowledge_base.KnowledgeBase(store, 0, learns, lambda: False)
+    return knowledge_base.KnowledgeBase(store, seed=0, learns=learns, stop=lambda: False)
 
 
 def test_what_a_run_measured_is_where_the_next_one_starts(store):
@@ -77,7 +77,7 @@ def test_weights_that_rank_held_back_records_worse_are_dropped(store, monkeypatc
 
 @pytest.mark.parametrize(("seconds", "stop"), [(0, False), (AMPLE_S, True)])
 def test_learning_gives_way_to_the_budget_and_to_ctrl_c(store, seconds, stop):
-    assert not knowledge_base.KnowledgeBase(store, 0, True, lambda: stop).learn(
+    assert not knowledge_base.KnowledgeBase(store, seed=0, learns=True, stop=lambda: stop).learn(
         [], RECORDS, [], seconds
     )
     assert same_weights(base(store).open(60), knowledge_base.shipped())
@@ -87,7 +87,7 @@ def test_rehearsal_keeps_what_is_known_of_other_kernels_of_the_same_device():
     known = knowledge_base.shipped()
     sample = measured(LARGE, 200, device=known.exemplars[0].device)
     setup, pools = (
-        TransferSetup(sample, 120),
+        TransferSetup(sample, steps=120),
         adaptation.rehearsal(known, sample, 60, random.Random(1)),
     )
     pools = [pool for pool in pools if pool[0].device == sample[0].device]
@@ -102,10 +102,10 @@ def test_rehearsal_keeps_what_is_known_of_other_kernels_of_the_same_device():
 
 
 def test_a_later_sample_is_learnt_as_fast_as_by_a_model_fresh_from_its_file():
-    known = adaptation.adapt(knowledge_base.shipped(), "ckd", TransferSetup(RECORDS[:100], 5))
+    known = adaptation.adapt(knowledge_base.shipped(), "ckd", TransferSetup(RECORDS[:100], steps=5))
     reread = replace(known, model=knowledge_base.shipped().model.copy(0))
     reread.model.restore(*known.model.state())
-    setup = TransferSetup(RECORDS[100:], 5)
+    setup = TransferSetup(RECORDS[100:], steps=5)
     assert same_weights(*(adaptation.adapt(x, "ckd", setup) for x in (known, reread)))
 
 

@@ -18,7 +18,9 @@ def brief(monkeypatch):
 
 
 def places(records, sampler, share=0.2, seed=0):
-    chosen = sampling.from_log(records, share, sampler, mamba(seed), seed, cold_start=True)
+    chosen = sampling.from_log(
+        records, share, sampler=sampler, proxy_model=mamba(seed), seed=seed, cold_start=True
+    )
     numbers = {id(record): at for at, record in enumerate(records)}
     return [numbers[id(record)] for record in chosen]
 
@@ -48,7 +50,9 @@ def test_each_candidate_is_measured_once_and_kernels_get_their_share():
         return [POOL[at] for at in picks]
 
     pool = [record.features for record in POOL]
-    chosen = sampling.choose(pool, 40, measure, "rdu", mamba(), 0, cold_start=False)
+    chosen = sampling.choose(
+        pool, 40, measure, sampler="rdu", proxy_model=mamba(), seed=0, cold_start=False
+    )
     assert len(set(asked)) == len(asked) == 40
     assert Counter(record.kernel.output.shape[0] for record in chosen) == {64: 30, 512: 10}
 
@@ -83,5 +87,7 @@ class Fixed:
 def test_each_term_looks_where_it_should(sampler, scattered):
     records = trials(64, 100)
     proxy_model = Fixed([record.features for record in records])
-    chosen = sampling.from_log(records, 0.09, sampler, proxy_model, 0, cold_start=False)
+    chosen = sampling.from_log(
+        records, 0.09, sampler=sampler, proxy_model=proxy_model, seed=0, cold_start=False
+    )
     assert sum(record in records[:10] for record in chosen) in scattered

@@ -40,7 +40,7 @@ def source():
 
 @pytest.fixture(scope="module")
 def adapted(source):
-    setup, before = TransferSetup(NEW[:200], 200, earlier=OLD[:200]), saved(source)
+    setup, before = TransferSetup(NEW[:200], steps=200, earlier=OLD[:200]), saved(source)
     models = {method: training.transfer(source, method, setup) for method in METHODS}
     assert saved(source) == before
     return models
@@ -66,7 +66,7 @@ def test_the_products_retention_keeps_a_device_that_differs_in_one_cache_alone()
     known = training.train(mamba(), old[:200], 200)
     loose, firm = (
         training.transfer(
-            known.copy(0, LR_SCALE), "ckd", TransferSetup(new[:200], 200, retention=retention)
+            known.copy(0, LR_SCALE), "ckd", TransferSetup(new[:200], steps=200, retention=retention)
         )
         for retention in (ckd.Retention(), RETENTION)
     )
@@ -140,7 +140,7 @@ def test_moses_steps_half_of_the_weights_and_only_decays_the_rest(source):
 def test_any_network_can_be_moved_to_a_device_with_new_features(name, method):
     model = training.train(catalogue.create(name, 0, lowering), OLD[:20], 2)
     sample = on("new", trials(64, 20, misleading=True), cores=8)
-    moved = training.transfer(model, method, TransferSetup(sample, 4, earlier=OLD[:20]))
+    moved = training.transfer(model, method, TransferSetup(sample, steps=4, earlier=OLD[:20]))
     candidates = [record.features for record in sample]
     assert np.isfinite(moved.score(candidates)).all()
     assert not np.array_equal(moved.score(candidates), model.score(candidates))

@@ -14,7 +14,7 @@ KERNELS = {matmul(32 * n, 128 * n, 192): n**3 for n in range(1, 7)}
 
 
 def collect(store, count, kernels=KERNELS):
-    tuner = Tuner(kernels, DEVICE, MadeUpRunner(), store, count)
+    tuner = Tuner(kernels, DEVICE, MadeUpRunner(), store, most_trials=count)
     collection.collect_records(tuner, mamba(), 0, lambda: False)
     return tuner
 

@@ -14,7 +14,14 @@ from tests.search.machine import DEVICE, LARGE, SMALL, MadeUpRunner, matmul
 
 
 def search(store, trials, model=None, seed=0, kernels=None, runner=None):
-    tuner = Tuner(kernels or {LARGE: 1}, DEVICE, runner or MadeUpRunner(), store, trials, seed)
+    tuner = Tuner(
+        kernels or {LARGE: 1},
+        DEVICE,
+        runner or MadeUpRunner(),
+        store,
+        most_trials=trials,
+        seed=seed,
+    )
     if model:
         tuner.start(lambda: False)
     tuner.search(model, time.monotonic() + 600, lambda: False)

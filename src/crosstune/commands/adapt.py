@@ -84,7 +84,11 @@ def adapt_to_records(
         )
         steps = training.transfer_steps(training.STEPS)
         model = training.transfer(
-            model, method, TransferSetup(sample, steps, choice.seed, earlier, on_progress)
+            model,
+            method,
+            TransferSetup(
+                sample, steps=steps, seed=choice.seed, earlier=earlier, on_progress=on_progress
+            ),
         )
     return save_model(destination, model, sample, None if cold_start else trained)
 
@@ -122,7 +126,13 @@ def adapt_to_machine(
     with budget.deferring_interrupt(), Store() as store:
         if destination:
             destination.refuse_if_same(store.path, "the store")
-        base = KnowledgeBase(store, choice.seed, out is None, budget.was_interrupted, device.kind)
+        base = KnowledgeBase(
+            store,
+            seed=choice.seed,
+            learns=out is None,
+            stop=budget.was_interrupted,
+            kind=device.kind,
+        )
         known = weights.load(source, 0, LoweredFeatures()) if source else base.open(budget.seconds)
         if not isinstance(known.model, NeuralCostModel) or known.model.name in READ_PROGRAMS:
             raise UsageError(
@@ -138,12 +148,14 @@ def adapt_to_machine(
 
             winners = _known_kernels(known, device, random.Random(choice.seed))
             tuner: Tuner = Tuner(dict.fromkeys(winners, 1), device, runner, store, on_record=report)
-            tests = _Measurements(tuner, winners, budget, learning_s, choice).run(known.model)
+            tests = _Measurements(
+                tuner, winners, budget=budget, reserved_s=learning_s, choice=choice
+            ).run(known.model)
         held = evaluation.rankable(r for r in tuner.records if r.kernel in tests)
         sample = [record for record in tuner.records if record.kernel not in tests]
         # Its records are worth learning even after a Ctrl-C. A second one still ends it.
         left_s = min(max(0.8 * budget.remaining_s(), learning_s / 2), _LONGEST_LEARNING_S)
-        adapted = adaptation.adapt_within(known, method, sample, left_s, choice.seed)
+        adapted = adaptation.adapt_within(known, method, sample, seconds=left_s, seed=choice.seed)
         if not held or not adapted:
             raise UsageError(
                 f"{tuner.trials} trials in {budget.elapsed_s():.0f} s are too little to learn from "
@@ -156,7 +168,14 @@ def adapt_to_machine(
         written = bool(destination) or (after.pairwise >= before.pairwise and base.save(adapted))
     path = destination.path if destination else base.path
     return AdaptResult(
-        path, written, before, after, tuner.trials, device.name, device.isa, device.threads
+        path=path,
+        written=written,
+        before=before,
+        after=after,
+        trials=tuner.trials,
+        cpu=device.name,
+        target=device.isa,
+        threads=device.threads,
     )
 
 
@@ -215,7 +234,13 @@ class _Measurements:
         features = [task.space.features(candidate) for task, candidate in pool]
         proxy_model = model.copy(choice.seed, adaptation.LR_SCALE)
         sampling.choose(
-            features, count, measure, choice.sampler, proxy_model, choice.seed, cold_start=False
+            features,
+            count,
+            measure,
+            sampler=choice.sampler,
+            proxy_model=proxy_model,
+            seed=choice.seed,
+            cold_start=False,
         )
         return tests
 

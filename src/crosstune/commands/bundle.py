@@ -78,7 +78,9 @@ def bundle(
     wheel = payload.numpy_wheel(python, INSTRUCTION_SETS[host].architecture) if python else None
     with Store() as store, LiveRunner(device) as runner, destination.draft() as draft:
         destination.refuse_if_same(store.path, "the store")
-        known = KnowledgeBase(store, seed, False, lambda: False, device.kind).open(0)
+        known = KnowledgeBase(
+            store, seed=seed, learns=False, stop=lambda: False, kind=device.kind
+        ).open(0)
         model, initialiser = trained_policy(known, seed, device.kind)
         tuner = Tuner(calls, device, runner, store, initialiser=initialiser)
         for _ in range(min(len(tuner.records) // _BATCH, _MOST_FITS)):
@@ -95,7 +97,14 @@ def bundle(
         size_bytes = draft.tell()
         destination.publish(draft)
     threads = None if gpu else device.threads
-    return BundleResult(destination.path, count, len(calls), size_bytes, target_of(device), threads)
+    return BundleResult(
+        path=destination.path,
+        candidates=count,
+        kernels=len(calls),
+        size_bytes=size_bytes,
+        target=target_of(device),
+        threads=threads,
+    )
 
 
 def _chosen(tasks: list[Task], model: CostModel, trials: int, rng: random.Random) -> list[Choice]:

@@ -61,7 +61,9 @@ def collect(
     """`on_progress` gets the trials made and the seconds left."""
     device = place.device
     with budget.deferring_interrupt(), Store() as store:
-        base = KnowledgeBase(store, seed, learns, budget.was_interrupted, device.kind)
+        base = KnowledgeBase(
+            store, seed=seed, learns=learns, stop=budget.was_interrupted, kind=device.kind
+        )
         with LiveRunner(device, place.site) as runner:
             runner.start_timer()
             model, initialiser = trained_policy(base.open(budget.seconds), seed, device.kind)
@@ -71,7 +73,14 @@ def collect(
 
             calls = dict.fromkeys(kernels, 1)
             tuner: Tuner = Tuner(
-                calls, device, runner, store, most_trials, seed, report, initialiser
+                calls,
+                device,
+                runner,
+                store,
+                most_trials=most_trials,
+                seed=seed,
+                on_record=report,
+                initialiser=initialiser,
             )
             learning_s = learning_seconds(budget.seconds) * base.learns
             collection.collect_records(

@@ -81,9 +81,9 @@ def sample_records(
     sample = sampling.from_log(
         records,
         choice.share,
-        choice.sampler,
-        proxy_model,
-        choice.seed,
+        sampler=choice.sampler,
+        proxy_model=proxy_model,
+        seed=choice.seed,
         cold_start=cold_start,
         on_progress=early,
     )
@@ -103,6 +103,14 @@ def save_model(
 ) -> TrainResult:
     devices = tuple(dict.fromkeys(record.device.name for record in sample))
     kernels = frozenset(record.kernel.key for record in sample)
-    trained = (source or weights.TrainedModel(model, (), frozenset())).updated(model, sample)
+    trained = (source or weights.TrainedModel(model, devices=(), kernels=frozenset())).updated(
+        model, sample
+    )
     destination.write(weights.to_bytes(trained))
-    return TrainResult(destination.path, model.name, devices, len(kernels), len(sample))
+    return TrainResult(
+        path=destination.path,
+        cost_model=model.name,
+        devices=devices,
+        kernels=len(kernels),
+        records=len(sample),
+    )

@@ -81,6 +81,7 @@ def adapt_within(
     known: TrainedModel,
     method: str,
     sample: Sequence[Record],
+    *,
     seconds: float,
     seed: int,
     stop: Callable[[], bool] = lambda: False,
@@ -105,13 +106,16 @@ def adapt_within(
             raise _Stopped
 
     try:
-        return adapt(known, method, TransferSetup(sample, steps, seed, on_progress=watch))
+        return adapt(
+            known, method, TransferSetup(sample, steps=steps, seed=seed, on_progress=watch)
+        )
     except _Stopped:
         return None
 
 
 def adapt_if_better(
     known: TrainedModel,
+    *,
     earlier: Sequence[Record],
     fresh: Sequence[Record],
     seconds: float,
@@ -127,7 +131,7 @@ def adapt_if_better(
     start = time.monotonic()
     before = _accuracy(known.model, groups)
     left_s = seconds - 2 * (time.monotonic() - start)
-    result = adapt_within(known, "ckd", sample, left_s, seed, stop)
+    result = adapt_within(known, "ckd", sample, seconds=left_s, seed=seed, stop=stop)
     return result if result and _accuracy(result.model, groups) >= before else None
 
 

@@ -90,7 +90,9 @@ class KnowledgeBase:
         if not self.learns or not fresh:
             return False
         known = self.open(0)  # Anew, since another run may have changed it.
-        better = adaptation.adapt_if_better(known, earlier, fresh, seconds, self._seed, self._stop)
+        better = adaptation.adapt_if_better(
+            known, earlier=earlier, fresh=fresh, seconds=seconds, seed=self._seed, stop=self._stop
+        )
         return self.save(adaptation.with_winners(better or known, winners)) and better is not None
 
     def save(self, known: TrainedModel) -> bool:
@@ -117,7 +119,7 @@ class KnowledgeBase:
             retrained: TrainedModel | None = base
         else:
             retrained = adaptation.adapt_within(
-                base, "ckd", records, seconds, self._seed, self._stop
+                base, "ckd", records, seconds=seconds, seed=self._seed, stop=self._stop
             )
         if retrained is None:
             self.learns = False  # Or the file would be replaced, and never be retrained.

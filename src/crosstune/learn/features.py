@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstune.arithmetic import ceil_div
 from crosstune.kernel.types import Kernel, Operand
 from crosstune.learn.model import Floats
 from crosstune.records.types import Device, Features, Primitive
@@ -77,7 +78,7 @@ def encode(candidates: Sequence[Features], slots: Slots, patch: int = 1) -> Batc
     """
     sequences = [b"".join(map(_primitive_rows, c.primitives)) for c in candidates]
     row_bytes = patch * PRIMITIVE_WIDTH * 4
-    lengths = np.array([-(-len(sequence) // row_bytes) for sequence in sequences], np.int64)
+    lengths = np.array([ceil_div(len(sequence), row_bytes) for sequence in sequences], np.int64)
     rows = int(lengths.max())
     padded = bytearray().join(sequence.ljust(rows * row_bytes, b"\0") for sequence in sequences)
 
@@ -87,11 +88,11 @@ def encode(candidates: Sequence[Features], slots: Slots, patch: int = 1) -> Batc
     kernel_tokens = {key: _kernel_token(kernel) for key, kernel in kernels.items()}
     device_tokens = {key: device_token(device) for key, device in devices.items()}
     return Batch(
-        np.frombuffer(padded, np.float32).reshape(len(candidates), rows, row_bytes // 4),
-        lengths,
-        _derived_rows([c.derived for c in candidates], slots),
-        np.array([kernel_tokens[c.kernel.key] for c in candidates]),
-        np.array([device_tokens[c.device.key] for c in candidates]),
+        primitives=np.frombuffer(padded, np.float32).reshape(len(candidates), rows, row_bytes // 4),
+        lengths=lengths,
+        derived=_derived_rows([c.derived for c in candidates], slots),
+        kernel=np.array([kernel_tokens[c.kernel.key] for c in candidates]),
+        device=np.array([device_tokens[c.device.key] for c in candidates]),
     )
 
 
@@ -127,7 +128,7 @@ def _primitive_rows(primitive: Primitive) -> bytes:
     most of their primitives, so this cache is what makes encoding cheap.
     """
     kind, numbers, names = primitive
-    rows = np.zeros((max(1, math.ceil(len(numbers) / _NUMBERS)), PRIMITIVE_WIDTH), np.float32)
+    rows = np.zeros((max(1, ceil_div(len(numbers), _NUMBERS)), PRIMITIVE_WIDTH), np.float32)
     rows[:, KINDS.index(kind if kind in KINDS else "other")] = 1
     rows[1:, len(KINDS)] = 1
     for place, number in enumerate(numbers):

@@ -21,6 +21,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstune.arithmetic import ceil_div
 from crosstune.learn.lists import labels
 from crosstune.learn.model import Floats, Learner, OnProgress, ignore_progress, subrange
 from crosstune.learn.selection import apportion, ranks
@@ -50,10 +51,10 @@ def choose(
     pool: Sequence[Features],
     count: int,
     measure: Measure,
+    *,
     sampler: str,
     proxy_model: Learner,
     seed: int,
-    *,
     cold_start: bool,
     on_progress: OnProgress = ignore_progress,
 ) -> list[Record]:
@@ -75,11 +76,19 @@ def choose(
     timed: dict[int, Record] = {}
     for number in range(_ROUNDS):
         on_progress(number / _ROUNDS)
-        wanted = -(-quotas * (number + 1) // _ROUNDS) + (-quotas * number // _ROUNDS)
+        wanted = _due(quotas, number + 1) - _due(quotas, number)
         if cold_start and not number:
             picks = [place for group, n in zip(groups, wanted, strict=True) for place in group[:n]]
         else:
-            picks = _round(pool, groups, wanted, timed, terms, proxy_model, rng)
+            picks = _round(
+                pool,
+                groups,
+                wanted=wanted,
+                timed=timed,
+                terms=terms,
+                proxy_model=proxy_model,
+                rng=rng,
+            )
         records = measure(picks)
         timed |= zip(picks, records, strict=False)
         if len(records) < len(picks):
@@ -93,10 +102,10 @@ def choose(
 def from_log(
     records: Sequence[Record],
     share: float,
+    *,
     sampler: str,
     proxy_model: Learner,
     seed: int,
-    *,
     cold_start: bool,
     on_progress: OnProgress = ignore_progress,
 ) -> list[Record]:
@@ -105,12 +114,17 @@ def from_log(
         [record.features for record in records],
         round(share * len(records)),
         lambda places: [records[place] for place in places],
-        sampler,
-        proxy_model,
-        seed,
+        sampler=sampler,
+        proxy_model=proxy_model,
+        seed=seed,
         cold_start=cold_start,
         on_progress=on_progress,
     )
+
+
+def _due(quotas: Indices, rounds: int) -> Indices:
+    """How much of each kernel's quota is measured in the first `rounds`."""
+    return np.array([ceil_div(quota * rounds, _ROUNDS) for quota in quotas.tolist()], np.intp)
 
 
 def _round(

@@ -102,7 +102,9 @@ def load(path: Path, seed: int = 0, lowering: Lowering | None = None) -> Trained
         model = catalogue.create(about["cost_model"], seed, lowering)
         model.restore(about["layout"], arrays)
         devices, kernels = tuple(about["devices"]), frozenset(about["kernels"])
-        return TrainedModel(model, devices, kernels, exemplars, about["origin"])
+        return TrainedModel(
+            model, devices=devices, kernels=kernels, exemplars=exemplars, origin=about["origin"]
+        )
     except CrosstuneError:
         raise
     except _MISFITS as error:

@@ -37,6 +37,7 @@ class Tuner:
         device: Device,
         runner: Runner,
         store: Store,
+        *,
         most_trials: int | None = None,
         seed: int = 0,
         on_record: Callable[[], None] = lambda: None,

@@ -96,7 +96,13 @@ class TuningRun:
             )
 
             seed, name = settings.seed, os.fspath(settings.cost_model)
-            base = KnowledgeBase(store, seed, settings.learn, budget.was_interrupted, device.kind)
+            base = KnowledgeBase(
+                store,
+                seed=seed,
+                learns=settings.learn,
+                stop=budget.was_interrupted,
+                kind=device.kind,
+            )
             cost_model, initialiser = policy.open_policy(name, base, budget.seconds, seed, lowered)
             self._learning_s = learning_seconds(budget.seconds) * base.learns
             variants = [
@@ -116,10 +122,10 @@ class TuningRun:
                 device,
                 runner,
                 store,
-                settings.trials,
-                seed,
-                self._report,
-                initialiser,
+                most_trials=settings.trials,
+                seed=seed,
+                on_record=self._report,
+                initialiser=initialiser,
             )
             self._history = History(tuner, budget)
             builder = ArtifactBuilder(checks, self._place, runner, self._destination, self._history)

@@ -114,7 +114,7 @@ class ScoreNet(nn.Module):
         return scores
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     """How a model is trained. The defaults are ours."""
 
@@ -134,11 +134,20 @@ class Recipe:
     def list_source(self, rng: np.random.Generator, searching: bool) -> ListSource:
         if self.mixes_kernels:
             return MixedLists(rng, _BATCH)
-        return KernelLists(rng, _LISTS, _BATCH // _LISTS, 0 if searching else _SPREAD)
+        return KernelLists(
+            rng, lists=_LISTS, items=_BATCH // _LISTS, spread=0 if searching else _SPREAD
+        )
 
 
 # TenSet's and TLP's, but for the batch, which is 512 or more there.
-PUBLISHED = Recipe(lambda_rank, lambda_rank, 7e-4, 1e-6, anneals=False, mixes_kernels=True)
+PUBLISHED = Recipe(
+    loss=lambda_rank,
+    search_loss=lambda_rank,
+    learning_rate=7e-4,
+    weight_decay=1e-6,
+    anneals=False,
+    mixes_kernels=True,
+)
 
 
 class NeuralCostModel:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from crosstune.learn.model import OnProgress, ignore_progress
 from crosstune.learn.models.neural import NeuralCostModel
@@ -14,6 +14,7 @@ from crosstune.records.types import Record
 @dataclass(frozen=True)
 class TransferSetup:
     sample: Sequence[Record]  # Of the new device.
+    _: KW_ONLY
     steps: int
     seed: int = 0
     earlier: Sequence[Record] = ()  # Of the model's own devices. Only `mtl` reads them.
