@@ -183,6 +183,7 @@ def command(monkeypatch):
     monkeypatch.setattr(adapt, "_CANDIDATE_S", 3600 / 200 * 0.1)
     for module in (adapt, collect):
         monkeypatch.setattr(module, "LiveRunner", lambda device, site: MadeUpRunner())
+        monkeypatch.setattr(module, "shipped", knowledge_base.shipped)
     return lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
 
 
