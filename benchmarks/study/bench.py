@@ -21,13 +21,15 @@ Scores = dict[str, list[float]]
 class Bench:
     data: Workloads
     work: Path
-    steps: int  # Of a whole course of training.
+    steps: int  # Of a training run.
 
     def kept(self, name: str, make: Callable[[], NeuralCostModel]) -> NeuralCostModel:
         """A model that several experiments use. It is trained once, and read from its file."""
         path = self.work / f"{name}.safetensors"
         if not path.exists():
-            content = weights.to_bytes(weights.TrainedModel(make(), (), frozenset()))
+            content = weights.to_bytes(
+                weights.TrainedModel(make(), devices=(), kernels=frozenset())
+            )
             with replacing(path) as file:
                 file.write(content)
         return weights.load(path).model

@@ -9,15 +9,15 @@ from benchmarks import results
 from benchmarks.corpus import files, knowledge
 from benchmarks.tuning.lowering import KeptFeatures
 from crosstune.files import replacing
-from crosstune.knowledge.adaptation import PACE
+from crosstune.knowledge.adaptation import LR_SCALE
 from crosstune.knowledge.base import shipped
 from crosstune.learn import weights
 from crosstune.learn.model import CostModel, Lowering
 from crosstune.learn.models import catalogue
-from crosstune.learn.models.chance import RandomCostModel
 from crosstune.learn.models.mamba import mamba
+from crosstune.learn.models.random_model import RandomCostModel
 from crosstune.search import proposals
-from crosstune.search.openings import Experience, Opening
+from crosstune.search.initialisers import Initialiser, WarmStart
 from crosstune.search.tuner import Tuner
 
 # With only the cost model swapped, and with one part of the product turned off.
@@ -34,9 +34,9 @@ def _blind(space):
 class StockLoop(Tuner):
     """As MetaSchedule's: 64 trials at a time, to every kernel before any gets more, no descent."""
 
-    def _share(self):
+    def _allocate_trials(self):
         tasks = [task for task in self.tasks.values() if not task.exhausted]
-        task = max(tasks, key=lambda task: (not task.trials, task.promise_s()))
+        task = max(tasks, key=lambda task: (not task.trials, task.expected_gain_s()))
         return Counter({task: min(_STOCK_BATCH, self.trials_left())})
 
     def _propose(self, task, model, count, late):
@@ -49,8 +49,8 @@ class Arm(NamedTuple):
     """By default a kernel starts from a random program, and every trial is the model's pick."""
 
     model: CostModel
-    opening: Opening = _blind
-    times_its_opening: bool = False
+    initialiser: Initialiser = _blind
+    times_first_choices: bool = False
     tuner: Callable[..., Tuner] = Tuner
 
 
@@ -67,7 +67,9 @@ def pretrained(name: str, seed: int, lowering: Lowering) -> CostModel:
             model.train(records, knowledge.total_steps(len(platforms)))
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
-            file.write(weights.to_bytes(weights.TrainedModel(model, (), frozenset())))
+            file.write(
+                weights.to_bytes(weights.TrainedModel(model, devices=(), kernels=frozenset()))
+            )
     return weights.load(path, seed, lowering).model
 
 
@@ -77,8 +79,10 @@ def make(name: str, seed: int, lowering: Lowering | None = None) -> Arm:
     if name in ("tenset-mlp", "tlp"):
         return Arm(pretrained(name, seed, lowering))
     known = shipped()
-    model = mamba(seed) if name == "no-pretraining" else known.model.copy(seed, PACE)
+    model = mamba(seed) if name == "no-pretraining" else known.model.copy(seed, LR_SCALE)
     if name == "mamba":
         return Arm(model)
-    opening = Experience(model, () if name == "no-seeding" else known.exemplars)
-    return Arm(model, opening, False, StockLoop) if name == "no-loop" else Arm(model, opening, True)
+    initialiser = WarmStart(model, () if name == "no-seeding" else known.exemplars)
+    if name == "no-loop":
+        return Arm(model, initialiser, tuner=StockLoop)
+    return Arm(model, initialiser, times_first_choices=True)

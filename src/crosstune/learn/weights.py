@@ -48,7 +48,7 @@ class TrainedModel:
     exemplars: tuple[Exemplar, ...] = ()  # Oldest first.
     origin: str = ""  # Names the shipped knowledge base that it grew from, if any.
 
-    def after(self, model: Learner, sample: Sequence[Record]) -> TrainedModel:
+    def updated(self, model: Learner, sample: Sequence[Record]) -> TrainedModel:
         """With the model that learning this sample has made of it."""
         devices = tuple(dict.fromkeys([*self.devices, *(r.device.name for r in sample)]))
         kernels = self.kernels | {record.kernel.key for record in sample}
@@ -102,7 +102,9 @@ def load(path: Path, seed: int = 0, lowering: Lowering | None = None) -> Trained
         model = catalogue.create(about["cost_model"], seed, lowering)
         model.restore(about["layout"], arrays)
         devices, kernels = tuple(about["devices"]), frozenset(about["kernels"])
-        return TrainedModel(model, devices, kernels, exemplars, about["origin"])
+        return TrainedModel(
+            model, devices=devices, kernels=kernels, exemplars=exemplars, origin=about["origin"]
+        )
     except CrosstuneError:
         raise
     except _MISFITS as error:
