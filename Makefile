@@ -27,7 +27,7 @@ test: lint
 demo: setup
 	mkdir -p build
 	$(BIN)/crosstune tune hf:Xenova/all-MiniLM-L6-v2 -o build/minilm.ct --budget 2m \
-		--shape input_ids=1x128 --shape attention_mask=1x128 --shape token_type_ids=1x128
+		--shape input_ids=1x128
 
 # MODEL names some of the cases in benchmarks/cases.py. Without it, the missing ones are run.
 BUDGET ?= 5m
@@ -38,6 +38,7 @@ bench: setup
 bench-search: setup
 	$(BIN)/python -m benchmarks.search $(PART)
 	$(BIN)/python -m benchmarks.publish
+	$(BIN)/python -m benchmarks.tuning.publish
 
 # LOGS holds a folder of Roller logs for each GPU. Parts that are done are kept in build/study.
 LOGS ?= ../shared/data/roller
@@ -47,6 +48,7 @@ study: setup
 
 bench-tuning: setup
 	$(BIN)/python -m benchmarks.tuning $(PART)
+	$(BIN)/python -m benchmarks.publish
 	$(BIN)/python -m benchmarks.tuning.publish
 
 # ON holds addresses that lead back to this machine.

@@ -1,11 +1,25 @@
 """Puts generated tables and charts into the docs."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from benchmarks import results
+
 DOCS = Path(__file__).parent.parent / "docs"
-COLOURS = ("#3b6ea8", "#e0923c", "#4c9a6a", "#b5524c", "#8567ab", "#7f7f7f", "#3aa6b0", "#222222")
+COLOURS = ("#3b6ea8", "#e0923c")
+
+
+def stored(name: str) -> dict:
+    """A file of results, whichever CPU it was measured on."""
+    return json.loads((results.FOLDER / f"{name}.json").read_text())
+
+
+def by_network(parts: Mapping[str, dict], kind: str) -> dict[str, dict]:
+    """The parts that are named `KIND-NETWORK`."""
+    prefix = f"{kind}-"
+    return {name.removeprefix(prefix): x for name, x in parts.items() if name.startswith(prefix)}
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:

@@ -1,11 +1,12 @@
 """Writes the results' tables and chart into docs/performance.md."""
 
-import json
 import statistics
+from collections.abc import Mapping
 
-from benchmarks import pages, results
+from benchmarks import pages
 from benchmarks.cases import CASES
 from benchmarks.pages import table
+from benchmarks.tuning import parts
 
 PAGE = pages.DOCS / "performance.md"
 GROUPS = {
@@ -28,7 +29,7 @@ def _members(latency: dict, group: str) -> dict:
 def _latency_tables(latency: dict) -> str:
     versions = next(iter(latency["cases"].values()))["versions"]
     peers = " and ".join(f"{title} {versions[name]}" for name, title in PEERS.items())
-    parts = [f"On {latency['cpu']}, beside {peers}. Times are in milliseconds."]
+    blocks = [f"On {latency['cpu']}, beside {peers}, all in float32."]
     for group, title in GROUPS.items():
         if not (members := _members(latency, group)):
             continue
@@ -43,9 +44,10 @@ def _latency_tables(latency: dict) -> str:
         ]
         mean = statistics.geometric_mean(map(_speedup, members.values()))
         rows.append(["Geometric mean", "", "", "", f"**{mean:.2f}x**", ""])
-        header = [title, "crosstune", *PEERS.values(), "Over the faster peer", "Quartiles"]
-        parts.append(table(header, rows))
-    return "\n\n".join(parts)
+        times = (f"{runtime}, ms" for runtime in ("crosstune", *PEERS.values()))
+        header = [title, *times, "Speed over the faster peer", "Quartiles of that ratio"]
+        blocks.append(table(header, rows))
+    return "\n\n".join(blocks)
 
 
 def _cost_table(latency: dict) -> str:
@@ -62,75 +64,53 @@ def _cost_table(latency: dict) -> str:
         for group in GROUPS
         for name, case in _members(latency, group).items()
     ]
-    header = ["Case", "Budget", "Took", "Trials", "Peak memory", "Of roofline", "Between kernels"]
+    header = ["Model", "Budget", "Tuning time", "Trials", "Peak memory while tuning"]
+    header += ["Share of the CPU's peak", "Latency between kernels"]
     return table(header, rows)
 
 
-def _search_tables(search: dict) -> dict[str, str]:
-    cases, tables = search["cases"], {}
-    if {"timing_rate", "scoring_rate"} <= cases.keys():
-        runs = cases["timing_rate"]
-        rates = {name: run["trials"] / run["wall_s"] for name, run in runs.items()}
-        rows = [
-            [
-                f"Timed by {title}: {runs[name]['trials']} in {runs[name]['wall_s']:.0f} s",
-                f"{rates[name]:.1f}",
-            ]
-            for name, title in (("crosstune", "crosstune"), ("stock", "stock MetaSchedule"))
-        ]
-        rows.append(
-            ["The first over the second", f"**{rates['crosstune'] / rates['stock']:.1f}x**"]
-        )
-        rows.append(
-            ["Proposed, featurised and scored", f"**{cases['scoring_rate']['per_s']:,.0f}**"]
-        )
-        tables["rates"] = f"On {search['cpu']}.\n\n" + table(["Candidates", "Per second"], rows)
-    if "guidance" in cases:
-        titles = {
-            "random": "Random candidates",
-            "mamba-alone": "Mamba, learning from nothing",
-            "mamba": "Mamba, correcting the estimate",
-            "estimate": "The estimate alone, with no trials",
-        }
-        arms = cases["guidance"]["arms"]
-        rows = [
-            [
-                title,
-                ", ".join(f"{latency_s * 1e3:.2f}" for latency_s in arms[arm]["latency_s"]),
-                ", ".join(f"{speedup:.2f}x" for speedup in arms[arm]["speedup"]),
-            ]
-            for arm, title in titles.items()
-        ]
-        header = [f"{cases['guidance']['trials']} trials", "Milliseconds, by seed", "Over random"]
-        tables["guidance"] = table(header, rows)
-    for part, title in (
-        ("two_anchor_fusion", "Fused over apart"),
-        ("tuning_gain", "Tuned over not"),
-    ):
-        if gains := cases.get(part):
-            tables[part] = table(["", *gains], [[title, *(f"{x:.2f}x" for x in gains.values())]])
-    return tables
+def _first_run_table(part: dict) -> str:
+    cases = part["cases"]
+    rows = [[name, f"{x['wall_s']:.0f} s", f"{x['speedup']:.2f}x"] for name, x in cases.items()]
+    mean = statistics.geometric_mean(case["speedup"] for case in cases.values())
+    rows.append(["Geometric mean", "", f"**{mean:.2f}x**"])
+    header = ["Model", "Time to build", "Speed over the faster peer"]
+    return f"On {part['cpu']}, in float32.\n\n{table(header, rows)}"
 
 
-def _load(name: str) -> dict:
-    return json.loads((results.FOLDER / f"{name}.json").read_text())
+def _budget_table(runs: Mapping[str, dict]) -> str:
+    rows = [
+        [name, part["cpu"], *(f"{part['runs'][x]['speed']:.0%}" for x in ("0 trials", "1m"))]
+        for name, part in runs.items()
+    ]
+    return table(["Model", "CPU", "Speed with `--trials 0`", "Speed with `--budget 1m`"], rows, 2)
+
+
+def _tuning_gain_table(search: dict) -> str:
+    rows = [[name, f"{gain:.2f}x"] for name, gain in search["cases"]["tuning_gain"].items()]
+    header = ["Model", "Speed after the search, over the estimate alone"]
+    return f"On {search['cpu']}, in float32.\n\n{table(header, rows)}"
 
 
 def page_text() -> str:
     """The page with every marked table made anew."""
-    latency = _load("latency")
+    latency, search, tuning = pages.stored("latency"), pages.stored("search"), parts.read()
     tables = {"latency": _latency_tables(latency), "cost": _cost_table(latency)}
-    return pages.filled(PAGE, tables | _search_tables(_load("search")))
+    if "tuning_gain" in search["cases"]:
+        tables["tuning-gain"] = _tuning_gain_table(search)
+    if "first-run" in tuning:
+        tables["first-run"] = _first_run_table(tuning["first-run"])
+    if budgets := pages.by_network(tuning, "budgets"):
+        tables["budgets"] = _budget_table(budgets)
+    return pages.filled(PAGE, tables)
 
 
 def draw_chart() -> None:
-    latency = _load("latency")
+    latency = pages.stored("latency")
     cases = {name: case for group in GROUPS for name, case in _members(latency, group).items()}
     figure = pages.new_figure(7.5, 1.2 + 0.32 * len(cases))
     axes = figure.subplots()
-    for shift, colour, (peer, title) in zip(
-        (-0.2, 0.2), pages.COLOURS[:2], PEERS.items(), strict=True
-    ):
+    for shift, colour, (peer, title) in zip((-0.2, 0.2), pages.COLOURS, PEERS.items(), strict=True):
         positions = [row + shift for row in range(len(cases))]
         speedups = [case["speedup"][peer] for case in cases.values()]
         bars = axes.barh(positions, speedups, 0.38, color=colour, label=f"over {title}")
@@ -138,7 +118,7 @@ def draw_chart() -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(cases)), list(cases))
     axes.set_ylim(len(cases) - 0.4, -0.6)
-    axes.set_xlabel(f"crosstune's speed as a multiple of the peer's, on {latency['cpu']}")
+    axes.set_xlabel(f"crosstune's speed over the peer's, in float32 on {latency['cpu']}")
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     pages.save(figure, "speedup.svg")
 

@@ -10,8 +10,7 @@ import pytest
 
 from benchmarks.study import __main__ as study
 from benchmarks.study import experiments, publish, workloads
-from benchmarks.study.arms import Arms, Estimate
-from benchmarks.study.claims import Claim
+from benchmarks.study.arms import Arms
 from crosstune.learn import pruning, replay, sampling
 from crosstune.records.devices import named_device
 from crosstune.records.logs import reader
@@ -78,16 +77,3 @@ def test_an_interval_is_paired_by_kernel():
     better = {key: [level + 0.01] for key, level in reversed(levels.items())}
     arms = Arms({"control": {key: [level] for key, level in levels.items()}, "better": better})
     assert arms.gain("better", "control", [], 0) == pytest.approx((0.01, 0.01, 0.01))
-
-
-@pytest.mark.parametrize(
-    ("mean", "verdict"),
-    [
-        (2, "met"),
-        (0.5, "met, within noise"),
-        (-0.5, "**missed**, within noise"),
-        (-2, "**missed**"),
-    ],
-)
-def test_a_verdict_says_when_the_interval_holds_the_target(mean, verdict):
-    assert Claim("", Estimate(mean, mean - 1, mean + 1)).verdict == verdict
