@@ -15,9 +15,12 @@ def page_text() -> str:
     for name, runs in stored["cases"].items():
         times = (f"{runs['dynamo'][key] * 1e3:.1f}" for key in ("latency_s", "peer_s"))
         speeds.append([name, *times, *(f"{run['speedup']:.2f}x" for run in runs.values())])
-    header = ["crosstune, ms", "ONNX Runtime, ms", "Speed over it", "TorchScript's file, no trials"]
+    header = ["crosstune, ms", "ONNX Runtime, ms", "Speed over ONNX Runtime"]
+    header += ["Speed over ONNX Runtime, TorchScript export with no trials"]
     tables = {
-        "exports": pages.table([f"On {stored['cpu']}", *header], speeds),
-        "growth": pages.table(["Layers", "Nodes", "Time", "Added memory"], depths, 0),
+        "exports": pages.table([f"Model on {stored['cpu']}", *header], speeds),
+        "growth": pages.table(
+            ["Layers", "ONNX nodes", "Time to import", "Added memory"], depths, 0
+        ),
     }
     return pages.filled(PAGE, tables)

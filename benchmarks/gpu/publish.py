@@ -33,7 +33,8 @@ def _products(check: dict) -> str:
         [name, f"{x['trials']}", f"{x['latency_s'] * 1e6:.1f}", f"{x['speedup']['cublas']:.2f}x"]
         for name, x in check["rows"].items()
     ]
-    return pages.table([f"On {check['gpu']}", "Trials", "µs", "Over cuBLAS"], rows)
+    header = [f"Product on {check['gpu']}", "Trials", "Latency, µs", "Speed over cuBLAS"]
+    return pages.table(header, rows)
 
 
 def _networks(check: dict) -> str:
@@ -44,13 +45,15 @@ def _networks(check: dict) -> str:
         ]
         for name, x in check["rows"].items()
     ]
-    header = ["Trials", "Tuned in", "ms", f"Over PyTorch {check['torch']}", "Over its CUDA graph"]
-    return pages.table([f"On {check['gpu']}", *header], rows)
+    header = [f"Model on {check['gpu']}", "Trials", "Tuning time", "Latency, ms"]
+    header += [f"Speed over eager PyTorch {check['torch']}", "Speed over PyTorch's CUDA graph"]
+    return pages.table(header, rows)
 
 
 def _ranking(part: dict) -> str:
     rows = [[name, *(f"{x:.3f}" for x in row)] for name, row in part["models"].items()]
-    return pages.table([f"Ranking {part['kernels']} kernels by", "Top-1", "Pairwise"], rows)
+    header = [f"What ranks the {part['kernels']} kernels", "Top-1 score", "Pairwise accuracy"]
+    return pages.table(header, rows)
 
 
 def page_text() -> str:
