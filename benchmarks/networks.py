@@ -9,7 +9,7 @@ from collections.abc import Callable
 import onnx
 
 from crosstune.frontend.zoo.builder import GraphBuilder
-from crosstune.frontend.zoo.convnet import Activation, ConvNet
+from crosstune.frontend.zoo.convnet import Activation, ConvNet, FeatureMap
 from crosstune.frontend.zoo.vision import basic_block, project
 
 # Expansion, kernel, first stride, channels, blocks.
@@ -44,6 +44,15 @@ _VIT_LAYERS, _VIT_WIDTH, _VIT_HEADS, _VIT_PATCH, _VIT_TOKENS = 6, 384, 6, 16, 19
 _VIT_EPSILON = 1e-6
 
 
+def squeeze_excite(
+    net: ConvNet, x: FeatureMap, squeezed: int, activation: Activation, gate: Activation
+) -> FeatureMap:
+    hidden = net.activate(net.conv(net.average(x), squeezed, bias=True), activation)
+    scale = net.activate(net.conv(hidden, x.channels, bias=True), gate)
+    name = net.node("Mul", scale.name, x.name)
+    return FeatureMap(name, scale.mean * x.mean, scale.mean**2 * x.variance)
+
+
 def efficientnet() -> onnx.ModelProto:
     """EfficientNet-B0 on a 192x256 image."""
     net = ConvNet("efficientnet", (1, 3, 192, 256))
@@ -54,7 +63,7 @@ def efficientnet() -> onnx.ModelProto:
             inner = x.channels * expansion
             y = x if expansion == 1 else net.conv_norm(x, inner, activation="silu")
             y = net.conv_norm(y, inner, kernel, stride, inner, "silu")
-            y = net.squeeze_excite(y, x.channels // 4, "silu", "sigmoid")
+            y = squeeze_excite(net, y, x.channels // 4, "silu", "sigmoid")
             x = project(net, x, y, channels, stride)
     return net.classify(net.conv_norm(x, 1280, activation="silu"))
 
@@ -67,7 +76,7 @@ def mobilenet_v3() -> onnx.ModelProto:
         y = x if inner == x.channels else net.conv_norm(x, inner, activation=activation)
         y = net.conv_norm(y, inner, kernel, stride, inner, activation)
         if squeezed:
-            y = net.squeeze_excite(y, squeezed, "relu", "hardsigmoid")
+            y = squeeze_excite(net, y, squeezed, "relu", "hardsigmoid")
         x = project(net, x, y, channels, stride)
     return net.classify(net.conv_norm(x, 960, activation="hardswish"), hidden=1280)
 

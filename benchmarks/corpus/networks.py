@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from benchmarks.networks import squeeze_excite
 from crosstune.commands.collect import kernels_of
 from crosstune.frontend.zoo.bert import encoder_layer, mask_penalty
 from crosstune.frontend.zoo.builder import GraphBuilder
@@ -67,7 +68,7 @@ def inverted(
         y = x if expansion == 1 else net.conv_norm(x, inner, activation=activation)
         y = net.conv_norm(y, inner, kernel, stride, inner, activation)
         if squeezes and stride == 1:
-            y = net.squeeze_excite(y, inner // 8, "relu", "sigmoid")
+            y = squeeze_excite(net, y, inner // 8, "relu", "sigmoid")
         x = project(net, x, y, channels, stride)
     return net.classify(net.conv_norm(x, 6 * x.channels, activation=activation))
 

@@ -51,7 +51,7 @@ def load(logs: Path, work: Path) -> Workloads:
             if not done.exists():
                 files = sorted(f for f in (logs / name.lower()).rglob("*") if f.is_file())
                 if not files:
-                    sys.exit(f"{logs / name.lower()} holds no logs. See docs/study.md.")
+                    sys.exit(f"{logs / name.lower()} holds no logs. See docs/evaluation.md.")
                 for file in filter(is_log, files):
                     rows = (row for row in read_log(file, device) if isinstance(row, Record))
                     store.add(row for row in rows if row.kernel.op in KINDS)

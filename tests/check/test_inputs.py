@@ -95,3 +95,33 @@ def test_bert_gets_tokens_a_mask_and_segments_that_follow_the_seed():
     assert np.unique(segments).tolist() == [0, 1]
     np.testing.assert_array_equal(sample_inputs(source, 0)["input_ids"], ids)
     assert (sample_inputs(source, 1)["input_ids"] != ids).mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("integers", "node", "values"),
+    [
+        ("int32[40] n", "LSTM<hidden_size=1>(steps, gates, gates, , n)", range(1, 4)),
+        ("int64[40] n", "ReverseSequence(steps, n)", range(1, 4)),
+        ("int64[40] n", "RoiAlign(images, boxes, n)", range(3)),
+        ("int32[40] n", "com.microsoft.Attention<num_heads=1>(words, three, bias, n)", range(1, 4)),
+        ("int32[80] n", "com.microsoft.Attention<num_heads=1>(words, three, bias, n)", range(4)),
+        (
+            "int32[20,2] n",
+            "com.microsoft.EmbedLayerNormalization(n, , rows, rows, , one, one)",
+            range(3),
+        ),
+        ("int64[40] n", "SoftmaxCrossEntropyLoss(scores, n)", range(3)),
+    ],
+)
+def test_lengths_batch_indices_and_ids_fit_their_use(integers, node, values, tmp_path):
+    shapes = {"steps": (3, 40, 1), "gates": (1, 4, 1), "images": (3, 1, 4, 4), "boxes": (40, 4)}
+    shapes |= {"words": (40, 3, 1), "three": (1, 3), "bias": (3,), "rows": (3, 1), "one": (1,)}
+    weights = {
+        name: np.ones(shape, np.float32) for name, shape in (shapes | {"scores": (40, 3)}).items()
+    }
+    results = "r, lengths" if "Embed" in node else "r"
+    graph = f"({integers}) => (float[?] y) {{ {results} = {node}  y = Reshape(r, flat) }}"
+    source = open_model(write(tmp_path, graph, weights | {"flat": np.array([-1])}))
+    inputs = sample_inputs(source, 0)
+    assert np.isfinite(run_reference(source.path, inputs)[0]).all()
+    assert set(inputs["n"].flat) == set(values)

@@ -97,7 +97,10 @@ def test_gather_is_one_operator_that_takes_negative_indices(tmp_path):
         ("Transpose<perm=[0, 0]>(x)", "[0, 0] is no order of 2 axes"),
         ("Concat<axis=0>(x, table)", "its parts differ in more than axis 0"),
         ("Softmax<axis=2>(x)", "it names axis 2 of a tensor that has 2"),
-        ("Conv(x, table)", "filters of shape [5, 3] in 1 groups do not fit an input of shape [2, 4]"),
+        (
+            "Conv(x, table)",
+            "filters of shape [5, 3] in 1 groups do not fit an input of shape [2, 4]",
+        ),
         ("MaxPool<kernel_shape=[2]>(x)", "its window has 1 axes, and its input 0"),
         ("Cast<to=11>(x)", "it computes in float64"),
         ("MaxPool(x)", "its inputs or its attributes are not valid for this operator"),

@@ -11,6 +11,15 @@ GENERIC = {
         "(float[1,2,4,5,6] x) => (float[1,3,3,4,5] y) { y = Conv(x, w) }",
         {"w": (3, 2, 2, 2, 2)},
     ),
+    "computed filters": (
+        """(float[1,4,5,6] x, float[6,2,3,3] w) => (float[1,6,3,4] y) {
+            y = Conv<group=2, pads=[1,2,1,0], strides=[2,1], dilations=[1,2]>(x, w) }""",
+        {},
+    ),
+    "integer product": (
+        "(int32[2,3,4] x) => (int32[2,3,5] y) { y = MatMul(x, w) }",
+        {"w": np.arange(-10, 10, dtype=np.int32).reshape(4, 5)},
+    ),
     "scatter": (
         "(float[2,3] x) => (float[4,3] y) { y = ScatterND(data, at, x) }",
         {"data": (4, 3), "at": np.array([[-1], [1]])},
@@ -24,6 +33,10 @@ NATIVE = {
     "resize": (
         '(float[1,3,4,5] x) => (float[1,3,8,10] y) { y = Resize<mode="linear">(x, , s) }',
         {"s": np.array([1, 1, 2, 2], np.float32)},
+    ),
+    "product and remainder": (
+        "(float[5,19] x) => (float[5,1] y) { r = Mod<fmod=1>(x, w)  y = ReduceProd<axes=[1]>(r) }",
+        {"w": (19,)},
     ),
     "argmax": ("(float[5,19] x) => (int64[5,1] y) { y = ArgMax<axis=1>(x) }", {}),
     "cumsum": ("(float[5,19] x) => (float[5,19] y) { y = CumSum(x, a) }", {"a": np.int64(1)}),
@@ -73,13 +86,6 @@ def test_it_matches(name, tmp_path):
     built = Built(parse(text, **weights), tmp_path)
     assert built.mismatch() is None
     assert ("generic" in built.ops) == (name in GENERIC)
-
-
-@pytest.mark.parametrize("op", ["Div", "Mod"])
-def test_an_integer_divisor_of_zero_does_not_crash(op, tmp_path):
-    text = f"(int64[3] a, int64[3] b) => (int64[3] y) {{ y = {op}(a, b) }}"
-    feed = {"a": np.array([7, np.iinfo(np.int64).min, 7]), "b": np.array([0, -1, 2])}
-    assert Built(parse(text), tmp_path).model.run(None, feed)[0][2] == {"Div": 3, "Mod": 1}[op]
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
-"""Random tangles of operators match ONNX Runtime, whatever is folded, fused or viewed.
+"""Random tangles of operators are right on every kind of input, whatever is folded or fused.
 
 Set GRAPH_EXAMPLES to try more of them.
 """
 
+import itertools
 import os
 import random
 
@@ -10,12 +11,15 @@ import numpy as np
 import onnx
 import pytest
 
+from crosstune.check import comparison, float64, inputs
+from crosstune.check.reference import Reference
 from crosstune.frontend.zoo.builder import GraphBuilder
 from tests.compiling import Built
 
 KINDS = (
     *("unary", "unary", "binary", "binary", "binary", "constant", "transpose", "reshape", "slice"),
     *("concat", "reduce", "softmax", "linear", "product", "conv", "conv", "pool", "pad", "expand"),
+    *("norm", "norm"),
 )
 
 
@@ -33,7 +37,10 @@ def grow(net, rng, tensors):
 
     if kind == "unary":
         return net.node(
-            rng.choice(["Relu", "Sigmoid", "Tanh", "Neg", "Abs", "HardSwish"]), x
+            rng.choice(
+                ["Relu", "Sigmoid", "Tanh", "Neg", "Abs", "HardSwish", "Sin", "Elu", "Atan"]
+            ),
+            x,
         ), shape
     if kind == "binary":
         fitting = [
@@ -70,6 +77,10 @@ def grow(net, rng, tensors):
         return node, tuple(1 if a in axes else n for a, n in enumerate(shape))
     if kind == "softmax":
         return net.node("Softmax", x, axis=rng.choice((axis, -1))), shape
+    if kind == "norm" and rank > 2 and rng.random() < 0.5:
+        return net.node("InstanceNormalization", x, weight(shape[1]), weight(shape[1])), shape
+    if kind == "norm":
+        return net.node("LayerNormalization", x, weight(shape[-1]), axis=axis), shape
     if kind == "linear":
         width = rng.choice((shape[-1], 5, 18))
         return net.node("MatMul", x, weight(shape[-1], width)), (*shape[:-1], width)
@@ -113,6 +124,23 @@ def random_model(seed):
     return model
 
 
+def assert_right(built, seed):
+    """float64 is the judge. Where float32 falls short, ONNX Runtime's error is the measure."""
+    peer = Reference(built.source, 1)
+    for kind, feed in itertools.islice(
+        inputs.generated_inputs(built.source, seed), len(inputs.KINDS)
+    ):
+        results = (
+            built.model.run(None, feed),
+            peer(feed).outputs,
+            float64.evaluate(built.source, feed),
+        )
+        for ours, theirs, truth in zip(*results, strict=True):
+            error = comparison.distance(theirs, truth)
+            margin = 8 * error.max(initial=0, where=np.isfinite(error))
+            assert comparison.difference(kind, ours, truth, "float64", margin) is None
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPH_EXAMPLES", 50))))
-def test_a_random_graph_matches(seed, tmp_path):
-    assert Built(random_model(seed), tmp_path, seed).mismatch() is None
+def test_a_random_graph_is_right(seed, tmp_path):
+    assert_right(Built(random_model(seed), tmp_path, seed), seed)

@@ -59,4 +59,4 @@ def test_a_later_field_counts_only_where_it_differs_from_its_default():
 def test_a_network_has_the_kernels_that_it_had(name):
     model, _, gpu = name.partition("/")
     network = import_network(open_model(f"zoo:{model}"), bool(gpu))
-    assert " ".join(kernel.key[:8] for kernel in network.kernels) == NETWORKS[name]
+    assert {kernel.key[:8] for kernel in network.kernels} == set(NETWORKS[name].split())

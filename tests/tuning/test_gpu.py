@@ -15,7 +15,7 @@ from crosstune.report.results import tuning_summary
 from crosstune.runtime import cuda
 from tests.compiling import Built, parse
 from tests.frontend.test_operators import GENERIC, NATIVE
-from tests.graph.test_random_graphs import random_model
+from tests.graph.test_random_graphs import assert_right, random_model
 
 LAYER = "(float[5,24] x) => (float[5,12] y) { a = MatMul(x, w)  y = Softmax(a) }"
 
@@ -51,8 +51,8 @@ def test_tvms_own_operators_are_valid_cuda(name, nvcc, no_gpu, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPH_EXAMPLES", 3))))
-def test_a_random_graph_matches(seed, emulated, tmp_path):
-    assert Built(random_model(seed), tmp_path, seed, "cuda").mismatch() is None
+def test_a_random_graph_is_right(seed, emulated, tmp_path):
+    assert_right(Built(random_model(seed), tmp_path, seed, "cuda"), seed)
 
 
 def test_a_kernel_knows_which_of_its_operands_are_not_aligned(emulated, tmp_path):

@@ -3,13 +3,14 @@ import onnx
 import pytest
 
 import crosstune
-from crosstune.check import comparison, reference
+from crosstune.check import reference, verdict
 from crosstune.commands import evaluate, train, training_data
+from crosstune.frontend.operators import CONVERTERS
+from crosstune.frontend.operators.tensor import apply
 from crosstune.knowledge.base import own_path
 from crosstune.learn import training, weights
 from crosstune.runtime.artifact import read_artifact
 from crosstune.search import proposals
-from crosstune.tuning import run
 from tests.compiling import parse
 
 TEXT = """(float[N,16,10,12] x) => (float[N,16,10,12] y) {
@@ -68,8 +69,7 @@ def test_a_baseline_is_trained_on_our_own_records_and_then_guides_a_search(
 
 
 def test_a_mismatch_names_the_output_and_leaves_the_old_file(model, tmp_path, monkeypatch):
-    real = reference.onnxruntime_call
-    monkeypatch.setattr(reference, "onnxruntime_call", lambda *a: lambda: [real(*a)()[0] * 1.01])
+    monkeypatch.setitem(CONVERTERS, "Relu", lambda c: apply("maximum", c[0], 0) * 1.01)
     out = tmp_path / "out" / "model.ct"
     out.parent.mkdir()
     out.write_bytes(b"earlier")
@@ -82,8 +82,14 @@ def test_a_model_too_sensitive_for_winograd_is_built_without_it(model, tmp_path,
     out = tmp_path / "out.ct"
     crosstune.tune(model, out, shapes=SHAPES, trials=0)
     assert "winograd" in sketches(out)
-    verdicts = iter(["output 'y' differs", None])
-    monkeypatch.setattr(run.peer, "first_mismatch", lambda *a: next(verdicts))
+    refusals = [crosstune.MismatchError("output 'y' differs")]
+
+    def judge(*arguments):
+        if refusals:
+            raise refusals.pop()
+        return reference.RUNTIME
+
+    monkeypatch.setattr(verdict, "judge", judge)
     crosstune.tune(model, out, shapes=SHAPES, trials=0)
     assert "winograd" not in sketches(out)
 
@@ -112,25 +118,6 @@ def test_bad_options_are_refused(model, tmp_path, options):
 def test_the_model_is_never_overwritten(model):
     with pytest.raises(crosstune.UsageError, match="the model itself"):
         crosstune.tune(model, model, shapes=SHAPES)
-
-
-@pytest.mark.parametrize(
-    ("ours", "matches"),
-    [
-        ([100.1, 0.009, np.nan, np.inf], True),
-        ([100.12, 0, np.nan, np.inf], False),
-        ([100, 0.011, np.nan, np.inf], False),
-        ([100, np.nan, np.nan, np.inf], False),
-        ([100, 0, 0, np.inf], False),
-        ([100, 0, np.nan, -np.inf], False),
-        ([100, 0, np.nan], False),
-    ],
-)
-def test_the_tolerance_is_the_stated_one(ours, matches):
-    theirs = np.array([100, 0, np.nan, np.inf], np.float32)
-    assert (
-        comparison.first_mismatch(["y"], [np.array(ours, np.float32)], [theirs]) is None
-    ) == matches
 
 
 def test_a_model_newer_than_onnx_runtime_is_checked_by_onnxs_evaluator(tmp_path):

@@ -1,4 +1,4 @@
-"""Compares a model's outputs with the reference's."""
+"""The tolerance, and what lies outside it."""
 
 from __future__ import annotations
 
@@ -6,36 +6,73 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from crosstune.check.reference import RUNTIME
 from crosstune.kernel.types import Array
 
-_RELATIVE = 1e-3
+RELATIVE, OF_SCALE = 1e-3, 1e-4
+_OUTLIER = 100  # Times a small value.
+_MOST_SORTED = 1 << 16
 
 
-_OF_LARGEST = 1e-4
+def scale_of(values: Array) -> float:
+    """The largest magnitude in the bulk of the values, which a mask's -1e9 is no part of."""
+    sizes = np.abs(values[np.isfinite(values)])
+    if (largest := float(sizes.max(initial=0))) <= 1:
+        return largest
+    # An odd step does not keep to one column. Distinct values, since most may be one mask's.
+    distinct = np.unique(sizes[:: len(sizes) // _MOST_SORTED | 1])
+    distinct = distinct[distinct > 0]
+    small = float(distinct[len(distinct) // 10]) if len(distinct) else 0.0
+    return float(sizes.max(initial=0, where=sizes <= max(1.0, _OUTLIER * small)))
+
+
+def tolerance(expected: Array) -> Array:
+    """For each element. Integers and booleans have none."""
+    if expected.dtype.kind != "f":
+        return np.zeros(())
+    size = np.where(np.isfinite(expected), np.abs(expected), 0)
+    return np.asarray(RELATIVE * size + OF_SCALE * scale_of(expected))
+
+
+def distance(a: Array, b: Array) -> Array:
+    """0 between equal infinities and between NaNs, and infinite between one and anything else."""
+    if "f" not in (a.dtype.kind, b.dtype.kind):  # As floats, large integers may look equal.
+        return np.asarray(np.maximum(np.abs(a.astype(float) - b), a != b))
+    with np.errstate(invalid="ignore", over="ignore"):
+        gap = np.asarray(np.abs(a - b))
+    if (unknown := np.isnan(gap)).any():
+        gap[unknown] = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.inf)[unknown]
+    return gap
+
+
+def outside(actual: Array, expected: Array, margin: Array | float = 0) -> Array:
+    """Which elements are wrong. An infinite margin allows anything."""
+    return np.asarray(distance(actual, expected) > tolerance(expected) + margin)
+
+
+def difference(
+    name: str, actual: Array, expected: Array, by: str, margin: Array | float = 0
+) -> str | None:
+    """Describes how an output lies outside the tolerance, widened by `margin`, if it does."""
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return (
+            f"output {name!r} is {actual.dtype} {actual.shape} where that of {by} is "
+            f"{expected.dtype} {expected.shape}"
+        )
+    if not (wrong := outside(actual, expected, margin)).any():
+        return None
+    at = tuple(int(i) for i in np.unravel_index(wrong.argmax(), wrong.shape))
+    return (
+        f"output {name!r} differs from that of {by} in {wrong.sum()} of {wrong.size} "
+        f"elements, first at {list(at)}: {actual[at]} against {expected[at]}"
+    )
 
 
 def first_mismatch(
-    names: Sequence[str], actual: Sequence[Array], expected: Sequence[Array], by: str = RUNTIME
+    names: Sequence[str],
+    actual: Sequence[Array],
+    expected: Sequence[Array],
+    by: str = "the reference",
 ) -> str | None:
-    """Describes the first output that is out of tolerance. Integers and booleans must be equal."""
-    for name, ours, theirs in zip(names, actual, expected, strict=True):
-        if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
-            return (
-                f"output {name!r} is {ours.dtype} {ours.shape} where that of {by} is "
-                f"{theirs.dtype} {theirs.shape}"
-            )
-        wrong = ours != theirs
-        if theirs.dtype.kind == "f":
-            size = np.where(np.isfinite(theirs), np.abs(theirs), 0)
-            with np.errstate(invalid="ignore", over="ignore"):
-                allowed = _RELATIVE * size + _OF_LARGEST * size.max(initial=0)
-                close = np.abs(ours - theirs) <= allowed
-            wrong &= ~close & ~(np.isnan(ours) & np.isnan(theirs))
-        if wrong.any():
-            at = tuple(int(i) for i in np.argwhere(wrong)[0])
-            return (
-                f"output {name!r} differs from that of {by} in {wrong.sum()} of {wrong.size} "
-                f"elements, first at {list(at)}: {ours[at]} against {theirs[at]}"
-            )
-    return None
+    """By the tolerance alone. `verdict` also allows for ties, and for a reference that is wrong."""
+    found = (difference(*output, by) for output in zip(names, actual, expected, strict=True))
+    return next(filter(None, found), None)

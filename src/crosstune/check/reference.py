@@ -9,17 +9,24 @@ import contextlib
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import onnxruntime
 
 from crosstune.errors import ModelError
+from crosstune.frontend.importer import nodes_behind
+from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source
+from crosstune.frontend.weights import load_tensor, stored_tensors
 from crosstune.kernel.types import Array
+from crosstune.runtime.cpu import usable_cores
 
 RUNTIME, EVALUATOR = "ONNX Runtime", "ONNX's reference evaluator"
+
+Feed = Mapping[str, Array]
+Run = Callable[[Feed], list[Array]]
 
 _LACKS = re.compile(
     "NOT_IMPLEMENTED|is under development|not a registered function"
@@ -32,45 +39,106 @@ class Expected(NamedTuple):
     by: str
 
 
-def onnxruntime_call(
-    source: Source, inputs: Mapping[str, Array], threads: int
-) -> Callable[[], list[Array]]:
-    """A function that runs the model on these inputs. It holds a copy of the weights."""
+def open_session(model: Any, threads: int, optimised: bool, weights: Feed | None = None) -> Run:
+    """`model` is a path or a file's bytes. `weights` stand in for its external data."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    held = {
+        name: onnxruntime.OrtValue.ortvalue_from_numpy(x) for name, x in (weights or {}).items()
+    }
+    if held:
+        options.add_external_initializers(list(held), list(held.values()))
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    session.weights = held  # It does not copy them.
+    return lambda feed: session.run(None, feed)
+
+
+def _refusal(source: Source, error: Exception) -> ModelError:
+    reason = " ".join(str(error).split())[:300]
+    return ModelError(
+        f"{source.name}: ONNX Runtime cannot run it, so no result could be checked "
+        f"({reason}). Check the input shapes, give real inputs with --inputs, or export the "
+        "model again."
+    )
+
+
+def onnxruntime_call(source: Source, inputs: Feed, threads: int) -> Callable[[], list[Array]]:
+    """A function that runs the model on these inputs. It holds a copy of the weights."""
     try:
-        session = onnxruntime.InferenceSession(source.path, options, ["CPUExecutionProvider"])
-        session.run(None, inputs)
+        run = open_session(source.path, threads, optimised=True)
+        run(inputs)
     except Exception as error:  # Its exceptions have no common base.
-        reason = " ".join(str(error).split())[:300]
-        raise ModelError(
-            f"{source.name}: ONNX Runtime cannot run it, so no result could be checked "
-            f"({reason}). Check the input shapes, or export the model again."
-        ) from error
-    return lambda: session.run(None, inputs)
+        raise _refusal(source, error) from error
+    return lambda: run(inputs)
 
 
-def expected(source: Source, inputs: Mapping[str, Array], threads: int) -> Expected:
-    return expected_with_call(source, inputs, threads)[0]
+class Reference:
+    """Gives the outputs for any inputs. It holds a copy of the weights."""
+
+    def __init__(self, source: Source, threads: int) -> None:
+        self._source, self._threads, self._by = source, threads, RUNTIME
+        self._run: Run | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """False if the model itself was refused, and not just some inputs."""
+        return self._run is not None
+
+    def __call__(self, inputs: Feed) -> Expected:
+        try:
+            self._run = self._run or open_session(self._source.path, self._threads, optimised=True)
+            return Expected(self._run(inputs), self._by)
+        except Exception as error:
+            if self._by == RUNTIME and _LACKS.search(str(error)):
+                with contextlib.suppress(Exception):  # It fails with whatever NumPy raises.
+                    run = open_part(self._source, part_of(self._source), EVALUATOR)
+                    outputs, self._run, self._by = run(inputs), run, EVALUATOR
+                    return Expected(outputs, EVALUATOR)
+            raise _refusal(self._source, error) from error
 
 
-def expected_with_call(
-    source: Source, inputs: Mapping[str, Array], threads: int
-) -> tuple[Expected, Callable[[], list[Array]] | None]:
-    """The call is ONNX Runtime's, if the outputs are."""
-    try:
-        call = onnxruntime_call(source, inputs, threads)
-        return Expected(call(), RUNTIME), call
-    except ModelError as error:
-        if _LACKS.search(str(error.__cause__)):
-            with contextlib.suppress(Exception):  # It fails with whatever NumPy raises.
-                return Expected(_evaluated(source, inputs), EVALUATOR), None
-        raise
+def expected(source: Source, inputs: Feed, threads: int) -> Expected:
+    return Reference(source, threads)(inputs)
 
 
-def _evaluated(source: Source, inputs: Mapping[str, Array]) -> list[Array]:
+def part_of(source: Source) -> onnx.ModelProto:
+    """The skeleton of what `source.output_names` need, which may be any of the model's values."""
+    model = read_skeleton(source.path, source.name)
+    old, (nodes, needed) = model.graph, nodes_behind(model.graph, source.output_names)
+    weights = [tensor for tensor in old.initializer if tensor.name in needed]
+    names = needed | {spec.name for spec in source.inputs}
+    inputs = [value for value in old.input if value.name in names]
+    outputs = [onnx.ValueInfoProto(name=name) for name in source.output_names]
+    model.graph.CopyFrom(onnx.helper.make_graph(nodes, "part", inputs, outputs, weights))
+    return model
+
+
+def open_part(source: Source, part: onnx.ModelProto, by: str) -> Run:
+    """Runs it node by node as it is written, with no optimiser."""
+    model, weights = onnx.ModelProto(), {}
+    model.CopyFrom(part)
+    initializers = {tensor.name for tensor in model.graph.initializer}
+    for tensor in stored_tensors(model.graph):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            value = load_tensor(tensor, source.path.parent)
+            if by == RUNTIME and tensor.name in initializers:
+                weights[tensor.name] = value  # A file's bytes could hold only 2 GB.
+            else:
+                tensor.CopyFrom(onnx.numpy_helper.from_array(value, tensor.name))
+    if by == RUNTIME:
+        return open_session(model.SerializeToString(), usable_cores(), False, weights)
+    return open_evaluator(model)
+
+
+def open_evaluator(model: onnx.ModelProto, operators: Sequence[Any] = ()) -> Run:
     from onnx.reference import ReferenceEvaluator
 
-    with warnings.catch_warnings(action="ignore"):
-        outputs = ReferenceEvaluator(onnx.load(source.path)).run(None, dict(inputs))
-    return [np.asarray(output) for output in outputs]
+    evaluator = ReferenceEvaluator(model, new_ops=list(operators))
+
+    def run(feed: Feed) -> list[Array]:
+        with warnings.catch_warnings(action="ignore"):
+            return [np.asarray(output) for output in evaluator.run(None, dict(feed))]
+
+    return run

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,7 @@ from crosstune.runtime.engines import GpuEngine
 from crosstune.runtime.model import Model
 
 _ROUNDS = 15
+_CHECKING_S = 6.0
 
 
 @dataclass(frozen=True)
@@ -61,22 +63,26 @@ def bench(path: Path, against: str | None = None) -> BenchResult:
 
 def _checked(
     path: Path, model: Model, against: str, samples: Mapping[str, Array], threads: int
-) -> tuple[dict[str, Array], str, Callable[[], object] | None]:
-    """The inputs that it matched on, whose outputs it matched, and ONNX Runtime's call."""
-    from crosstune.check import comparison, reference
-    from crosstune.check.inputs import sample_inputs
+) -> tuple[dict[str, Array], str | None, Callable[[], object] | None]:
+    """Inputs that it matched on, whose outputs it matched, and ONNX Runtime's call."""
+    from crosstune.check import reference, verdict
+    from crosstune.check.cases import generated_cases
     from crosstune.frontend.source import open_model
 
     try:
         source = open_model(against, {name: x.shape for name, x in samples.items()}, samples)
-        inputs = sample_inputs(source, seed=0)
-        actual = model.run(source.output_names, inputs)
+        cases = generated_cases(source, 0, threads, _CHECKING_S)
+        runs = ((case, model.run(source.output_names, case.inputs)) for case in cases.cases)
+        matched = {verdict.judge(source, *run) for run in runs}
     except UsageError as error:
         raise UsageError(
             f"{path} and {against} differ in their inputs or outputs. {error} Give --against "
             "the model that was tuned."
         ) from None
-    (outputs, by), call = reference.expected_with_call(source, inputs, threads)
-    if mismatch := comparison.first_mismatch(source.output_names, actual, outputs, by):
-        raise MismatchError(f"{path}: {mismatch}. Give --against the model that was tuned.")
-    return inputs, by, call
+    except MismatchError as error:
+        raise MismatchError(f"{path}: {error}. Give --against the model that was tuned.") from None
+    if cases.blind_spot:
+        warnings.warn(f"{path} is not checked: {cases.blind_spot}.", stacklevel=1)
+    by = None if cases.blind_spot else verdict.FLOAT64 if verdict.FLOAT64 in matched else cases.by
+    inputs, timed = dict(cases.cases[0].inputs), cases.by == reference.RUNTIME
+    return inputs, by, reference.onnxruntime_call(source, inputs, threads) if timed else None

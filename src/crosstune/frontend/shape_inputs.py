@@ -15,7 +15,7 @@ _DECIDING_SLOTS: dict[str, tuple[int, ...]] = {
     "MaxUnpool": (2,),
 }
 # How many of their leading inputs are read for more than a shape or a type.
-_VALUES_READ = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
+VALUES_READ = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
 
 
 def deciding_inputs(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
@@ -27,7 +27,7 @@ def deciding_inputs(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
             slots = (1, 2)
         needed |= {name: node for slot, name in enumerate(node.input) if name and slot in slots}
         if reader := next((needed[name] for name in node.output if name in needed), None):
-            read = node.input[: _VALUES_READ.get(node.op_type)]
+            read = node.input[: VALUES_READ.get(node.op_type)]
             needed |= dict.fromkeys(filter(None, read), reader)
     weights = {tensor.name for tensor in graph.initializer}
     names = (value.name for value in graph.input if value.name not in weights)

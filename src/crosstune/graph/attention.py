@@ -7,7 +7,7 @@ operators write this same pattern, so every form of attention ends up here.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from crosstune.graph import ops
@@ -17,33 +17,43 @@ from crosstune.graph.programs import write_program
 from crosstune.kernel.steps import ELEMENTWISE
 
 
+class _Split(NamedTuple):
+    """An axis of heads as two: the groups that share keys and values, and the heads within one."""
+
+    axis: int
+    within: int
+
+    def __call__(self, x: Node) -> Node:
+        extent = x.shape[self.axis]
+        parts = (extent // self.within, self.within) if extent > 1 else (1, 1)
+        return ops.reshape(x, (*x.shape[: self.axis], *parts, *x.shape[self.axis + 1 :]))
+
+
 def find_attention(graph: Graph) -> Graph:
     """A node's arguments are q, k and v, and then what its prologue loads."""
     found = dict(filter(None, (_match(graph, node) for node in graph.nodes)))
-    regrouped: set[Node] = set()
+    splits: dict[Node, _Split] = {}
 
     def rule(node: Node, new: Mapping[Node, Node]) -> Node | None:
-        args = [new[arg] for arg in node.args]
         if scores := found.get(node):
             assert scores.anchor
             prologue, operands = write_program(scores, 3)
-            q, turned, *others = (new[x] for x in (*scores.anchor.args, *operands))
+            q, turned, *rest = (new[x] for x in (*scores.anchor.args, node.args[1], *operands))
             *heads, depth, keys = range(len(turned.shape))
-            args = _with_shared_heads(
-                [q, ops.transpose(turned, [*heads, keys, depth]), args[1], *others]
-            )
+            args, split = _with_shared_heads(q, ops.transpose(turned, [*heads, keys, depth]), *rest)
             shape = (*args[0].shape[:-1], node.shape[-1])
             result = Node("attention", tuple(args), shape, node.dtype, {"prologue": prologue})
-            result = ops.reshape(result, node.shape)
-        elif node.op in ELEMENTWISE and regrouped.intersection(args):
-            result = ops.elementwise(
-                node.op, *args, dtype=node.dtype
-            )  # Under the reshape, it fuses.
         else:
-            return None
-        if result.op == "reshape":
-            regrouped.add(result)
-        return result
+            split = next(
+                (splits[x] for x in node.args if x in splits and x.shape == node.shape), None
+            )
+            if not split or node.op not in ELEMENTWISE:
+                return None
+            # With the same axes as the attention, it can be its epilogue.
+            result = ops.elementwise(node.op, *(split(new[x]) for x in node.args), dtype=node.dtype)
+        if split:
+            splits[node] = split
+        return ops.reshape(result, node.shape)
 
     return graph.rewrite(rule) if found else graph
 
@@ -74,27 +84,21 @@ class _Repeat(NamedTuple):
     inner: int
 
 
-def _with_shared_heads(args: Sequence[Node]) -> list[Node]:
+def _with_shared_heads(
+    q: Node, k: Node, v: Node, *others: Node
+) -> tuple[list[Node], _Split | None]:
     """Exporters repeat each head of k and v for its group of queries, which would be a copy.
 
     With an axis for the groups and one within them, it is a stride of 0.
     """
-    q, k, v, *others = args
     keys, values = _repeat(k), _repeat(v)
-    if not (keys and values and keys.narrow.shape[:-2] == values.narrow.shape[:-2] != k.shape[:-2]):
-        return list(args)
-    axis, count = _axis_of(k, keys), keys.times
-    if any(x.inner != math.prod(x.narrow.shape[axis + 1 :]) for x in (keys, values)):
-        return list(args)
-
-    def split(x: Node, within: int) -> Node:
-        parts = (x.shape[axis] // within, within) if x.shape[axis] > 1 else (1, 1)
-        return ops.reshape(x, (*x.shape[:axis], *parts, *x.shape[axis + 1 :]))
-
-    q = split(q, count)
-    shared = (split(x.narrow, 1) for x in (keys, values))
-    k, v = (ops.broadcast(x, (*q.shape[:-2], *x.shape[-2:])) for x in shared)
-    return [q, k, v, *(split(x, count) for x in others)]
+    if keys and values and keys.narrow.shape[:-2] == values.narrow.shape[:-2] != k.shape[:-2]:
+        split = _Split(axis := _axis_of(k, keys), keys.times)
+        if all(x.inner == math.prod(x.narrow.shape[axis + 1 :]) for x in (keys, values)):
+            q, shared = split(q), (_Split(axis, 1)(x.narrow) for x in (keys, values))
+            k, v = (ops.broadcast(x, (*q.shape[:-2], *x.shape[-2:])) for x in shared)
+            return [q, k, v, *(split(x) for x in others)], split
+    return [q, k, v, *others], None
 
 
 def _axis_of(x: Node, repeat: _Repeat) -> int:

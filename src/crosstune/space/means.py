@@ -35,16 +35,16 @@ def with_corrected_means(kernel: Kernel) -> Kernel:
 
 
 def _centred_values(steps: Sequence[Step], count: int) -> dict[int, int]:
-    """For each mean that is taken off its own values and then squared, the step of those."""
+    """For each mean that is taken off before a square, the step that it is the mean of."""
     squared = {step.args[0] for step in steps if step.op == "multiply" and len({*step.args}) == 1}
     found = {}
     for step in (steps[number] for number in squared):
         if step.op != "subtract" or step.dtype != "float32":
             continue
-        x, mean = step.args
+        mean = step.args[1]
         if wanted := {"multiply": 1 / count, "divide": count}.get(steps[mean].op):
             total, factor = (steps[arg] for arg in steps[mean].args)
             counts = factor.op == "const" and math.isclose(factor.value, wanted, rel_tol=2e-7)
-            if counts and (total.op, total.args) == ("sum", (x,)):
-                found[mean] = x
+            if counts and total.op == "sum":
+                found[mean] = total.args[0]
     return found

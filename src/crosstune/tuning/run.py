@@ -6,9 +6,9 @@ import os
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 from crosstune.check import reference
+from crosstune.check.cases import Cases, generated_cases, given_case
 from crosstune.check.inputs import sample_inputs
 from crosstune.compiler.assemble import Variant
 from crosstune.compiler.lowered import LoweredFeatures
@@ -34,23 +34,11 @@ from crosstune.tuning.result import TuneResult
 from crosstune.tuning.settings import Settings
 from crosstune.tuning.variants import Opened
 
+_CHECKING_SHARE = 0.02  # Of the budget, for the reference's runs on further kinds of input.
 _FINALS_SHARE = 0.1  # Of the budget.
 _LONGEST_FINALS_S = 40.0
 _SHORTEST_SEARCH_S = 2.0  # About one batch.
 _EXIT_S = 0.7
-
-
-class _Case(NamedTuple):
-    """The model at one set of shapes."""
-
-    source: Source
-    samples: Feed  # Made up.
-    inputs: Feed  # To check on: the user's, or else those.
-
-
-def _case(source: Source, inputs: Feed | None, seed: int) -> _Case:
-    samples = sample_inputs(source, seed)
-    return _Case(source, samples, samples if inputs is None else inputs)
 
 
 def _closing_s(tuner: Tuner, peer_s: float) -> float:
@@ -76,7 +64,8 @@ class TuningRun:
         self._settings, self._observer, self._budget = settings, observer, budget
         self._stage, self._learning_s = "", 0.0
         self._tuner: Tuner | None = None
-        self._cases = [_case(source, inputs, settings.seed) for source, inputs in opened]
+        self._opened = opened
+        self._samples = [sample_inputs(source, settings.seed) for source, _ in opened]
         self._history: History | None = None
 
     def run(self, store: Store) -> TuneResult:
@@ -89,11 +78,9 @@ class TuningRun:
             self._report("importing")
             if settings.trials != 0:
                 runner.start_timer()
+            # These load torch, while the workers start.
             from crosstune.knowledge import policy
-            from crosstune.knowledge.base import (
-                KnowledgeBase,
-                learning_seconds,  # While the workers start.
-            )
+            from crosstune.knowledge.base import KnowledgeBase, learning_seconds
 
             seed, name = settings.seed, os.fspath(settings.cost_model)
             base = KnowledgeBase(
@@ -107,16 +94,16 @@ class TuningRun:
             self._learning_s = learning_seconds(budget.seconds) * base.learns
             variants = [
                 Variant(source, import_network(source, self._gpu), samples)
-                for source, samples, _ in self._cases
+                for (source, _), samples in zip(self._opened, self._samples, strict=True)
             ]
             # What is tuned for is one run at each set of shapes.
             network = Network(tuple(call for x in variants for call in x.network.calls), ())
-            start = time.monotonic()
             checks = [
-                Check(variant, inputs, reference.expected(source, inputs, self._threads))
-                for variant, (source, _, inputs) in zip(variants, self._cases, strict=True)
+                Check(x, self._cases(*opened))
+                for x, opened in zip(variants, self._opened, strict=True)
             ]
-            peer_s = time.monotonic() - start
+            peer_s, by = sum(check.cases.first_s for check in checks), checks[0].cases.by
+            feeds = [(x.variant.source, x.cases.cases[0].inputs) for x in checks]
             self._tuner = tuner = Tuner(
                 network.kernels,
                 device,
@@ -132,8 +119,8 @@ class TuningRun:
             if tuner.trials_left():
                 self._search(network, runner, builder, tuner, cost_model, peer_s)
             self._report("building")
-            model, latency_s = builder.publish(tuner.tasks)
-            kernels, checked_against = len(network.kernels), builder.checked_against
+            checked_against, model, latency_s = builder.publish(tuner.tasks)
+            kernels = len(network.kernels)
             # ONNX Runtime is about to load its own copy of the weights.
             del network, variants, checks, builder
             if base.learns and tuner.trials:
@@ -141,8 +128,8 @@ class TuningRun:
             left_s = min(self._learning_s, budget.remaining_s() - _closing_s(tuner, peer_s))
             learned = base.learn(tuner.earlier, tuner.fresh, tuner.winners(), left_s)
 
-        comparison = self._comparison(model, checked_against) if model else None
-        paired = comparison if checked_against == reference.RUNTIME else None
+        comparison = self._comparison(model, feeds, by) if model else None
+        paired = comparison if by == reference.RUNTIME else None
         machine = self._place.machine
         host = machine.processor if machine else cpu.processor_name()
         return TuneResult(
@@ -156,7 +143,7 @@ class TuningRun:
             trials=tuner.trials,
             trials_reused=tuner.trials_reused,
             kernels=kernels,
-            shapes=len(self._cases),
+            shapes=len(self._opened),
             cpu=host if self._gpu else device.name,
             gpu=device.name if self._gpu else None,
             target=device.isa,
@@ -165,12 +152,21 @@ class TuningRun:
             learned=learned,
         )
 
-    def _comparison(self, model: Model, checked_against: str | None) -> Comparison:
+    def _cases(self, source: Source, inputs: Feed | None) -> Cases:
+        if inputs is not None:
+            return given_case(source, inputs, self._threads)
+        seconds = _CHECKING_SHARE * self._budget.seconds / len(self._opened)
+        runs = self._place.machine is not None
+        return generated_cases(source, self._settings.seed, self._threads, seconds * runs)
+
+    def _comparison(
+        self, model: Model, feeds: Sequence[tuple[Source, Feed]], by: str
+    ) -> Comparison:
         self._report("comparing")
-        calls = {"ours": in_turn([partial(model.run, None, x.inputs) for x in self._cases])}
-        if checked_against == reference.RUNTIME:
+        calls = {"ours": in_turn([partial(model.run, None, feed) for _, feed in feeds])}
+        if by == reference.RUNTIME:
             calls["theirs"] = in_turn(
-                [reference.onnxruntime_call(x.source, x.inputs, self._threads) for x in self._cases]
+                [reference.onnxruntime_call(*pair, self._threads) for pair in feeds]
             )
         hurried = self._budget.interrupted or self._settings.trials == 0
         spare_s = 0.0 if hurried else self._budget.remaining_s()

@@ -14,7 +14,7 @@ import onnx
 import tvm
 from tvm import te
 
-from crosstune.check import comparison, reference
+from crosstune.check import cases, verdict
 from crosstune.check.inputs import sample_inputs
 from crosstune.errors import MismatchError, ModelError, UsageError
 from crosstune.files import scratch_folder
@@ -130,10 +130,8 @@ def _check_translation(
     arguments: Sequence[tuple[te.Tensor, Array]],
     results: Sequence[te.Tensor],
 ) -> None:
-    translated, by = reference.expected(source, feed, 1)  # First, since only it checks indices.
+    (case,) = cases.given_case(source, feed, 1).cases  # First, since only it checks indices.
     function = tvm.compile(te.create_prim_func([*(x for x, _ in arguments), *results]), "llvm")
     outputs = [tvm.runtime.empty(shape_of(x), x.dtype) for x in results]
     function(*(tvm.runtime.tensor(array) for _, array in arguments), *outputs)
-    own = [output.numpy() for output in outputs]
-    if wrong := comparison.first_mismatch(source.output_names, own, translated, by):
-        raise MismatchError(f"{source.name}: TVM's {wrong}. Its translation is not faithful.")
+    verdict.require_faithful(source, case, [output.numpy() for output in outputs], "TVM's")

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from crosstune.errors import MismatchError, UsageError
+from crosstune.errors import UsageError
 from crosstune.files import scratch_folder
 from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import Source, open_model
@@ -36,7 +36,7 @@ def opened(model: Any, settings: Settings) -> Iterator[list[Opened]]:
             "A PyTorch model takes its shapes and inputs from its example inputs. Leave --shape "
             "and --inputs out."
         )
-    from crosstune.check import comparison, reference
+    from crosstune.check import cases, verdict
     from crosstune.frontend import pytorch
 
     with scratch_folder() as folder:
@@ -44,11 +44,9 @@ def opened(model: Any, settings: Settings) -> Iterator[list[Opened]]:
             source, inputs, outputs = pytorch.open_file(Path(model), examples, folder)
         else:
             source, inputs, outputs = pytorch.open_module(model, examples, folder)
-        exported, by = reference.expected(source, inputs, 1)
-        if wrong := comparison.first_mismatch(source.output_names, outputs, exported, by):
-            raise MismatchError(
-                f"{source.name}: PyTorch's {wrong}. Its export to ONNX is not faithful."
-            )
+        verdict.require_faithful(
+            source, cases.given_case(source, inputs, 1).cases[0], outputs, "PyTorch's"
+        )
         yield [(source, inputs)]
 
 

@@ -22,7 +22,7 @@ def compiled(op, x, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("op", ["exp", "sigmoid", "tanh", "erf", "gelu"])
+@pytest.mark.parametrize("op", ["exp", "sigmoid", "tanh", "erf", "gelu", "expm1", "atan"])
 def test_the_error_is_within_the_stated_bound(op, target):
     small = np.geomspace(1e-30, 1, 5000)
     x = np.concatenate(
@@ -35,10 +35,27 @@ def test_the_error_is_within_the_stated_bound(op, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("op", ["sin", "cos", "log", "log1p"])
+def test_the_bound_holds_over_all_sizes_and_near_the_zeros(op, target):
+    near_zeros = np.arange(1, 20_000) * np.pi / 2, np.linspace(0.99, 1.01, 1000)
+    x = np.concatenate(
+        [np.geomspace(2e-38, 3e38, 100_000), np.linspace(1e-3, 9, 50_000), *near_zeros]
+    )
+    x = (np.concatenate([x, -x]) if op in ("sin", "cos") else x).astype(np.float32)
+    exact = steps.apply(op, [x.astype(np.float64)], "float64")
+    np.testing.assert_allclose(
+        compiled(op, x, target), exact, rtol=1e-6, atol=2e-13 * (op in ("sin", "cos"))
+    )
+
+
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("op", "expected"),
     [
         ("exp", [0, 0, 0, 1, INF, INF, INF, NAN]),
+        ("expm1", [-1, -1, -1, 0, INF, INF, INF, NAN]),
+        ("log", [NAN, NAN, NAN, -INF, np.log(1e4), np.log(HUGE), INF, NAN]),
+        ("log1p", [NAN, NAN, NAN, 0, np.log1p(1e4), np.log(HUGE), INF, NAN]),
         ("sigmoid", [0, 0, 0, 0.5, 1, 1, 1, NAN]),
         ("tanh", [-1, -1, -1, 0, 1, 1, 1, NAN]),
         ("erf", [-1, -1, -1, 0, 1, 1, 1, NAN]),

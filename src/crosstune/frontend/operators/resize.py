@@ -15,11 +15,12 @@ from crosstune.frontend.operators.tensor import Tensor, along, where
 from crosstune.frontend.refusal import Refusal
 
 Array = NDArray[Any]
+_NEAR_A_HALF = 1e-6  # So near, it counts as one.
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x.astype(float) - 0.5 - _NEAR_A_HALF),
+    "round_prefer_ceil": lambda x: np.floor(x.astype(float) + 0.5 + _NEAR_A_HALF),
 }
 
 
@@ -51,22 +52,30 @@ def _axes(c: Call) -> dict[int, _Axis]:
 
 
 def _origins(c: Call, axis: _Axis) -> Array:
-    """Where each new position lies among the old ones."""
-    old, new, scale, (start, end) = axis
-    at = np.arange(new)
-    centred, spread = (at + 0.5) / scale - 0.5, at * (old - 1) / max(new - 1, 1)
+    """Where each new position lies among the old ones.
+
+    Every step is in float32, as in ONNX Runtime. That decides on which side of a tie it falls.
+    """
+    old, new, scale, start, end = np.array(
+        [axis.old, axis.new, axis.scale, *axis.region], np.float32
+    )
+    at, gaps = np.arange(axis.new, dtype=np.float32), max(new - 1, np.float32(1))
+    centred = (at + 0.5) / scale - 0.5
+    cropped = (
+        at * (end - start) * (old - 1) / gaps if new > 1 else at + (end - start) * (old - 1) / 2
+    )
     by_mode = {
         "asymmetric": at / scale,
-        "align_corners": spread,
+        "align_corners": at * (old - 1) / gaps,
         "half_pixel": centred,
-        "half_pixel_symmetric": centred + (old - new / scale) / 2,
+        "half_pixel_symmetric": old / 2 * (1 - new / (scale * old))
+        + (at.astype(float) + 0.5) / scale
+        - 0.5,
         "pytorch_half_pixel": centred * (new > 1),
-        "tf_half_pixel_for_nn": centred + 0.5,
-        "tf_crop_and_resize": start * (old - 1)
-        + (end - start) * (spread if new > 1 else spread + (old - 1) / 2),
+        "tf_half_pixel_for_nn": (at + 0.5) / scale,
+        "tf_crop_and_resize": start * (old - 1) + cropped,
     }
     usual = "half_pixel" if c.opset >= 11 else "asymmetric"
-    # Runtimes work in float32, which decides on which side of a tie a position falls.
     return np.asarray(by_mode[c.attr("coordinate_transformation_mode", usual)], np.float32)
 
 

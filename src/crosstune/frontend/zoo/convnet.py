@@ -148,14 +148,6 @@ class ConvNet(GraphBuilder):
     def average(self, x: FeatureMap) -> FeatureMap:
         return FeatureMap(self.node("GlobalAveragePool", x.name), x.mean, np.zeros(x.channels))
 
-    def squeeze_excite(
-        self, x: FeatureMap, squeezed: int, activation: Activation, gate: Activation
-    ) -> FeatureMap:
-        hidden = self.activate(self.conv(self.average(x), squeezed, bias=True), activation)
-        scale = self.activate(self.conv(hidden, x.channels, bias=True), gate)
-        name = self.node("Mul", scale.name, x.name)
-        return FeatureMap(name, scale.mean * x.mean, scale.mean**2 * x.variance)
-
     def classify(self, x: FeatureMap, hidden: int | None = None) -> onnx.ModelProto:
         """Ends the model with pooling, an optional hard-swish layer, and 1,000 logits."""
         features = self.node("Flatten", self.average(x).name, axis=1)

@@ -21,7 +21,7 @@ from crosstune.kernel.types import Kernel
 from crosstune.records.types import Device, Primitive
 from crosstune.space.gpu import tiled_code
 from crosstune.space.gpu.product import is_depthwise, product_of
-from crosstune.space.gpu.tiling import Tiling
+from crosstune.space.gpu.tiling import BlockTiling
 from crosstune.space.gpu.work import WARP, GpuWork, fits, up_to
 from crosstune.space.sketch import Choices, Phase, Program, Sketch
 
@@ -32,7 +32,7 @@ _MOST_PARTIALS = 1 << 23
 _SUMMING_THREADS = 128
 
 
-class Tiled(Tiling, Sketch):
+class Tiled(BlockTiling, Sketch):
     name = "gpu_tiled"
     version = 1
 

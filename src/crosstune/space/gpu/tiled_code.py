@@ -10,11 +10,11 @@ from functools import partial
 
 from crosstune.arithmetic import ceil_div
 from crosstune.space.gpu.elementwise import finish
-from crosstune.space.gpu.tiling import Tiling
+from crosstune.space.gpu.tiling import BlockTiling
 from crosstune.space.gpu.writer import CodeWriter, all_of, unravel
 
 
-def multiply(t: Tiling, s: CodeWriter) -> None:
+def multiply(t: BlockTiling, s: CodeWriter) -> None:
     split, batch, column_tile, row_tile = unravel("block", t.grid)
     # A vector load takes half the time if the lanes that share an address are neighbours.
     pair = 2 if t.row_threads % 2 == 0 else 1
@@ -45,12 +45,12 @@ def multiply(t: Tiling, s: CodeWriter) -> None:
     _sum_slices(t, s)
 
 
-def _advance(t: Tiling, stage: str) -> str:
+def _advance(t: BlockTiling, stage: str) -> str:
     last = (t.buffers - 1) * t.stage_floats
     return f"{stage} = {stage} == {last} ? 0 : {stage} + {t.stage_floats};"
 
 
-def _piece(t: Tiling, s: CodeWriter, side: int) -> tuple[str, str, str]:
+def _piece(t: BlockTiling, s: CodeWriter, side: int) -> tuple[str, str, str]:
     """For a thread's copy `c`: its place across the depth and along it, and whether it has one."""
     width, extent = t.widths[side], (t.rows, t.columns)[side]
     along_depth = t.product.along_depth[side] if width == 1 else side == 0
@@ -65,7 +65,7 @@ def _piece(t: Tiling, s: CodeWriter, side: int) -> tuple[str, str, str]:
     return (slow, fast, exists) if along_depth else (fast, slow, exists)
 
 
-def _within(t: Tiling, name: str) -> str | bool:
+def _within(t: BlockTiling, name: str) -> str | bool:
     """The test that an index lies inside the product, if a tile can reach past it."""
     p = t.product
     extent, tile = {
@@ -76,7 +76,7 @@ def _within(t: Tiling, name: str) -> str | bool:
     return extent % tile != 0 and f"{name} < {extent}"
 
 
-def _copy_left(t: Tiling, s: CodeWriter) -> None:
+def _copy_left(t: BlockTiling, s: CodeWriter) -> None:
     with s.loop("c", t.copies[0]):
         i, j, exists = _piece(t, s, 0)
         s.add(f"const unsigned row = first_row + {i}, k = first_k + {j};")
@@ -86,7 +86,7 @@ def _copy_left(t: Tiling, s: CodeWriter) -> None:
         s.add(f"if ({exists}) copy{t.widths[0]}({to}, in0 + ({valid} ? {at} : 0), {valid});")
 
 
-def _copy_right(t: Tiling, s: CodeWriter) -> None:
+def _copy_right(t: BlockTiling, s: CodeWriter) -> None:
     with s.loop("c", t.copies[1]):
         i, j, exists = _piece(t, s, 1)
         s.add(f"const unsigned column = first_column + {i}, k = first_k + {j};")
@@ -96,7 +96,7 @@ def _copy_right(t: Tiling, s: CodeWriter) -> None:
         s.add(f"if ({exists}) copy{t.widths[1]}({to}, in1 + ({valid} ? {at} : 0), {valid});")
 
 
-def _accumulate(t: Tiling, s: CodeWriter) -> None:
+def _accumulate(t: BlockTiling, s: CodeWriter) -> None:
     lanes = min(t.thread_columns, 4)
     s.add(
         "const LOCAL float *stage = shared + reading;",
@@ -115,7 +115,7 @@ def _accumulate(t: Tiling, s: CodeWriter) -> None:
                 s.add(" ".join(f"sums[{i}][{j}] += {row[k]} * {x};" for j, x in enumerate(b)))
 
 
-def _sum_slices(t: Tiling, s: CodeWriter) -> None:
+def _sum_slices(t: BlockTiling, s: CodeWriter) -> None:
     """Going through shared memory also lets adjacent threads store adjacent results."""
     p, lanes, width = t.product, min(t.thread_columns, 4), t.result_width
     s.add(
@@ -145,7 +145,7 @@ def _sum_slices(t: Tiling, s: CodeWriter) -> None:
                 s.store_at(f"scratch + {at}", totals)
 
 
-def sum_splits(t: Tiling, threads: int, s: CodeWriter) -> None:
+def sum_splits(t: BlockTiling, threads: int, s: CodeWriter) -> None:
     p, width = t.product, t.result_width
     batch, row, column = unravel("at", (p.batches, p.rows, p.columns))
     s.add(f"const unsigned at = (block * {threads} + thread) * {width};")

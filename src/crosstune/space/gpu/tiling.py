@@ -10,7 +10,7 @@ from crosstune.space.gpu.work import INDEX_REGISTERS
 from crosstune.space.sketch import Decisions
 
 
-class Tiling:
+class BlockTiling:
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
         self.kernel, self.device, self.product = kernel, device, product_of(kernel)
         p = self.product

@@ -1,0 +1,108 @@
+"""Chooses the inputs that a model is checked on, and says if they would show nothing."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from crosstune.check.inputs import KINDS, generated_inputs
+from crosstune.check.reference import Expected, Feed, Reference, part_of
+from crosstune.errors import ModelError
+from crosstune.frontend.shape_inputs import VALUES_READ
+from crosstune.frontend.source import Source
+from crosstune.kernel.types import Array
+
+GIVEN = "the given inputs"
+_MOST_BYTES = 1 << 30  # Of the inputs and outputs that are kept.
+
+
+class Case(NamedTuple):
+    kind: str
+    inputs: Feed
+    expected: Expected
+
+
+class Cases(NamedTuple):
+    cases: Sequence[Case]
+    blind_spot: str | None  # Why matching all of them would prove nothing, if so.
+    first_s: float  # What it took the reference to load the model and run it once.
+
+    @property
+    def by(self) -> str:
+        return self.cases[0].expected.by
+
+
+def given_case(source: Source, inputs: Feed, threads: int) -> Cases:
+    varying, start = _varying_outputs(source), time.monotonic()
+    case = Case(GIVEN, inputs, Reference(source, threads)(inputs))
+    first_s = time.monotonic() - start
+    for name, output in zip(source.output_names, case.expected.outputs, strict=True):
+        if name in varying and output.size and not _is_finite(output):
+            return Cases([case], f"output {name!r} is not finite on {GIVEN}", first_s)
+    return Cases([case], None, first_s)
+
+
+def generated_cases(source: Source, seed: int, threads: int, seconds: float) -> Cases:
+    """One of each kind that the reference accepts, and more while the outputs show nothing.
+
+    Once they show something, it stops early when the runs after the first have taken `seconds`.
+    """
+    reference, varying = Reference(source, threads), _varying_outputs(source)
+    cases: list[Case] = []
+    refusals, blind_spot, first_s, size_bytes = [], None, 0.0, 0
+    for number, (kind, inputs) in enumerate(generated_inputs(source, seed), 1):
+        start = time.monotonic()
+        try:
+            cases.append(Case(kind, inputs, reference(inputs)))
+        except ModelError as error:  # A float may end up as an index, say.
+            if not reference.is_open:
+                raise
+            refusals.append(error)
+            continue
+        seconds -= (time.monotonic() - start) if first_s else 0
+        first_s = first_s or time.monotonic() - start
+        size_bytes += sum(x.nbytes for x in (*inputs.values(), *cases[-1].expected.outputs))
+        blind_spot = _blind_spot(source.output_names, varying, cases)
+        enough = number >= len(KINDS) or seconds <= 0 or size_bytes > _MOST_BYTES
+        if enough and not blind_spot:
+            break
+    if not cases:
+        raise refusals[0]
+    return Cases(cases, blind_spot, first_s)
+
+
+def _varying_outputs(source: Source) -> set[str]:
+    """Those that depend on the values of an input."""
+    varying = {spec.name for spec in source.inputs if spec.fixed is None}
+    for node in part_of(source).graph.node:
+        if varying.intersection(node.input[: VALUES_READ.get(node.op_type)]):
+            varying.update(node.output)
+    return varying.intersection(source.output_names)
+
+
+def _is_finite(output: Array) -> bool:
+    """Infinities may be a mask's, and so may be most of it."""
+    return bool(np.isfinite(output).any() and 2 * np.isnan(output).sum() < output.size)
+
+
+def _blind_spot(
+    names: Sequence[str], varying: Collection[str], cases: Sequence[Case]
+) -> str | None:
+    """Every float output has to vary. A label may not, as long as something does."""
+    unseen, others = [], False
+    for number, name in enumerate(names):
+        outputs = [case.expected.outputs[number] for case in cases]
+        if name not in varying or not outputs[0].size:
+            continue
+        if not (finite := [x[np.isfinite(x)] for x in outputs if _is_finite(x)]):
+            return f"no generated input makes output {name!r} finite"
+        if min(x.min() for x in finite) < max(x.max() for x in finite):
+            others = True
+        elif outputs[0].dtype.kind == "f":
+            return f"no generated input makes output {name!r} vary"
+        else:
+            unseen.append(name)
+    return f"no generated input makes output {unseen[0]!r} vary" if unseen and not others else None

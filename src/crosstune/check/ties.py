@@ -1,0 +1,103 @@
+"""How far the reference's own outputs move when its floats move within their tolerance.
+
+Two right programs round differently. Where a value lies at a tie, or at the edge of a domain, that
+changes an ArgMax, a cast or a logarithm altogether, and all that follows from it. So the reference
+runs again with noise added before each such node, and with its inputs moved by a few last places.
+An element that this moves may differ by about as much. No other element gains anything.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from crosstune.check import comparison
+from crosstune.check.reference import Feed, open_part, part_of
+from crosstune.check.uses import MOVES_FIRST
+from crosstune.frontend.source import Source
+from crosstune.kernel.types import Array
+
+_FIRST = """Acos Acosh ArgMax ArgMin Asin Atanh Ceil Floor Hardmax Log Pow Reciprocal Round Shrink
+    Sign Sqrt Tan ThresholdedRelu TopK"""
+_BOTH = "Equal Greater GreaterOrEqual Less LessOrEqual Mod"
+_ABRUPT_SLOTS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(_FIRST.split(), (0,)),
+    **dict.fromkeys(_BOTH.split(), (0, 1)),
+    **dict.fromkeys(("Div", "GridSample", "MaxRoiPool", "RoiAlign"), (1,)),
+}
+_DISCRETE = frozenset({"ArgMax", "ArgMin", "Cast", "CastLike", "Hardmax", "MaxPool", "TopK"})
+_DISCRETE |= {"Ceil", "Floor", "Round", "Shrink", "Sign", "ThresholdedRelu", *_BOTH.split()}
+_EXACT = MOVES_FIRST | {"Abs", "Clip", "Concat", "Max", "MaxPool", "Min", "Neg", "Relu", "Where"}
+_INPUT_NOISE = 5e-7
+_EDGE_NOISE = 0.05  # Of the tolerance. Most values lie far from an edge, and must gain little.
+_PAIRS = 12
+_REACH = 2  # Times the furthest that an element has moved, since a few runs see only some of it.
+
+
+def margins(source: Source, inputs: Feed, by: str) -> Iterator[list[Array]]:
+    """For each output, how far each element may differ. Each answer is wider than the last."""
+    model, rng = part_of(source), np.random.default_rng(0)
+    uses = list(_abrupt_uses(model.graph, inputs))
+    names = tuple(dict.fromkeys([*source.output_names, *(node.input[slot] for node, slot in uses)]))
+    shown = replace(source, output_names=names)
+    values = dict(zip(names, open_part(source, part_of(shown), by)(inputs), strict=True))
+    centres, sizes = [values[name] for name in source.output_names], {}
+    for node, slot in uses:
+        if (value := values[node.input[slot]]).dtype == np.float32:
+            share = 1 if node.op_type in _DISCRETE else _EDGE_NOISE
+            sizes[_add_noise(model.graph, node, slot)] = share * comparison.tolerance(value)
+    del values
+    run, furthest = open_part(source, model, by), [np.zeros(()) for _ in centres]
+    for name, x in inputs.items():
+        if x.dtype == np.float32 and not _is_fixed(source, name):
+            sizes[name] = np.where(np.isfinite(x), _INPUT_NOISE * np.abs(x), 0)
+    for _ in range(_PAIRS):
+        noise = {
+            name: size * (2 * rng.random(size.shape, np.float32) - 1)
+            for name, size in sizes.items()
+        }
+        for sign in (1, -1):  # One of the two crosses a threshold that lies near.
+            moved = {
+                n: np.asarray(inputs.get(n, 0) + sign * x, np.float32) for n, x in noise.items()
+            }
+            gaps = map(comparison.distance, run({**inputs, **moved}), centres)
+            furthest = list(map(np.maximum, furthest, gaps))
+        yield [_REACH * gap for gap in furthest]
+
+
+def _is_fixed(source: Source, name: str) -> bool:
+    return any(spec.name == name and spec.fixed is not None for spec in source.inputs)
+
+
+def _abrupt_uses(graph: onnx.GraphProto, inputs: Feed) -> Iterator[tuple[onnx.NodeProto, int]]:
+    """The nodes that may jump, each with an input of it that has been rounded on its way."""
+    varying = set(inputs)
+    rounded: set[str] = set()
+    for node in graph.node:
+        yield from ((node, n) for n in _abrupt_slots(node) if node.input[n] in rounded)
+        if node.op_type not in ("Shape", "Size") and varying.intersection(node.input):
+            varying.update(node.output)
+            if node.op_type not in _EXACT or rounded.intersection(node.input):
+                rounded.update(node.output)
+
+
+def _abrupt_slots(node: onnx.NodeProto) -> Sequence[int]:
+    if node.op_type == "Cast":
+        return [] if helper.get_node_attr_value(node, "to") == TensorProto.FLOAT else [0]
+    if node.op_type == "CastLike" or (node.op_type == "MaxPool" and any(node.output[1:])):
+        return [0]
+    return _ABRUPT_SLOTS.get(node.op_type, ())
+
+
+def _add_noise(graph: onnx.GraphProto, node: onnx.NodeProto, slot: int) -> str:
+    """Returns the name of a new input of the graph, which is added to that of the node."""
+    name = f"crosstune.noise.{len(graph.input)}"
+    graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+    place = next(n for n, other in enumerate(graph.node) if other is node)
+    graph.node.insert(place, helper.make_node("Add", [node.input[slot], name], [f"{name}.sum"]))
+    node.input[slot] = f"{name}.sum"
+    return name
