@@ -1,10 +1,14 @@
+import copy
+import io
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import crosstune
-from crosstune.integrations import pytorch
+from crosstune.integrations import pytorch, weight_watch
 
 
 class Net(nn.Module):
@@ -36,12 +40,15 @@ def agree(actual, expected):
     return all(np.allclose(ours, theirs.detach(), atol=1e-4) for ours, theirs in pairs)
 
 
-@pytest.mark.parametrize("form", ["module", "keywords", "file"])
+@pytest.mark.parametrize("form", ["module", "keywords", "reordered", "file"])
 def test_a_tuned_model_gives_pytorchs_outputs_on_other_inputs(form, tmp_path):
     net, (image, shift), out = Net().eval(), examples(), tmp_path / "net.ct"
     if form == "file":
         torch.export.save(torch.export.export(net, (image, shift)), tmp_path / "net.pt2")
         crosstune.tune(tmp_path / "net.pt2", out, trials=0)
+    elif form == "reordered":
+        program = torch.export.export(net, (), {"image": image, "shift": shift})
+        crosstune.tune(program, out, example_inputs={"shift": shift, "image": image}, trials=0)
     else:
         given = (image, shift) if form == "module" else {"shift": shift, "image": image}
         crosstune.tune(net, out, example_inputs=given, trials=0)
@@ -81,3 +88,141 @@ def test_torch_compile_follows_new_shapes_and_weights_and_refuses_gradients(monk
             assert agree(fast(*inputs), net(*inputs)) and len(tunings) == count
     with pytest.raises(crosstune.UsageError, match="no gradients"):
         fast(*examples())
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """Each build's options. PyTorch runs the module, with the weights that it had at that time."""
+    found, modules = [], []
+
+    def tune(module, path, example_inputs, **options):
+        assert all(x.dtype != torch.float64 for x in example_inputs)
+        found.append(options)
+        modules.append((copy.deepcopy(module), len(example_inputs)))
+
+    def load(path):
+        module, count = modules.pop()
+        return SimpleNamespace(
+            get_inputs=lambda: [SimpleNamespace(name=n) for n in range(count)],
+            run=lambda _, feed: [x.numpy() for x in module(*map(torch.tensor, feed.values()))],
+        )
+
+    monkeypatch.setattr(pytorch, "tune", tune)
+    monkeypatch.setattr(pytorch, "load", load)
+    return found
+
+
+def same(ours, theirs):
+    assert list(map(type, ours)) == list(map(type, theirs))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+def numbers_in_and_out(x, scale, power):
+    y = (x * scale + (1 - scale) / 3).clamp(-2, scale) ** power
+    return y, y.argmax().item(), y.sum().item() * scale, (x[0] > 0).item(), scale * 2
+
+
+def test_numbers_go_in_and_come_out_of_one_tuned_model(monkeypatch):
+    tunings = []
+    monkeypatch.setattr(pytorch, "tune", lambda *a, **k: tunings.append(crosstune.tune(*a, **k)))
+    options = {"backend": "crosstune", "options": {"trials": 0}, "fullgraph": True, "dynamic": True}
+    fast = torch.compile(numbers_in_and_out, **options)
+    for scale, power in ((1.5, 3), (2.5, 2), (0.1, 5), (-0.7, 3)):
+        x = torch.randn(20)
+        same(fast(x, scale, power), numbers_in_and_out(x, scale, power))
+    assert len(tunings) == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda x, s: (x.masked_fill(x > s, s), torch.where(x < 0, x, s), s / x), 2),
+        (lambda x, s: (nn.functional.leaky_relu(x, s) * s,), 4),
+        (lambda x, s: (x.long() * s,), 4),
+        (lambda x, s: (x * (top := x.argmax().item()), top + 1, (x + 1).size(0)), 1),
+    ],
+)
+def test_a_number_is_built_in_only_where_no_tensor_can_stand_for_it(function, count, builds):
+    fast = torch.compile(function, backend="crosstune", fullgraph=True)
+    for value in (0.5, 0.25, 0.125, 0.25, 0.75):
+        x = 3 * torch.randn(30)
+        same(fast(x, value), function(x, value))
+    assert len(builds) == count
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune"])
+def test_a_mode_is_accepted(mode, builds):
+    x = torch.randn(3)
+    assert torch.compile(lambda x: x + 1, backend="crosstune", mode=mode)(x).equal(x + 1)
+
+
+def fused_step(net):
+    net(*examples())[0].sum().backward()
+    torch.optim.Adam(net.parameters(), lr=0.1, fused=True).step()
+
+
+def new_statistics(net):
+    with torch.no_grad():
+        nn.functional.batch_norm(
+            torch.randn(4, 8), net.norm.running_mean, net.norm.running_var, training=True
+        )
+
+
+def load_one_other_value(net):
+    with torch.inference_mode():
+        state = {name: x.clone() for name, x in net.state_dict().items()}
+        state["head.bias"][3] += 1
+        net.load_state_dict(state)
+
+
+def write_to_data(net):
+    net.head.bias.data[0] += 1
+
+
+def replace_data(net):
+    net.head.bias.data = torch.randn(5)
+
+
+@pytest.mark.parametrize(
+    "change", [fused_step, new_statistics, load_one_other_value, write_to_data, replace_data]
+)
+def test_a_changed_weight_reaches_every_shape_with_no_new_search(change, builds):
+    with torch.inference_mode(change is load_one_other_value):
+        net = Net().eval()
+    fast = torch.compile(net, backend="crosstune", dynamic=True)
+    for _ in range(2):
+        with torch.no_grad():
+            for inputs in (examples(2), examples(3), examples(2)):
+                same(fast(*inputs), net(*inputs))
+        change(net)
+    assert [options.get("trials") for options in builds] == [None, None, 0, 0]
+
+
+def test_weights_are_read_only_after_pytorch_may_have_written_them(builds, monkeypatch):
+    net, read, digest = Net().eval(), [], weight_watch._digest
+    fast = torch.compile(net, backend="crosstune")
+    with torch.no_grad():
+        fast(*examples())
+        monkeypatch.setattr(weight_watch, "_digest", lambda x: read.append(x) or digest(x))
+        net(*examples())
+        fast(*examples())
+        assert not read
+        torch.save(net.head.weight, io.BytesIO())
+        fast(*examples())
+        fast(*examples())
+    assert len(read) == len(builds) == 1
+
+
+def test_weights_in_borrowed_memory_are_sampled_and_the_user_is_told(builds):
+    array, layer, x = np.ones((90, 90), "f"), nn.Linear(90, 90), torch.randn(90)
+    layer.weight = nn.Parameter(torch.from_numpy(array))
+    fast = torch.compile(layer, backend="crosstune")
+    with torch.no_grad(), pytest.warns(UserWarning, match="can miss a change"):
+        fast(x)
+        array += 1
+        same([fast(x)], [layer(x)])

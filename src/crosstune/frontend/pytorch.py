@@ -84,6 +84,9 @@ def _open_program(
     if not arguments:
         raise UsageError(f"{name}: it holds no example inputs. Pass example_inputs=(tensor, ...).")
     with _refusing(name, "PyTorch cannot run it on its example inputs"), torch.no_grad():
+        # Keywords and a dict's keys may come in any order, and the export's inputs have one.
+        structure = program.call_spec.in_spec
+        arguments = structure.unflatten(structure.flatten_up_to(arguments))
         pure = program.run_decompositions({})  # Whatever it changes in place is now an output.
         changed = [x.target for x in pure.graph_signature.output_specs if "MUTATION" in x.kind.name]
         if not changed:

@@ -6,15 +6,17 @@ model has both built in, so there is one for each set of them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from crosstune.errors import UsageError
 from crosstune.files import scratch_folder
-from crosstune.runtime.model import load
+from crosstune.integrations.graph_split import Forward, SplitGraph, split_graph
+from crosstune.integrations.weight_watch import WeightWatch
+from crosstune.runtime.model import Model, load
 from crosstune.tuning.tune import tune
 
 __all__ = ["backend"]
@@ -22,7 +24,23 @@ __all__ = ["backend"]
 _OPTIONS = ("budget_s", "trials", "threads", "seed", "cost_model", "learn")
 _USUAL_BUDGET_S = 60.0
 
-Forward = Callable[..., Sequence[Any]]
+
+def backend(
+    graph: torch.fx.GraphModule,
+    examples: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    *,
+    mode: str | None = None,
+) -> Forward:
+    """`mode` chooses among the settings of PyTorch's own compiler, and has no effect here.
+
+    The model is built again when PyTorch has changed a weight. A write that goes around PyTorch,
+    through a NumPy array or a pointer, can be missed: call `torch.compiler.reset()` after it.
+    """
+    if unknown := sorted(set(options or ()) - set(_OPTIONS)):
+        raise UsageError(f"Unknown options {unknown}. Use some of {', '.join(_OPTIONS)}.")
+    compiled = _CompiledGraph(graph, {"budget_s": _USUAL_BUDGET_S, **(options or {})})
+    return lambda *arguments: compiled.run(arguments)
 
 
 def _is_weight(value: Any) -> bool:
@@ -30,7 +48,7 @@ def _is_weight(value: Any) -> bool:
 
 
 class _FedModule(torch.nn.Module):
-    """Takes only the tensors that vary, and returns only tensors."""
+    """Takes only the tensors that vary."""
 
     def __init__(self, graph: Forward, arguments: Sequence[Any], fed: Sequence[int]) -> None:
         super().__init__()
@@ -39,7 +57,8 @@ class _FedModule(torch.nn.Module):
             if torch.is_tensor(value):
                 self._arguments[place] = None
                 if place not in fed:
-                    self.register_buffer(f"weight{place}", value.detach())
+                    # A copy, since the exporter lends what it is given to NumPy for good.
+                    self.register_buffer(f"weight{place}", value.detach().clone())
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         given = dict(zip(self._fed, tensors, strict=True))
@@ -47,54 +66,68 @@ class _FedModule(torch.nn.Module):
             given.get(place, getattr(self, f"weight{place}", value))
             for place, value in enumerate(self._arguments)
         )
-        return tuple(filter(torch.is_tensor, self._forward[0](*arguments)))
+        return tuple(self._forward[0](*arguments))
 
 
-def _tuned(graph: Forward, arguments: Sequence[Any], fed: Sequence[int], options: Any) -> Forward:
-    with scratch_folder() as folder:
-        examples = tuple(arguments[place].detach().clone() for place in fed)
-        module, path = _FedModule(graph, arguments, fed).eval(), Path(folder, "model.ct")
-        tune(module, path, example_inputs=examples, **{"budget_s": _USUAL_BUDGET_S, **options})
-        model = load(path)
-    names = [spec.name for spec in model.get_inputs()]
-    others = {n: x for n, x in enumerate(graph(*arguments)) if not torch.is_tensor(x)}
-
-    def call(*arguments: Any) -> list[Any]:
-        arrays = (arguments[place].detach().numpy() for place in fed)
-        outputs: list[Any] = model.run(None, dict(zip(names, arrays, strict=True)))
-        outputs = list(map(torch.from_numpy, outputs))
-        for place, value in others.items():
-            outputs.insert(place, value)
-        return outputs
-
-    return call
+class _Built(NamedTuple):
+    model: Model
+    watch: WeightWatch  # It holds the weights, so that no other tensor comes to have their `id`.
 
 
-def backend(
-    graph: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
-) -> Forward:
-    if unknown := sorted(set(options or ()) - set(_OPTIONS)):
-        raise UsageError(f"Unknown options {unknown}. Use some of {', '.join(_OPTIONS)}.")
-    tensors = [place for place, value in enumerate(examples) if torch.is_tensor(value)]
-    weights = [place for place in tensors if _is_weight(examples[place])]
-    fed = [place for place in tensors if place not in weights]
-    # The weights are held, so that no other tensor comes to have their identity.
-    kept: dict[Hashable, tuple[Forward, list[Any], list[int]]] = {}
+class _CompiledGraph:
+    def __init__(self, graph: torch.fx.GraphModule, options: Mapping[str, Any]) -> None:
+        self._graph, self._options = graph, options
+        self._split: SplitGraph | None = None
+        self._fed: list[int] = []  # Places among the split graph's tensors, as are the weights.
+        self._weights: list[int] = []
+        self._built: dict[Hashable, _Built] = {}
+        self._searched: set[Hashable] = set()
 
-    def call(*arguments: Any) -> Sequence[Any]:
-        if torch.is_grad_enabled() and any(arguments[n].requires_grad for n in tensors):
+    def run(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments):
             raise UsageError("crosstune computes no gradients. Forward it under torch.no_grad().")
-        held = [arguments[place] for place in weights]
-        versions = [0 if weight.is_inference() else weight._version for weight in held]
-        key = tuple(
-            id(x) if n in weights else x.shape if n in fed else x for n, x in enumerate(arguments)
-        )
-        if key not in kept or kept[key][2] != versions:
-            if any(arguments[place].device.type != "cpu" for place in tensors):
-                raise UsageError("The crosstune back end takes tensors on the CPU.")
-            if not fed:  # It computes only constants.
-                return graph(*arguments)  # type: ignore[no-any-return]
-            kept[key] = _tuned(graph.forward, arguments, fed, options or {}), held, versions
-        return kept[key][0](*arguments)
+        split = self._split or self._prepare(arguments)
+        if not (self._fed and split.results):  # It computes only constants and numbers.
+            return self._graph(*arguments)  # type: ignore[no-any-return]
+        tensors, numbers, fixed = split.before(*arguments)
+        shapes = tuple(tensors[place].shape for place in self._fed)
+        # By their text, since 0.0 equals -0.0 and a NaN equals nothing.
+        key = shapes, repr(fixed), tuple(id(tensors[place]) for place in self._weights)
+        built = self._built.get(key)
+        if built is None or built.watch.has_changed():
+            built = self._built[key] = self._build(split, tensors, numbers, fixed)
+        arrays = [tensors[place].detach().numpy() for place in self._fed]
+        arrays += [np.array(number, np.float32) for number in numbers]
+        feed = {x.name: array for x, array in zip(built.model.get_inputs(), arrays, strict=True)}
+        return split.after(*arguments, *map(torch.from_numpy, built.model.run(None, feed)))
 
-    return call
+    def _prepare(self, arguments: Sequence[Any]) -> SplitGraph:
+        if any(x.device.type != "cpu" for x in arguments if torch.is_tensor(x)):
+            raise UsageError("The crosstune back end takes tensors on the CPU.")
+        split = split_graph(self._graph, arguments)
+        tensors, _, _ = split.before(*arguments)
+        self._weights = [place for place, x in enumerate(tensors) if _is_weight(x)]
+        self._fed = [place for place, x in enumerate(tensors) if not _is_weight(x)]
+        self._split = split
+        return split
+
+    def _build(
+        self,
+        split: SplitGraph,
+        tensors: Sequence[torch.Tensor],
+        numbers: Sequence[float],
+        fixed: Sequence[Any],
+    ) -> _Built:
+        own = *self._graph.parameters(), *self._graph.buffers()
+        watch = WeightWatch([*(tensors[place] for place in self._weights), *own])
+        arguments = [*tensors, *(torch.tensor(x, dtype=torch.float32) for x in numbers), *fixed]
+        fed = [*self._fed, *range(len(tensors), len(tensors) + len(numbers))]
+        examples = tuple(arguments[place].detach().clone() for place in fed)
+        # Other weights or floats leave the loops as they were, so the earlier search serves.
+        sizes = *(x.shape for x in examples), *(x for x in fixed if not isinstance(x, float))
+        options = {**self._options, "trials": 0} if sizes in self._searched else self._options
+        with scratch_folder() as folder:
+            module, path = _FedModule(split.tensors, arguments, fed).eval(), folder / "model.ct"
+            tune(module, path, example_inputs=examples, **options)
+            self._searched.add(sizes)
+            return _Built(load(path), watch)
