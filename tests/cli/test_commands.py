@@ -52,7 +52,9 @@ def test_tune_bench_and_profile_print_json(model, tmp_path):
     assert "ONNX Runtime's" in tuned.stderr.splitlines()[-1] and "\x1b" not in tuned.stderr
 
     assert json.loads(run("bench", out, "--json").stdout)["speedup"] is None
-    assert json.loads(run("bench", out, "--against", model, "--json").stdout)["speedup"] > 0
+    against = json.loads(run("bench", out, "--against", model, "--json").stdout)
+    assert against["onnxruntime_latency_s"] > 0
+    assert against["speedup"] is None or against["speedup"] > 0  # None on a busy machine.
     onnx.save(parse(TEXT, w=(24, 32, 1, 1), v=(32, 8, 3, 3)), model)  # Other weights.
     other = run("bench", out, "--against", model)
     assert other.returncode == 2 and "output 'y' differs" in other.stderr

@@ -1,6 +1,15 @@
-import pytest
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
+from pytest import approx
+
+from crosstune.commands import bench
 from crosstune.measure import compare
+from crosstune.report.results import bench_summary
+from crosstune.tuning import run
+from crosstune.tuning.budget import Budget
 
 
 def test_paired_ratios_cancel_drift(monkeypatch):
@@ -22,3 +31,63 @@ def test_paired_ratios_cancel_drift(monkeypatch):
     assert result.ratios("ours", "theirs") == pytest.approx([1.5] * 5)
     assert result.latency_s("ours") == pytest.approx(0.01 * 1.1**2)
     assert order[:4] == ["ours", "theirs", "theirs", "ours"]
+
+
+@pytest.fixture
+def taking(monkeypatch):
+    """Makes calls that take some seconds by a clock of this test's own."""
+    now = [0.0]
+
+    def sleep(seconds):
+        now[0] += seconds
+
+    clock = SimpleNamespace(sleep=sleep, monotonic=lambda: now[0], perf_counter=lambda: now[0])
+    monkeypatch.setattr(compare, "time", clock)
+    monkeypatch.setattr(run, "time", clock)
+    return lambda seconds: partial(sleep, seconds)
+
+
+@pytest.mark.parametrize(("left_s", "speedup"), [(300, 1.5), (30, 1.5), (14, None)])
+def test_the_closing_comparison_of_a_slow_model_keeps_to_the_budget(
+    left_s, speedup, taking, monkeypatch
+):
+    timed = closing(left_s, taking, monkeypatch)
+    assert compare.time.monotonic() <= min(left_s, 60) and timed.latency_s("ours") == approx(2)
+    assert timed.steady_speedup("ours", "theirs") == approx(speedup)
+
+
+def test_with_no_time_left_only_our_model_is_timed_and_the_user_is_told(taking, monkeypatch):
+    with pytest.warns(UserWarning, match="No time is left"):
+        assert closing(3, taking, monkeypatch).rounds_s == {"ours": [2]}
+
+
+def closing(left_s, taking, monkeypatch):
+    """Our model takes 2 s and ONNX Runtime 3 s, after 4 s to load."""
+    monkeypatch.setattr(run.reference, "onnxruntime_call", lambda *_: taking(4)() or taking(3))
+    tuning = SimpleNamespace(
+        _report=lambda stage: None,
+        _cases=[SimpleNamespace(source=None, inputs=None)],
+        _budget=Budget(left_s, 0),
+        _settings=SimpleNamespace(trials=None),
+        _threads=1,
+    )
+    model = SimpleNamespace(run=lambda *_: taking(2)())
+    return run.TuningRun._comparison(tuning, model, run.reference.RUNTIME, 4)
+
+
+def test_quick_calls_get_a_ratio_with_no_time_left(taking):
+    timed = compare.compare({"ours": taking(0.002), "theirs": taking(0.003)}, 11, -5)
+    assert timed.steady_speedup("ours", "theirs") == approx(1.5) and compare.time.monotonic() < 2
+
+
+@pytest.mark.parametrize(
+    ("theirs_s", "speedup"), [([2, 2.1, 1.9, 9, 2], 2), ([1, 3, 0.7, 2, 5], None), ([2, 2], None)]
+)
+def test_rounds_that_disagree_give_no_ratio_and_that_is_said(theirs_s, speedup, monkeypatch):
+    noisy = compare.Comparison({"ours": [1] * len(theirs_s), "theirs": theirs_s})
+    timings = iter([compare.Comparison({"ours": [1] * 3, "theirs": [2] * 3}), noisy])
+    monkeypatch.setattr(bench, "compare", lambda *_: next(timings))
+    monkeypatch.setattr(bench, "_checked", lambda *_: ({}, "ONNX Runtime", print))
+    result = bench.bench(Path(__file__).parents[1] / "release/fixtures/model.ct", "model.onnx")
+    assert [row.speedup for row in result.by_shape] == [2, speedup] and result.speedup == speedup
+    assert ("too noisy" in bench_summary(result)) == (speedup is None)

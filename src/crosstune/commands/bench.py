@@ -51,11 +51,13 @@ def bench(path: Path, against: str | None = None) -> BenchResult:
             inputs, by, theirs = _checked(path, model, against, inputs, threads)
         ours = partial(model.run, None, inputs)
         timed = compare({"ours": ours, "theirs": theirs} if theirs else {"ours": ours}, _ROUNDS)
-        peer = (timed.latency_s("theirs"), timed.speedup("ours", "theirs")) if theirs else None
-        rows.append(ShapeResult(shapes, timed.latency_s("ours"), *peer or (None, None)))
+        peer_s = timed.latency_s("theirs") if theirs else None
+        ratio = timed.steady_speedup("ours", "theirs") if theirs else None
+        rows.append(ShapeResult(shapes, timed.latency_s("ours"), peer_s, ratio))
     latency_s = sum(row.latency_s for row in rows)
     theirs_s = sum(row.onnxruntime_latency_s or 0 for row in rows) or None
-    speedup = sum(row.latency_s / latency_s * (row.speedup or 0) for row in rows) or None
+    parts = [row.latency_s / latency_s * row.speedup for row in rows if row.speedup]
+    speedup = sum(parts) if len(parts) == len(rows) else None
     return BenchResult(latency_s, cpu.processor_name(), gpu, threads, theirs_s, speedup, by, rows)
 
 

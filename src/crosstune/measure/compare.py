@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,9 @@ from dataclasses import dataclass
 
 _PAUSE_S = 0.1  # Every runtime's threads spin after a call, and would slow the next one.
 _BURST_S = 0.08
-_FEWEST_ROUNDS = 3
+FEWEST_ROUNDS = 3
+_FEWEST_CALLS = 3  # In a burst that has the time.
+_WIDEST_SPREAD = 1.25  # Of the middle half of the ratios, from end to end.
 
 
 @dataclass(frozen=True)
@@ -26,20 +29,34 @@ class Comparison:
     def speedup(self, name: str, peer: str) -> float:
         return statistics.median(self.ratios(name, peer))
 
+    def steady_speedup(self, name: str, peer: str) -> float | None:
+        """None if the rounds are too few, or disagree too much, for a ratio to mean anything."""
+        ratios = self.ratios(name, peer)
+        if len(ratios) < FEWEST_ROUNDS:
+            return None
+        low, middle, high = statistics.quantiles(ratios, method="inclusive")
+        return middle if high <= _WIDEST_SPREAD * low else None
+
 
 def compare(
-    calls: Mapping[str, Callable[[], object]], rounds: int, seconds: float = float("inf")
+    calls: Mapping[str, Callable[[], object]], rounds: int, seconds: float = math.inf
 ) -> Comparison:
-    """Alternates bursts of the calls, for fewer rounds if `seconds` run out."""
+    """Alternates bursts of the calls, each of which has run before.
+
+    To keep within `seconds` it makes fewer rounds, then shorter bursts, and at the least one round
+    of single calls. Quick calls always get their fewest rounds, which take about a second.
+    """
     start = time.monotonic()
+    seconds = max(seconds, 1.5 * least_seconds(0, len(calls)))
+    share_s = seconds / (FEWEST_ROUNDS * len(calls)) - _PAUSE_S
     rounds_s: dict[str, list[float]] = {name: [] for name in calls}
     for done in range(rounds):
         elapsed_s = time.monotonic() - start
-        if done >= _FEWEST_ROUNDS and elapsed_s * (done + 1) / done > seconds:
+        if done and elapsed_s * (done + 1) / done > seconds:
             break
         for name in list(calls)[:: -1 if done % 2 else 1]:
             time.sleep(_PAUSE_S)
-            rounds_s[name].append(_burst_s(calls[name]))
+            rounds_s[name].append(_burst_s(calls[name], share_s))
     return Comparison(rounds_s)
 
 
@@ -48,15 +65,22 @@ def in_turn(calls: Sequence[Callable[[], object]]) -> Callable[[], object]:
 
 
 def least_seconds(latency_s: float, runtimes: int) -> float:
-    """About how long the shortest comparison takes."""
-    return _FEWEST_ROUNDS * runtimes * (_PAUSE_S + latency_s + max(_BURST_S, 3 * latency_s))
+    """About how long the shortest comparison that gives a ratio takes."""
+    return FEWEST_ROUNDS * runtimes * (_PAUSE_S + _BURST_S + latency_s)
 
 
-def _burst_s(call: Callable[[], object]) -> float:
-    call()  # Wakes its threads and refills the caches.
+def time_call(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _burst_s(call: Callable[[], object], limit_s: float) -> float:
+    # It wakes the threads and refills the caches, which only a slow call does not notice.
+    first_s = time_call(call)
     times_s: list[float] = []
-    while len(times_s) < 3 or sum(times_s) < _BURST_S:
-        start = time.perf_counter()
-        call()
-        times_s.append(time.perf_counter() - start)
-    return statistics.median(times_s)
+    while len(times_s) < _FEWEST_CALLS or sum(times_s) < _BURST_S:
+        if first_s + sum(times_s) + (times_s[-1] if times_s else first_s) > limit_s:
+            break
+        times_s.append(time_call(call))
+    return statistics.median(times_s or [first_s])

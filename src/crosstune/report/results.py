@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from crosstune.frontend.shapes import format_shape
-from crosstune.report.text import printable
+from crosstune.report.text import print_line, printable
 
 if TYPE_CHECKING:
     from crosstune.commands.bench import BenchResult, ShapeResult
     from crosstune.commands.info import Info
     from crosstune.commands.profile import Profile
     from crosstune.tuning.result import TuneResult
+
+_NO_RATIO = "the timings are too noisy or too few for a ratio"
 
 
 def duration(seconds: float) -> str:
@@ -27,9 +29,14 @@ def clock(seconds: float) -> str:
     return f"{minutes}:{rest:02}"
 
 
+class _PlainTable(Table):
+    def add_row(self, *cells: Any, **options: Any) -> None:
+        super().add_row(*map(printable, cells), **options)
+
+
 def plain_table(*headers: str, left: int = 1) -> Table:
     """The first `left` columns hold text, and the rest numbers."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = _PlainTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for number, header in enumerate(headers):
         table.add_column(header, justify="left" if number < left else "right", no_wrap=number > 0)
     return table
@@ -51,12 +58,13 @@ def _latency_line(
 ) -> str:
     assert times.latency_s is not None
     line = f"{duration(times.latency_s)} {what}{f' on {result.gpu}' if result.gpu else ''}"
-    if times.onnxruntime_latency_s and times.speedup:
+    if times.onnxruntime_latency_s:
         theirs = duration(times.onnxruntime_latency_s) + (" on the CPU" if result.gpu else "")
-        line += f", against ONNX Runtime's {theirs}: {times.speedup:.2f}x its speed"
-    if result.gpu and not times.speedup:
-        return line
-    return f"{line} ({_threads(result.threads)} of {result.cpu})"
+        ratio = f"{times.speedup:.2f}x its speed" if times.speedup else _NO_RATIO
+        line += f", against ONNX Runtime's {theirs}: {ratio}"
+    if times.onnxruntime_latency_s or not result.gpu:
+        line += f" ({_threads(result.threads)} of {result.cpu})"
+    return printable(line)
 
 
 def bench_summary(result: BenchResult) -> str:
@@ -70,8 +78,9 @@ def bench_summary(result: BenchResult) -> str:
 
 def tuning_summary(result: TuneResult) -> str:
     start = "Interrupted; wrote" if result.interrupted else "Wrote"
+    path = printable(str(result.path))
     start += (
-        f" {result.path} after {result.elapsed_s:.0f} s, with {result.trials} new trials and "
+        f" {path} after {result.elapsed_s:.0f} s, with {result.trials} new trials and "
         f"{result.trials_reused} reused."
     )
     if result.checked_against:
@@ -81,7 +90,7 @@ def tuning_summary(result: TuneResult) -> str:
         return f"{start} Its outputs match those of {result.checked_against}.\n{speed}"
     return (
         f"{start} It is NOT CHECKED, because nothing at hand can run {result.target} code. On a "
-        f"machine that can, check it with `crosstune bench {result.path} --against MODEL`."
+        f"machine that can, check it with `crosstune bench {path} --against MODEL`."
     )
 
 
@@ -100,7 +109,7 @@ def print_info(info: Info) -> None:
         ("written by", f"crosstune {info.crosstune}, in format {info.format_version}"),
     ]
     for name, text in rows:
-        print(f"{name:12}{printable(text)}")
+        print_line(f"{name:12}{text}")
 
 
 def print_profile(profile: Profile) -> None:
@@ -109,9 +118,7 @@ def print_profile(profile: Profile) -> None:
     for k in sorted(profile.kernels, key=lambda kernel: -kernel.time_s):
         rates = f"{k.gflops:.0f}" if k.gflops else "-", f"{k.gbytes_per_s:.0f}"
         times = duration(k.time_s), f"{k.share:.1%}"
-        table.add_row(
-            printable(k.name), k.sketch, str(k.calls), *times, *rates, f"{k.bound} {k.of_peak:4.0%}"
-        )
+        table.add_row(k.name, k.sketch, str(k.calls), *times, *rates, f"{k.bound} {k.of_peak:4.0%}")
     for name, time_s in (
         ("between kernels", profile.between_kernels_s),
         ("Python and the call", profile.outside_s),
@@ -119,7 +126,7 @@ def print_profile(profile: Profile) -> None:
     ):
         table.add_row(name, "", "", duration(time_s), f"{time_s / profile.latency_s:.1%}")
     print_table(table)
-    print(
+    print_line(
         f"Peaks on {_threads(profile.threads)} of {profile.cpu}: {profile.peak_gflops:.0f} "
         f"GFLOP/s, memory {profile.peak_memory_gbytes_per_s:.0f} GB/s, "
         f"L3 {profile.peak_l3_gbytes_per_s:.0f} GB/s, L2 {profile.peak_l2_gbytes_per_s:.0f} GB/s"

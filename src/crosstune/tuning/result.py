@@ -13,7 +13,7 @@ class TuneResult:
     checked_against: str | None  # Whose outputs it matched.
     latency_s: float | None  # None unless the very device ran it.
     onnxruntime_latency_s: float | None  # On this machine's CPU, and None for another machine.
-    speedup: float | None  # Over ONNX Runtime: the median of paired ratios.
+    speedup: float | None  # Over ONNX Runtime: the median of paired ratios, if they agree.
     elapsed_s: float
     trials: int  # Candidates timed in this run.
     trials_reused: int  # Found in the store for these kernels and this device.

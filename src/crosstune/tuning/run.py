@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -18,7 +19,14 @@ from crosstune.frontend.source import Source
 from crosstune.graph.network import Network
 from crosstune.learn.model import CostModel
 from crosstune.measure.agent import Feed
-from crosstune.measure.compare import Comparison, compare, in_turn, least_seconds
+from crosstune.measure.compare import (
+    FEWEST_ROUNDS,
+    Comparison,
+    compare,
+    in_turn,
+    least_seconds,
+    time_call,
+)
 from crosstune.records.store import Store
 from crosstune.runtime import cpu
 from crosstune.runtime.model import Model
@@ -38,6 +46,8 @@ _FINALS_SHARE = 0.1  # Of the budget.
 _LONGEST_FINALS_S = 40.0
 _SHORTEST_SEARCH_S = 2.0  # About one batch.
 _EXIT_S = 0.7
+_USUAL_COMPARISON_S = 5.0
+_GRACE_S = 2.0  # A comparison that is this short is made even when the budget is spent.
 
 
 class _Case(NamedTuple):
@@ -55,7 +65,8 @@ def _case(source: Source, inputs: Feed | None, seed: int) -> _Case:
 
 def _closing_s(tuner: Tuner, peer_s: float) -> float:
     """What the last comparison with ONNX Runtime and the exit take."""
-    return peer_s + least_seconds(tuner.latency_s(), 2) + _EXIT_S
+    latency_s = tuner.latency_s()  # ONNX Runtime's may be twice that.
+    return peer_s + latency_s + least_seconds(1.5 * latency_s, 2) + _EXIT_S
 
 
 class TuningRun:
@@ -128,8 +139,9 @@ class TuningRun:
             left_s = min(self._learning_s, budget.remaining_s() - _closing_s(tuner, peer_s))
             learned = base.learn(tuner.earlier, tuner.fresh, tuner.winners(), left_s)
 
-        comparison = self._comparison(model, checked_against) if model else None
-        paired = comparison if checked_against == reference.RUNTIME else None
+        with budget.deferring_interrupt():  # OUT is written, which the exit status has to say.
+            comparison = self._comparison(model, checked_against, peer_s) if model else None
+        paired = comparison if comparison and "theirs" in comparison.rounds_s else None
         machine = self._place.machine
         host = machine.processor if machine else cpu.processor_name()
         return TuneResult(
@@ -138,7 +150,7 @@ class TuningRun:
             checked_against=checked_against,
             latency_s=comparison.latency_s("ours") if comparison else latency_s,
             onnxruntime_latency_s=paired.latency_s("theirs") if paired else None,
-            speedup=paired.speedup("ours", "theirs") if paired else None,
+            speedup=paired.steady_speedup("ours", "theirs") if paired else None,
             elapsed_s=budget.elapsed_s(),
             trials=tuner.trials,
             trials_reused=tuner.trials_reused,
@@ -152,16 +164,31 @@ class TuningRun:
             learned=learned,
         )
 
-    def _comparison(self, model: Model, checked_against: str | None) -> Comparison:
+    def _comparison(self, model: Model, checked_against: str | None, peer_s: float) -> Comparison:
         self._report("comparing")
         calls = {"ours": in_turn([partial(model.run, None, x.inputs) for x in self._cases])}
+        latency_s, budget = time_call(calls["ours"]), self._budget
+        end = budget.deadline - _EXIT_S
+        if budget.interrupted:
+            end = min(end, time.monotonic() + _USUAL_COMPARISON_S)
+        # Loading ONNX Runtime runs it once, and the shortest comparison runs each once more.
+        if peer_s + 3 * latency_s > max(end - time.monotonic(), _GRACE_S):
+            if checked_against == reference.RUNTIME:
+                warnings.warn(
+                    "No time is left to compare its speed with ONNX Runtime's. "
+                    "`crosstune bench OUT --against MODEL` does that.",
+                    stacklevel=1,
+                )
+            return Comparison({"ours": [latency_s]})
         if checked_against == reference.RUNTIME:
             calls["theirs"] = in_turn(
                 [reference.onnxruntime_call(x.source, x.inputs, self._threads) for x in self._cases]
             )
-        hurried = self._budget.interrupted or self._settings.trials == 0
-        spare_s = 0.0 if hurried else self._budget.remaining_s()
-        return compare(calls, rounds=11, seconds=min(spare_s - _EXIT_S, 5.0))
+        hurried = budget.interrupted or self._settings.trials == 0
+        seconds = min(
+            end - time.monotonic(), max(_USUAL_COMPARISON_S, least_seconds(3 * latency_s, 2))
+        )
+        return compare(calls, FEWEST_ROUNDS if hurried else 11, seconds)
 
     def _search(
         self,
