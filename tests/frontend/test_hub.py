@@ -44,6 +44,7 @@ def hub(tmp_path, monkeypatch):
     fake = FakeHub(tmp_path)
     for name in ("list_repo_files", "try_to_load_from_cache", "hf_hub_download"):
         monkeypatch.setattr(huggingface_hub, name, getattr(fake, name))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "none"))
     return fake
 
 
@@ -92,3 +93,37 @@ def test_unusable_repositories_are_refused(hub, files, error, cause):
 def test_malformed_names_are_refused(hub, spec):
     with pytest.raises(ModelError, match="Write hf:OWNER/NAME"):
         open_model(spec)
+
+
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """The data file of `net.onnx` in a real cache, whose blobs are shared. The hub is offline."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository, commit = tmp_path / "models--owner--name", "c" * 40
+    snapshot = repository / "snapshots" / commit
+    for folder in (snapshot, repository / "refs", repository / "blobs"):
+        folder.mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    FakeHub(snapshot).hf_hub_download("owner/name", "onnx/net.onnx")
+    for name, digest in (("onnx/net.onnx", "a" * 64), ("onnx/weights.bin", "b" * 64)):
+        (tmp_path / "blobs" / digest[:2]).mkdir(parents=True)
+        blob = (snapshot / name).rename(tmp_path / "blobs" / digest[:2] / digest)
+        (repository / "blobs" / digest).symlink_to(blob)
+        (snapshot / name).symlink_to(repository / "blobs" / digest)
+    return snapshot / "onnx" / "weights.bin"
+
+
+def test_an_export_of_any_name_opens_offline_from_shared_blobs(cached):
+    path = cached.with_name("net.onnx")
+    assert open_model("hf:owner/name").path == open_model(path).path == path
+    with pytest.raises(ModelError, match="download failed"):
+        open_model("hf:owner/other")
+
+
+def test_data_in_the_cache_may_link_nowhere_but_to_blobs(cached, tmp_path):
+    elsewhere = cached.resolve().rename(tmp_path / "token")
+    cached.unlink()
+    cached.symlink_to(elsewhere)
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        open_model(cached.with_name("net.onnx"))

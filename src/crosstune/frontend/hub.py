@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from crosstune.errors import ModelError
 from crosstune.frontend.skeleton import read_skeleton
@@ -35,12 +35,40 @@ def download(repository: str) -> Path:
 
 
 def _download_export(repository: str, label: str) -> tuple[str, Path]:
-    # Asking by name works offline from the cache, which listing the repository does not.
+    # Asking by name spares a listing of the repository.
     for name in _USUAL_FILES:
         if isinstance(huggingface_hub.try_to_load_from_cache(repository, name), str):
             return name, _fetch(repository, name)
-    name = _choose(huggingface_hub.list_repo_files(repository), label)
+    name = _choose(_files(repository), label)
     return name, _fetch(repository, name)
+
+
+def _files(repository: str) -> list[str]:
+    """The repository's files, or its cached exports if the hub cannot be asked."""
+    try:
+        return huggingface_hub.list_repo_files(repository)
+    except errors.RepositoryNotFoundError:
+        raise
+    except Exception:
+        if cached := _cached_exports(repository):
+            return cached
+        raise
+
+
+def _cached_exports(repository: str) -> list[str]:
+    try:
+        repositories = huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).repos
+    except errors.CacheNotFound:
+        return []
+    return sorted(
+        str(file.file_path.relative_to(revision.snapshot_path))
+        for cached in repositories
+        if (cached.repo_type, cached.repo_id) == ("model", repository)
+        for revision in cached.revisions
+        if "main" in revision.refs
+        for file in revision.files
+        if file.file_name.endswith(".onnx") and not _VARIANT.search(file.file_name)
+    )
 
 
 def _fetch(repository: str, name: str) -> Path:

@@ -93,11 +93,19 @@ def _places(model: onnx.ModelProto, label: str) -> Iterator[tuple[onnx.TensorPro
         yield tensor, place
 
 
+def _folders(model_path: Path) -> Iterator[Path]:
+    """Where a link to the model's data may lead."""
+    folder = model_path.parent.resolve()
+    yield from (folder, model_path.resolve().parent)
+    # The Hugging Face cache links each file into its repository's blobs, or into those of all.
+    for above in folder.parents:
+        if above.match("models--*/snapshots"):
+            yield from (above.parent / "blobs", above.parent.parent / "blobs")
+
+
 def _file_size(model_path: Path, location: str, label: str) -> int:
     path = model_path.parent / location
-    # The Hugging Face cache links a model and its data alike into one folder of blobs.
-    folders = (model_path.parent.resolve(), model_path.resolve().parent)
-    if not any(Path(os.path.realpath(path)).is_relative_to(folder) for folder in folders):
+    if not any(Path(os.path.realpath(path)).is_relative_to(x) for x in _folders(model_path)):
         raise _outside(label, location)
     try:
         if not path.is_file():
