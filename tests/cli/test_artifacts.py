@@ -138,12 +138,12 @@ def test_the_report_has_every_part_and_no_markup_from_the_model(folder, tmp_path
 def test_a_report_for_another_machine_shows_the_timings_of_its_tuning(folder, monkeypatch):
     other = report.this_machine(False)._replace(processor="another")
     monkeypatch.setattr(report, "this_machine", lambda with_gpu: other)
-    story = report.story(folder / "model.ct")
-    assert story.profile is None and all(kernel.time_s for kernel in story.kernels)
-    assert sum(count for *_, count in story.ranks) % 6 == 0 < len(story.timeline)
-    latencies_s = [latency_s for *_, latency_s in story.timeline]
+    data = report.report_data(folder / "model.ct")
+    assert data.profile is None and all(kernel.time_s for kernel in data.kernels)
+    assert sum(count for *_, count in data.ranks) % 6 == 0 < len(data.timeline)
+    latencies_s = [latency_s for *_, latency_s in data.timeline]
     assert latencies_s == sorted(latencies_s, reverse=True)
-    shown = Page(page(replace(story, failures=[("build_error", 7, NAME)])))
+    shown = Page(page(replace(data, failures=[("build_error", 7, NAME)])))
     assert "build error7é<script>" in shown.text and "roofs are drawn only" in shown.text
 
 

@@ -31,6 +31,7 @@ class Info:
 def info(path: Path) -> Info:
     """It loads none of the file's code, so it works for any target and on any file."""
     with read_artifact(path) as artifact:
+        artifact.verify()
         manifest = artifact.manifest
         device = codec.decode_device(manifest["device"])
         return Info(

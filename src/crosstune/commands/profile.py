@@ -55,6 +55,10 @@ def profile(path: Path) -> Profile:
     """Of one run at each set of shapes."""
     with read_artifact(path) as artifact:
         manifest, model, feeds = artifact.manifest, Model(artifact, None), artifact.sample_inputs()
+        entries = manifest["kernels"]
+        decoded = [codec.decode_kernel(entry["kernel"]) for entry in entries]
+        names = [kernel_label(kernel) for kernel in decoded]
+        candidates = [codec.decode_candidate(entry["candidate"]) for entry in entries]
     if not isinstance(engine := model._engine, CpuEngine):
         raise UsageError(
             f"{path}: `profile` knows only a CPU's peaks. Use Nsight Systems on a GPU."
@@ -62,7 +66,6 @@ def profile(path: Path) -> Profile:
     device = host_device(manifest["target"], model.threads)
     probes = Probes(device, probe_library(device))
     before = probes.peaks()
-    entries = manifest["kernels"]
     called = [call["kernel"] for variant in manifest["variants"] for call in variant["calls"]]
     launched = [number for number in called for _ in entries[number]["phases"]]
 
@@ -89,8 +92,7 @@ def profile(path: Path) -> Profile:
     weights_cached = sum(entries[number]["weight_bytes"] for number in called) < device.l3_bytes
     kernels = []
     for number, (entry, time_s) in enumerate(zip(entries, times_s, strict=True)):
-        kernel, calls = codec.decode_kernel(entry["kernel"]), called.count(number)
-        candidate = codec.decode_candidate(entry["candidate"])
+        kernel, candidate, calls = decoded[number], candidates[number], called.count(number)
         weights, activations = entry["weight_bytes"], entry["activation_bytes"]
         near = min(activations, device.l2_bytes * device.threads)
         far = activations - near + weights
@@ -102,7 +104,7 @@ def profile(path: Path) -> Profile:
         bound, call_s = max(floors_s, key=floors_s.__getitem__), max(time_s / calls, 1e-9)
         kernels.append(
             KernelProfile(
-                name=kernel_label(kernel),
+                name=names[number],
                 sketch=candidate.sketch,
                 decisions=dict(candidate.decisions),
                 calls=calls,

@@ -43,6 +43,7 @@ class ReportData:
 
 
 def report_data(path: Path) -> ReportData:
+    info = info_command.info(path)
     with read_artifact(path) as artifact:
         manifest, history, profile = artifact.manifest, artifact.history(), None
         device = codec.decode_device(manifest["device"])
@@ -72,6 +73,4 @@ def report_data(path: Path) -> ReportData:
         lists = (history.get(name, []) for name in ("timeline", "ranks", "failures"))
         timeline, ranks, failures = lists
     elapsed_s = history.get("elapsed_s", 0.0)
-    return ReportData(
-        info_command.info(path), elapsed_s, timeline, ranks, failures, kernels, profile
-    )
+    return ReportData(info, elapsed_s, timeline, ranks, failures, kernels, profile)

@@ -5,7 +5,10 @@ from __future__ import annotations
 import hashlib
 import io
 import json
+import lzma
+import struct
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosstune.errors import ArtifactError
+from crosstune.runtime.manifest import check_history, check_manifest
 from crosstune.runtime.native import allocate
 
 FORMAT = "crosstune-artifact"
@@ -23,6 +27,11 @@ VERSION = 1
 WEIGHTS, ARENA, FIRST_INPUT = range(3)
 
 _CHUNK_BYTES = 1 << 22
+# All that damage can raise, first in the zip and then in what it holds.
+_DAMAGE = (
+    *(zipfile.BadZipFile, EOFError, RuntimeError, struct.error, zlib.error, lzma.LZMAError),
+    *(ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError),
+)
 
 
 class ArtifactWriter:
@@ -78,18 +87,32 @@ class ArtifactReader:
                 f"it is in format {self.manifest['version']}, and this crosstune reads up to "
                 f"{VERSION}. Upgrade crosstune"
             )
+        check_manifest(self.manifest, self.weight_bytes)
+
+    def verify(self) -> None:
+        """Checks every member's checksum. Otherwise only those that are read are checked."""
+        if damaged := self._archive.testzip():
+            raise ValueError(f"{damaged} is not as it was written")
+        self.library()
 
     def history(self) -> dict[str, Any]:
         if "history.json" not in self._archive.namelist():
             return {}
-        return dict(json.loads(self._archive.read("history.json")))
+        history: dict[str, Any] = json.loads(self._archive.read("history.json"))
+        check_history(history, self.manifest)
+        return history
 
     @property
     def weight_bytes(self) -> int:
         return self._archive.getinfo("weights.bin").file_size
 
     def library(self) -> bytes:
-        return self._archive.read("model.so")
+        code = self._archive.read("model.so")
+        if code.startswith(b"\x7fELF"):  # The loader would map pages that are not there.
+            start, size, count = struct.unpack_from("<Q10xHH", code, 40)  # The section headers.
+            if start + size * count > len(code):
+                raise ValueError("model.so is cut off")
+        return code
 
     def weights(self) -> NDArray[np.uint8]:
         weights = allocate(self.weight_bytes)
@@ -108,7 +131,10 @@ class ArtifactReader:
                 return np.array(spec["fixed"], spec["dtype"]).reshape(spec["shape"])
             if spec["dtype"] == "float32":
                 return np.asarray(rng.standard_normal(spec["shape"]), np.float32)
-            return np.asarray(np.load(io.BytesIO(self._archive.read(member)), allow_pickle=False))
+            array = np.asarray(np.load(io.BytesIO(self._archive.read(member)), allow_pickle=False))
+            if (list(array.shape), array.dtype) != (spec["shape"], spec["dtype"]):
+                raise ValueError(f"{member} does not fit its input")
+            return array
 
         return [
             {x["name"]: sample(x, f"samples/{v}/{n}.npy") for n, x in enumerate(variant["inputs"])}
@@ -129,7 +155,7 @@ def read_artifact(path: Path) -> Iterator[ArtifactReader]:
         raise ArtifactError(
             f"{path}: it cannot be read ({reason}). Name a file that `crosstune tune` wrote."
         ) from None
-    except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError, RuntimeError) as error:
+    except _DAMAGE as error:
         raise ArtifactError(
             f"{path}: it is damaged, or is not a tuned model ({error}). Copy it again, or make "
             "it with `crosstune tune`."

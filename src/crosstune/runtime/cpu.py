@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from crosstune.errors import UsageError
 
-_MOST_THREADS = 1024
+MOST_THREADS = 1024
 _CGROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -103,8 +103,8 @@ def usable_cores() -> int:
 
 
 def checked_threads(threads: int) -> int:
-    if not isinstance(threads, Integral) or not 1 <= threads <= _MOST_THREADS:
-        raise UsageError(f"Threads must be a whole number from 1 to {_MOST_THREADS}: {threads!r}.")
+    if not isinstance(threads, Integral) or not 1 <= threads <= MOST_THREADS:
+        raise UsageError(f"Threads must be a whole number from 1 to {MOST_THREADS}: {threads!r}.")
     return int(threads)
 
 

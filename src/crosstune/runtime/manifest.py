@@ -1,0 +1,150 @@
+"""What an artifact's manifest and history must hold. Native code trusts their numbers blindly.
+
+A form is a type, a test, a dict of required fields, a list of one form for any number of items,
+or a tuple of one form for each item. Fields that no form names are allowed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from crosstune.runtime.cpu import MOST_THREADS
+
+_LAST_RANK = 10_000  # Far more candidates than are ever timed together.
+
+
+def _count(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+def _extent(value: Any) -> bool:
+    return _count(value) and value < 1 << 31
+
+
+def _positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf
+
+
+def _one_to(most: float) -> Callable[[Any], bool]:
+    return lambda value: _count(value) and 1 <= value <= most
+
+
+def _dtype(value: Any) -> bool:
+    return isinstance(value, str) and np.dtype(value).kind in "biuf"
+
+
+def _symbol(value: Any) -> bool:
+    return isinstance(value, str) and value.isascii() and value.isidentifier()
+
+
+_TENSOR = {"name": str, "shape": [_extent], "dtype": _dtype}
+_OPERAND = {"shape": [_extent], "strides": [int], "dtype": _dtype}
+_KERNEL = {
+    "kernel": {"op": str, "inputs": [_OPERAND], "output": _OPERAND, "flops": _count},
+    "candidate": {"sketch": str, "decisions": [(str, int)]},
+}
+_CPU_KERNEL = {"phases": [(_symbol, _extent)], "vector_ops": _count}
+_CPU_KERNEL |= {"weight_bytes": _count, "activation_bytes": _count}
+_GPU_KERNEL = {"phases": [(_symbol, _extent, _count, _count)]}
+_CALL = {"kernel": _count, "addresses": [(_count, _count)]}
+_MANIFEST = {
+    "crosstune": str,
+    "model": str,
+    "target": str,
+    "threads": _one_to(MOST_THREADS),
+    "checked_against": lambda value: value is None or isinstance(value, str),
+    "device": {"name": str, "kind": str, "isa": str},
+    "arena_bytes": _count,
+    "local_bytes": _count,
+    "kernels": [_KERNEL],
+    "variants": [{"inputs": [_TENSOR], "outputs": [_TENSOR], "calls": [_CALL]}],
+}
+_HISTORY = {
+    "elapsed_s": _positive,
+    "timeline": [(_positive, _count, _positive)],
+    "ranks": [(_one_to(_LAST_RANK), _one_to(_LAST_RANK), _one_to(math.inf))],
+    "failures": [(str, _count, str)],
+    "kernels": [
+        {
+            "trials": _count,
+            "latency_s": lambda value: value is None or _positive(value),
+            "primitives": [(str, list, list)],
+        }
+    ],
+}
+
+
+def check_manifest(manifest: Mapping[str, Any], weight_bytes: int) -> None:
+    """Raises a ValueError that names the field at fault."""
+    _check(manifest, _MANIFEST, "manifest")
+    kernels, variants = manifest["kernels"], manifest["variants"]
+    form = _GPU_KERNEL if manifest["target"].startswith("sm_") else _CPU_KERNEL
+    _check(kernels, [form], "manifest.kernels")
+    _require(bool(variants), "manifest.variants")
+    called = {call["kernel"] for variant in variants for call in variant["calls"]}
+    _require(called == set(range(len(kernels))), "manifest.kernels")
+    for number, variant in enumerate(variants):
+        where = f"manifest.variants[{number}]"
+        for side in ("inputs", "outputs"):
+            ours, first = ([x["name"] for x in own[side]] for own in (variant, variants[0]))
+            _require(ours == first, f"{where}.{side}")
+        for x in variant["inputs"]:
+            if "fixed" in x:
+                _check(x["fixed"], [int | float], f"{where}.inputs.fixed")
+                _require(len(x["fixed"]) == math.prod(x["shape"]), f"{where}.inputs.fixed")
+        sizes = [weight_bytes, manifest["arena_bytes"]]
+        for x in (*variant["inputs"], *variant["outputs"]):
+            sizes.append(math.prod(x["shape"]) * np.dtype(x["dtype"]).itemsize)
+        for place, call in enumerate(variant["calls"]):
+            _check_call(call, kernels[call["kernel"]]["kernel"], sizes, f"{where}.calls[{place}]")
+
+
+def check_history(history: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
+    _check(history, _HISTORY, "history")
+    _require(len(history["kernels"]) == len(manifest["kernels"]), "history.kernels")
+
+
+def _check_call(
+    call: Mapping[str, Any], kernel: Mapping[str, Any], sizes: list[int], where: str
+) -> None:
+    """Every operand has an address, and lies within its region."""
+    if kernel["op"] == "gather" or "index_error" in call:
+        _check(call, {"index_error": str}, where)
+    operands = None, kernel["output"], *kernel["inputs"]  # The scratch comes first.
+    _require(len(call["addresses"]) == len(operands), f"{where}.addresses")
+    for (region, offset), operand in zip(call["addresses"], operands, strict=True):
+        # A weight, in region 0, may be packed into another size.
+        end = offset + (_span_bytes(operand) if operand and region else 0)
+        _require(region < len(sizes) and end <= sizes[region], f"{where}.addresses")
+
+
+def _span_bytes(operand: Mapping[str, Any]) -> int:
+    axes = zip(operand["shape"], operand["strides"], strict=True)
+    last = sum((extent - 1) * stride for extent, stride in axes if stride > 0)
+    return (last + 1) * np.dtype(operand["dtype"]).itemsize if all(operand["shape"]) else 0
+
+
+def _check(value: Any, form: Any, where: str) -> None:
+    if isinstance(form, dict):
+        _require(isinstance(value, dict), where)
+        for name, inner in form.items():
+            _require(name in value, f"{where}.{name}")
+            _check(value[name], inner, f"{where}.{name}")
+    elif isinstance(form, list | tuple):
+        _require(isinstance(value, list), where)
+        forms = form * len(value) if isinstance(form, list) else form
+        _require(len(value) == len(forms), where)
+        for number, (item, inner) in enumerate(zip(value, forms, strict=True)):
+            _check(item, inner, f"{where}[{number}]")
+    else:
+        _require(form(value) if isinstance(form, FunctionType) else isinstance(value, form), where)
+
+
+def _require(holds: bool, where: str) -> None:
+    if not holds:
+        raise ValueError(f"{where} is missing or wrong")
