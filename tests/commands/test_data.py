@@ -178,3 +178,26 @@ def test_our_own_log_keeps_its_devices_and_skips_changed_or_newer_lines(tmp_path
     assert "not as it was written" in reasons[0] and "newer release" in reasons[1]
     with Store() as store:
         assert list(store.all_records()) == [records[0], records[3]]
+
+
+@pytest.mark.parametrize("order", ["riv", "vri", "vir"])
+def test_an_ansor_log_is_read_whatever_the_order_of_its_keys(order, tmp_path):
+    row = json.loads(ansor_line())
+    (tmp_path / "reordered").write_text(json.dumps({key: row[key] for key in order}))
+    (tmp_path / "plain").write_text(ansor_line())
+    assert imported(tmp_path / "reordered", tmp_path / "plain") == (1, 0, 0, 1)
+
+
+@pytest.mark.parametrize("keys", [("input", "result"), ("i", "r")])
+def test_an_autotvm_log_is_named_alone_in_a_folder_and_among_other_lines(keys, folder):
+    values = ["llvm", "dense_pack.x86", [["TENSOR", [1, 8], "float32"]], {}], [[0.002], 0, 1.5, 1]
+    line = json.dumps(dict(zip(keys, values, strict=True)) | {"config": {"index": 7}})
+    (log := folder / "old.log").write_text(line)
+    with pytest.raises(crosstune.UsageError, match=r"old\.log: it is AutoTVM's"):
+        imported(log)
+    with pytest.warns(UserWarning, match=r"old\.log is skipped: it is AutoTVM's"):
+        assert imported(folder) == (3, 1, 1, 1)
+    log.write_text(f"{line}\n{ansor_line()}")
+    skips = []
+    data.import_logs([log], "V100", None, lambda _, entry: skips.append(entry), lambda *_: None)
+    assert [(x.line, "AutoTVM" in x.reason) for x in skips] == [(1, True)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,14 @@ from crosstune.destination import Destination
 from crosstune.errors import UsageError
 from crosstune.records import parquet
 from crosstune.records.devices import named_device
-from crosstune.records.logs.reader import Unreadable, is_log, names_its_devices, read_log
+from crosstune.records.logs import autotvm
+from crosstune.records.logs.reader import (
+    Unreadable,
+    is_autotvm_log,
+    is_log,
+    names_its_devices,
+    read_log,
+)
 from crosstune.records.store import DeviceSummary, Store
 from crosstune.records.types import Device, Record, Status
 from crosstune.sites.stored_devices import stored_records
@@ -84,11 +92,17 @@ def _recognised(path: Path) -> list[tuple[Path, bool]]:
         candidates = sorted(f for f in path.rglob("*") if f.is_file()) if folder else [path]
         kinds = [(file, parquet.is_ours(file)) for file in candidates]
         found = [(file, ours) for file, ours in kinds if ours or is_log(file)]
+        others = sorted(set(candidates) - {file for file, _ in found})
+        autotvm_logs = [file for file in others if is_autotvm_log(file)]
     except OSError as error:
         raise UsageError(
             f"{error.filename or path}: it cannot be read ({error.strerror}). Check the path and "
             "its permissions."
         ) from None
+    if autotvm_logs and not found:
+        raise UsageError(f"{autotvm_logs[0]}: {autotvm.REASON}. Give {_FORMATS}.")
+    for file in autotvm_logs:
+        warnings.warn(f"{file} is skipped: {autotvm.REASON}.", stacklevel=1)
     if not found:
         what = "it holds no tuning log" if folder else "it is not a tuning log"
         raise UsageError(f"{path}: {what}. Give {_FORMATS}.")

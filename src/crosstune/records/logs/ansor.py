@@ -16,7 +16,8 @@ from crosstune.records.logs.tiling import Tiling, derived_features
 from crosstune.records.logs.values import foreign_candidate, timings, whole, wholes
 from crosstune.records.types import Device, Features, Primitive, Record, Status
 
-START = re.compile(r'\{\s*"i"\s*:\s*\[\s*\[')
+# A tool such as `jq` may have put the keys in another order.
+START = re.compile(r'\{(\s*|(?=.*"r"\s*:\s*\[).*)"i"\s*:\s*\[\s*\[')
 
 _VECTORIZE, _THREAD_X = 2, 6
 _ANNOTATIONS = {1: "unroll", _VECTORIZE: "vectorize", 3: "parallel"}

@@ -10,7 +10,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from crosstune.records.logs import ansor, metaschedule, results
+from crosstune.records.logs import ansor, autotvm, metaschedule, results
 from crosstune.records.logs.text import content_lines
 from crosstune.records.types import Device, Record
 
@@ -27,6 +27,10 @@ class Unreadable(NamedTuple):
 
 def is_log(path: Path) -> bool:
     return _has_line(path, _STARTS)
+
+
+def is_autotvm_log(path: Path) -> bool:
+    return _has_line(path, [autotvm.START])
 
 
 def names_its_devices(path: Path) -> bool:
@@ -59,5 +63,7 @@ def _parse(number: int, text: str, device: Device) -> Record | Unreadable:
     except json.JSONDecodeError:
         return Unreadable(number, "it is cut off, or is not JSON")
     except _MALFORMED as error:
+        if autotvm.START.match(text):
+            return Unreadable(number, autotvm.REASON)
         kinds = "a crosstune" if results.START.match(text) else "an Ansor or MetaSchedule"
         return Unreadable(number, f"it is not {kinds} record ({str(error)[:80]})")
