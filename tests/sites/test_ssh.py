@@ -1,5 +1,8 @@
+import getpass
+import os
 import threading
 import time
+from pathlib import Path
 from urllib.parse import quote
 
 import psutil
@@ -87,6 +90,13 @@ def test_paths_reach_no_shell_unquoted(sshd, tmp_path):
     with placed(address, None, None) as place:
         list(place.site.ask(place.device, "describe", [[False]], lambda: False))
     assert len(list(folder.glob("*/crosstune"))) == 1 and not (sshd.folder / "ran").exists()
+
+
+@pytest.mark.parametrize("user", ["", getpass.getuser()])
+def test_a_python_may_be_named_from_the_home_folder(user, sshd):
+    home = Path(f"~{getpass.getuser()}").expanduser().resolve()
+    python = os.path.relpath(sshd.folder / "bare/bin/python", home)
+    assert devices.devices(f"ssh://Board?python=~{user}/{python}")
 
 
 @pytest.mark.parametrize(

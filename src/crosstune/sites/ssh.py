@@ -39,6 +39,12 @@ class _Dropped(Exception):
     pass
 
 
+def _shell_path(path: str) -> str:
+    """Quoted, but for a leading `~/` or `~USER/`, which the other machine's shell expands."""
+    home = match[0] if (match := re.match(r"~[\w.-]*/", path, re.ASCII)) else ""
+    return home + shlex.quote(path.removeprefix(home))
+
+
 class _Connection:
     def __init__(self, address: SiteAddress) -> None:
         self._address, self._source = address, Path(bootstrap.__file__).read_bytes()
@@ -46,12 +52,12 @@ class _Connection:
         command = ["ssh", "-T", *(f"-o{option}" for option in _OPTIONS)]
         command += ["-l", address.user] if address.user else []
         command += ["-p", str(address.port)] if address.port else []
-        python = address.options.get("python", "python3")
+        python = _shell_path(address.options.get("python", "python3"))
         # Ctrl-C is for us to act on. A session of its own would keep ssh from asking for passwords.
         deaf = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [*command, "--", address.host, shlex.join([python, "-c", start])],
+            [*command, "--", address.host, f"{python} -c {shlex.quote(start)}"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
