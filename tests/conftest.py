@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ from crosstune.measure.host import host_device
 from crosstune.runtime import cuda
 from tests.needs import require
 from tests.space.gpu import emulation
+
+# Before any test imports ONNX Runtime.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 @pytest.fixture(autouse=True)

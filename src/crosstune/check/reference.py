@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
-import onnxruntime
 
+from crosstune.check.without_telemetry import onnxruntime
 from crosstune.errors import ModelError
 from crosstune.frontend.source import Source
 from crosstune.kernel.types import Array
