@@ -9,7 +9,7 @@ import typer
 
 from crosstune.cli.options import Artifact, AsJson, OutFile, print_json
 from crosstune.report import results
-from crosstune.report.text import printable
+from crosstune.report.text import print_line
 
 
 def run(
@@ -22,7 +22,7 @@ def run(
     from crosstune.commands import run as run_command
 
     names = run_command.run(artifact, inputs, out, threads)
-    print(f"Wrote {printable(', '.join(names))} to {out}.")
+    print_line(f"Wrote {', '.join(names)} to {out}.")
 
 
 def info(artifact: Artifact, as_json: AsJson = False) -> None:
@@ -41,7 +41,7 @@ def report(artifact: Artifact, out: OutFile) -> None:
     destination, text = Destination(out), page(report_data(artifact))
     destination.refuse_if_same(artifact, "the tuned model")
     destination.write(text.encode())
-    print(f"Wrote {out}.")
+    print_line(f"Wrote {out}.")
 
 
 def export(
@@ -51,7 +51,7 @@ def export(
     from crosstune.commands import export as export_command
 
     export_command.export(artifact, folder)
-    print(f"Wrote {folder}. The first lines of its example.cpp say how to build and run that.")
+    print_line(f"Wrote {folder}. The first lines of its example.cpp say how to build and run that.")
 
 
 def doctor(as_json: AsJson = False) -> None:
@@ -62,7 +62,7 @@ def doctor(as_json: AsJson = False) -> None:
     for finding in examine():
         findings.append(finding)
         if not as_json:
-            print(f"{finding.status:8}{finding.check:10}{finding.detail}", flush=True)
+            print_line(f"{finding.status:8}{finding.check:10}{finding.detail}")
     if as_json:
         print_json({"findings": findings})
     raise typer.Exit(int(any(finding.status == FAULT for finding in findings)))

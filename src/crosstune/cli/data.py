@@ -10,6 +10,7 @@ import typer
 from crosstune.cli.options import AsJson, OutFile, Seed, print_json
 from crosstune.report import data as report
 from crosstune.report.cost_models import percentages
+from crosstune.report.text import print_line
 
 app = typer.Typer(help="Import, count, export and prune tuning records.", no_args_is_help=True)
 
@@ -49,7 +50,7 @@ def export(path: Annotated[str, typer.Argument(metavar="FILE.parquet")]) -> None
     """Write every record in the store to a Parquet file."""
     from crosstune.commands import data
 
-    print(f"Wrote {data.export(path):,} records to {path}.")
+    print_line(f"Wrote {data.export(path):,} records to {path}.")
 
 
 @app.command()
@@ -70,4 +71,4 @@ def prune(
     if as_json:
         print_json(result)
     else:
-        print(f"Wrote {result.kept:,} of {result.records:,} records to {result.path}.")
+        print_line(f"Wrote {result.kept:,} of {result.records:,} records to {result.path}.")

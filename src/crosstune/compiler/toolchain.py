@@ -52,8 +52,11 @@ def _run_compiler(isa: str, flags: Sequence[str], objects: Sequence[bytes] = ())
             path.write_bytes(code)
         output = Path(folder, "output")
         command = [*compiler(isa), "-o", str(output), *map(str, inputs), *flags]
+        env = os.environ | {"TMPDIR": str(folder)}  # Its own files go too, if it is killed.
         # In a session of its own, so that Ctrl-C lets it finish.
-        result = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
+        result = subprocess.run(
+            command, capture_output=True, text=True, start_new_session=True, env=env
+        )
         if result.returncode:
             raise LinkError(f"The C compiler {command[0]} failed: {result.stderr.strip()[-600:]}")
         return output.read_bytes()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from crosstune.report.results import clock, plain_table, print_table
+from crosstune.report.text import print_line
 
 if TYPE_CHECKING:
     from crosstune.commands.adapt import AdaptResult
@@ -26,7 +27,7 @@ def percentages(activity: str) -> Callable[[float], None]:
         nonlocal shown
         if int(10 * done) > shown:
             shown = int(10 * done)
-            print(f"{activity}: {10 * shown}%", file=sys.stderr)
+            print_line(f"{activity}: {10 * shown}%", file=sys.stderr)
 
     return show
 
@@ -39,19 +40,19 @@ def trial_counts(activity: str) -> Callable[[int, float], None]:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + _LINE_S
-            print(f"{activity}: {trials:,} trials, {clock(remaining_s)} left", file=sys.stderr)
+            print_line(f"{activity}: {trials:,} trials, {clock(remaining_s)} left", file=sys.stderr)
 
     return show
 
 
 def print_collection(result: CollectResult) -> None:
-    print(
+    print_line(
         f"Stored {result.records:,} valid records and {result.failed:,} failed trials in "
         f"{result.elapsed_s:.0f} s, beside {result.trials_reused:,} earlier ones. "
         f"They cover {result.kernels} kernels."
     )
     if result.noise is not None:
-        print(f"Two timings of one candidate differ by {result.noise:.1%}, in the median.")
+        print_line(f"Two timings of one candidate differ by {result.noise:.1%}, in the median.")
 
 
 def print_adaptation(result: AdaptResult) -> None:
@@ -61,11 +62,11 @@ def print_adaptation(result: AdaptResult) -> None:
         table.add_row(name, *(f"{x:.3f}" for x in (row.top1, row.top5, row.pairwise)))
     print_table(table)
     done = f"Wrote {result.path}" if result.written else f"Left {result.path} as it was"
-    print(f"{done}, after {result.trials:,} trials on {result.cpu}.")
+    print_line(f"{done}, after {result.trials:,} trials on {result.cpu}.")
 
 
 def print_training(result: TrainResult) -> None:
-    print(
+    print_line(
         f"Wrote {result.path}: {result.cost_model}, trained on {result.records:,} records of "
         f"{result.kernels} kernels from {', '.join(result.devices)}."
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from crosstune.report.results import plain_table, print_table
+from crosstune.report.text import print_line
 
 if TYPE_CHECKING:
     from crosstune.commands.data import ImportResult
@@ -35,23 +36,25 @@ class ImportWatcher:
     def skipped(self, file: Path, entry: Unreadable) -> None:
         self._skips[file] += 1
         if self._skips[file] <= _LISTED_SKIPS:
-            print(f"{file}: line {entry.line} is skipped: {entry.reason}.", file=sys.stderr)
+            print_line(f"{file}: line {entry.line} is skipped: {entry.reason}.", file=sys.stderr)
         elif self._skips[file] == _LISTED_SKIPS + 1:
-            print(f"{file}: from line {entry.line} on, skips are only counted.", file=sys.stderr)
+            print_line(
+                f"{file}: from line {entry.line} on, skips are only counted.", file=sys.stderr
+            )
 
     def advanced(self, file: Path, result: ImportResult) -> None:
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + _LINE_S
-            print(f"reading {file.name}: {_counts(result)}", file=sys.stderr)
+            print_line(f"reading {file.name}: {_counts(result)}", file=sys.stderr)
 
 
 def print_import(result: ImportResult) -> None:
-    print(f"{_counts(result)}.")
+    print_line(f"{_counts(result)}.")
 
 
 def print_stats(summaries: Sequence[DeviceSummary]) -> None:
     if not summaries:
-        print("The store is empty. `crosstune tune` and `crosstune data import` add to it.")
+        print_line("The store is empty. `crosstune tune` and `crosstune data import` add to it.")
         return
     table = plain_table("Device", "Target", "Threads", "Kernels", "Records", "Failed", left=2)
     for row in summaries:

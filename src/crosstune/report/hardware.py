@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from crosstune.report.results import plain_table, print_table
+from crosstune.report.text import print_line
 
 if TYPE_CHECKING:
     from crosstune.commands.bundle import BundleResult
@@ -27,7 +28,7 @@ def print_devices(rows: Sequence[DeviceRow]) -> None:
 
 def print_bundle(result: BundleResult) -> None:
     threads = f" with --threads {result.threads}" if result.threads else ""
-    print(
+    print_line(
         f"Wrote {result.path}: {result.candidates:,} candidates for {result.target}{threads}, in "
         f"{result.size_bytes / 2**20:.1f} MiB. On that machine, run `python3 {result.path.name}`."
     )
