@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-import onnxruntime
 
+from crosstune.check.without_telemetry import onnxruntime
 from crosstune.errors import ModelError
 from crosstune.frontend.importer import nodes_behind
 from crosstune.frontend.skeleton import read_skeleton
