@@ -14,12 +14,12 @@ import onnx
 
 import crosstune
 from benchmarks.conformance.cases import Case
+from crosstune.arrays import read_arrays, write_arrays
 from crosstune.check import comparison
 from crosstune.commands import run
 from crosstune.compiler.builders import Builders
 from crosstune.compiler.objects import CpuCompiler
 from crosstune.measure import compare
-from crosstune.npz import read_arrays, write_arrays
 from crosstune.sites.local import LocalSite
 
 # `near` misses the case's own tolerance, but is within the one that crosstune states.

@@ -16,9 +16,9 @@ import pytest
 from typer.testing import CliRunner
 
 import crosstune
+from crosstune.arrays import read_arrays, write_arrays
 from crosstune.cli.main import app
 from crosstune.commands import doctor, report
-from crosstune.npz import read_arrays, write_arrays
 from crosstune.report.page import page
 from tests.compiling import parse
 from tests.needs import require

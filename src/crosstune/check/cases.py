@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from crosstune.arrays import Array
 from crosstune.check.inputs import KINDS, generated_inputs
 from crosstune.check.reference import Expected, Feed, Reference, part_of
 from crosstune.errors import ModelError
 from crosstune.frontend.shape_inputs import VALUES_READ
 from crosstune.frontend.source import Source
-from crosstune.kernel.types import Array
 
 GIVEN = "the given inputs"
 _MOST_BYTES = 1 << 30  # Of the inputs and outputs that are kept.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from crosstune.kernel.types import Array
+from crosstune.arrays import Array
 
 RELATIVE, OF_SCALE = 1e-3, 1e-4
 _OUTLIER = 100  # Times a small value.

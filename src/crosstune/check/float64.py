@@ -15,10 +15,10 @@ import onnx
 from onnx import helper
 from onnx.reference.op_run import OpRun
 
+from crosstune.arrays import Array
 from crosstune.check.reference import Feed, open_evaluator, open_session, part_of
 from crosstune.frontend.source import Source
 from crosstune.frontend.weights import load_tensor
-from crosstune.kernel.types import Array
 
 # These follow from the very bits of a float32, or have inputs that the evaluator ignores.
 _BY_RUNTIME = frozenset({"BitCast", "Range", "GRU", "LSTM", "RNN"})

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from crosstune.arithmetic import ceil_div
+from crosstune.arrays import Array
 from crosstune.check.uses import InputUses
 from crosstune.frontend.source import Source, TensorSpec
-from crosstune.kernel.types import Array, Shape
+from crosstune.kernel.types import Shape
 
 Draw = Callable[[np.random.Generator, Shape], Array]
 

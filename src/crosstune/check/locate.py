@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import onnx
 
+from crosstune.arrays import Array
 from crosstune.check.cases import Case
 from crosstune.check.reference import Expected, open_part, part_of
 from crosstune.check.verdict import judge
 from crosstune.errors import MismatchError
 from crosstune.frontend.source import Source
-from crosstune.kernel.types import Array
 
 
 def first_wrong_node(

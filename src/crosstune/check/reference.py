@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from crosstune.arrays import Array
 from crosstune.check.without_telemetry import onnxruntime
 from crosstune.errors import ModelError
 from crosstune.frontend.importer import nodes_behind
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source
 from crosstune.frontend.weights import load_tensor, stored_tensors
-from crosstune.kernel.types import Array
 from crosstune.runtime.cpu import usable_cores
 
 RUNTIME, EVALUATOR = "ONNX Runtime", "ONNX's reference evaluator"

@@ -15,11 +15,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from crosstune.arrays import Array
 from crosstune.check import comparison
 from crosstune.check.reference import Feed, open_part, part_of
 from crosstune.check.uses import MOVES_FIRST
 from crosstune.frontend.source import Source
-from crosstune.kernel.types import Array
 
 _FIRST = """Acos Acosh ArgMax ArgMin Asin Atanh Ceil Floor Hardmax Log Pow Reciprocal Round Shrink
     Sign Sqrt Tan ThresholdedRelu TopK"""

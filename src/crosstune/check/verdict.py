@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from crosstune.arrays import Array
 from crosstune.check import comparison, ties
 from crosstune.check.cases import GIVEN, Case
 from crosstune.check.reference import RUNTIME, open_part, part_of
 from crosstune.errors import MismatchError
 from crosstune.frontend.source import Source
-from crosstune.kernel.types import Array
 
 FLOAT64 = "a float64 evaluation"
 

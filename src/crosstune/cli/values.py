@@ -6,8 +6,7 @@ import re
 from collections.abc import Sequence
 
 from crosstune.errors import UsageError
-
-Shape = tuple[int, ...]  # `kernel.types` would load NumPy for `--help`.
+from crosstune.kernel.types import Shape
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 _SHAPE = "[0-9]+(?:[xX][0-9]+)*"

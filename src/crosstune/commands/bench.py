@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from crosstune.arrays import Array
 from crosstune.errors import MismatchError, UsageError
-from crosstune.kernel.types import Array
 from crosstune.measure.compare import compare
 from crosstune.runtime import cpu, cuda
 from crosstune.runtime.artifact import read_artifact

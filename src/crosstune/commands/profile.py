@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from crosstune.arrays import Array
 from crosstune.compiler.toolchain import probe_library
 from crosstune.errors import UsageError
 from crosstune.kernel.labels import kernel_label
-from crosstune.kernel.types import Array
 from crosstune.measure.host import host_device
 from crosstune.measure.probes import Peaks, Probes
 from crosstune.records import codec

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from crosstune.arrays import read_arrays, write_arrays
 from crosstune.destination import Destination
-from crosstune.npz import read_arrays, write_arrays
 from crosstune.runtime.model import load
 
 

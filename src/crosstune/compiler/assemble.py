@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
+from crosstune.arrays import Array
 from crosstune.compiler.backends import BACKENDS
 from crosstune.graph.network import KernelCall, Network
 from crosstune.graph.views import Buffer, View
-from crosstune.kernel.types import Array, Kernel, operand_bytes
+from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records import codec
 from crosstune.records.types import Candidate, Device
 from crosstune.runtime.artifact import ARENA, FIRST_INPUT, WEIGHTS, ArtifactWriter

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from crosstune.arrays import Array
 from crosstune.errors import ModelError, UsageError
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source, open_model
-from crosstune.kernel.types import Array
 
 
 class Export(NamedTuple):

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from crosstune.arrays import Array
 from crosstune.graph import ops
 from crosstune.graph.exactness import exact_nodes
 from crosstune.graph.nodes import VIEWS, Graph, Node, has_weights
-from crosstune.kernel.types import Array
 
 New = Mapping[Node, Node]
 

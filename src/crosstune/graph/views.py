@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from crosstune.kernel.types import Array, Operand, Shape
+from crosstune.arrays import Array
+from crosstune.kernel.types import Operand, Shape
 
 
 @dataclass(frozen=True, eq=False)

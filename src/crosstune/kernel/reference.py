@@ -20,8 +20,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from crosstune.arrays import Array
 from crosstune.kernel.steps import evaluate
-from crosstune.kernel.types import Array, Kernel
+from crosstune.kernel.types import Kernel
 
 
 def compute(kernel: Kernel, inputs: Sequence[Array]) -> Array:

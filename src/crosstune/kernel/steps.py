@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from crosstune.kernel.types import Array, Kernel, Shape, Step
+from crosstune.arrays import Array
+from crosstune.kernel.types import Kernel, Shape, Step
 
 
 def _erf(x: Array) -> Array:

@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
-from numpy.typing import NDArray
-
 from crosstune.keys import key_of
 
-Array = NDArray[Any]
 Shape = tuple[int, ...]
 Attribute = int | float | str | Shape
 

@@ -16,8 +16,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from crosstune.arrays import Array
 from crosstune.errors import ArtifactError, CrosstuneError, UsageError
-from crosstune.kernel.types import Array, Kernel
+from crosstune.kernel.types import Kernel
 from crosstune.measure.compare import compare
 from crosstune.measure.gpu_timer import GpuTimer
 from crosstune.measure.host import Machine, this_machine

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from crosstune.arithmetic import round_up
-from crosstune.kernel.types import Array, Kernel
+from crosstune.arrays import Array
+from crosstune.kernel.types import Kernel
 from crosstune.measure.probes import Probes, at
 from crosstune.records.types import Candidate, Device
 from crosstune.runtime.native import Address, Launch, Library, Schedule, allocate, local_size

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from crosstune.arithmetic import round_up
-from crosstune.kernel.types import Array, Kernel
+from crosstune.arrays import Array
+from crosstune.kernel.types import Kernel
 from crosstune.measure.harness import Harness
 from crosstune.measure.probes import at
 from crosstune.records.types import Candidate

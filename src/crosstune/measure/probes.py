@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crosstune.kernel.types import Array
+from crosstune.arrays import Array
 from crosstune.records.types import Device
 from crosstune.runtime.native import Address, Launch, Library, Pool, Schedule, allocate, local_size
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from crosstune.arrays import Array
 from crosstune.kernel import reference
 from crosstune.kernel.steps import is_float
-from crosstune.kernel.types import Array, Kernel, Operand
+from crosstune.kernel.types import Kernel, Operand
 from crosstune.runtime.native import allocate
 from crosstune.space.sketch import Packing
 

@@ -83,11 +83,16 @@ def tuning_summary(result: TuneResult) -> str:
         f" {path} after {result.elapsed_s:.0f} s, with {result.trials} new trials and "
         f"{result.trials_reused} reused."
     )
-    if result.checked_against:
+    if result.checked_against or result.blind_spot:
         untimed = "A stand-in for the device ran it, so it has no measured speed."
         what = "a run" if result.shapes == 1 else f"for a run at each of {result.shapes} shapes"
         speed = untimed if result.latency_s is None else _latency_line(result, result, what)
-        return f"{start} Its outputs match those of {result.checked_against}.\n{speed}"
+        check = f"Its outputs match those of {result.checked_against}."
+        if result.blind_spot:
+            check = (
+                f"It is NOT CHECKED, because {printable(result.blind_spot)}. Give real --inputs."
+            )
+        return f"{start} {check}\n{speed}"
     return (
         f"{start} It is NOT CHECKED, because nothing at hand can run {result.target} code. On a "
         f"machine that can, check it with `crosstune bench {path} --against MODEL`."

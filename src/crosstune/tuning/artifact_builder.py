@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from crosstune.arrays import Array
 from crosstune.check import locate, verdict
 from crosstune.check.cases import Case, Cases
 from crosstune.compiler.assemble import Variant, write_artifact
@@ -17,7 +18,7 @@ from crosstune.errors import CrosstuneError, MismatchError
 from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import Source
 from crosstune.frontend.support import describe_node
-from crosstune.kernel.types import Array, Kernel
+from crosstune.kernel.types import Kernel
 from crosstune.measure.agent import Feed, ModelRun, run_once
 from crosstune.records.types import Candidate
 from crosstune.runtime.model import Model, load
@@ -66,17 +67,18 @@ class ArtifactBuilder:
 
     def publish(self, tasks: Mapping[Kernel, Task]) -> CheckedModel:
         checked = self._build(tasks, publish=True)
-        if self.place.machine and (blind_spot := self._blind_spot):
+        if self.blind_spot:
             warnings.warn(
-                f"{self.destination.path} is not checked: {blind_spot}. Tune it again with "
+                f"{self.destination.path} is not checked: {self.blind_spot}. Tune it again with "
                 "--inputs, and real inputs that give ordinary outputs.",
                 stacklevel=1,
             )
         return checked
 
     @property
-    def _blind_spot(self) -> str | None:
-        return next(filter(None, (check.cases.blind_spot for check in self.checks)), None)
+    def blind_spot(self) -> str | None:
+        spots = (check.cases.blind_spot for check in self.checks if self.place.machine)
+        return next(filter(None, spots), None)
 
     def _build(self, tasks: Mapping[Kernel, Task], publish: bool) -> CheckedModel:
         inexact = any(task.leader().sketch in _LESS_EXACT for task in tasks.values())
@@ -95,7 +97,7 @@ class ArtifactBuilder:
 
     def _attempt(self, winners: Winners, publish: bool) -> CheckedModel:
         variants, history = [check.variant for check in self.checks], self.history.data(winners)
-        provable = self.place.machine and not self._blind_spot
+        provable = self.place.machine and not self.blind_spot
         by = self.checks[0].cases.by if provable else None
         with self._drafted(variants, winners, by, history) as draft:
             checked = self._check(draft, by, publish) if self.place.machine else CheckedModel()

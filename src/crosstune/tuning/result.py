@@ -9,7 +9,7 @@ from pathlib import Path
 @dataclass(frozen=True)
 class TuneResult:
     path: Path
-    checked: bool  # False if nothing at hand can run it.
+    checked: bool  # False if nothing at hand can run it, or if no input shows anything.
     checked_against: str | None  # Whose outputs it matched.
     latency_s: float | None  # None unless the very device ran it.
     onnxruntime_latency_s: float | None  # On this machine's CPU, and None for another machine.
@@ -25,3 +25,4 @@ class TuneResult:
     threads: int
     interrupted: bool  # Ctrl-C ended the search early.
     learned: bool  # The knowledge base has new weights from this run.
+    blind_spot: str | None = None  # Why the inputs showed nothing, if that left it unchecked.

@@ -131,7 +131,7 @@ class TuningRun:
                 self._search(network, runner, builder, tuner, cost_model, peer_s)
             self._report("building")
             checked_against, model, latency_s = builder.publish(tuner.tasks)
-            kernels = len(network.kernels)
+            kernels, blind_spot = len(network.kernels), builder.blind_spot
             # ONNX Runtime is about to load its own copy of the weights.
             del network, variants, checks, builder
             if base.learns and tuner.trials:
@@ -162,6 +162,7 @@ class TuningRun:
             threads=self._threads if self._gpu else device.threads,
             interrupted=budget.interrupted,
             learned=learned,
+            blind_spot=blind_spot,
         )
 
     def _cases(self, source: Source, inputs: Feed | None) -> Cases:

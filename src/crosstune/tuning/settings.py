@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypeAlias
 
+from crosstune.arrays import Array
 from crosstune.errors import UsageError
-from crosstune.kernel.types import Array
 
 Inputs: TypeAlias = Mapping[str, Array] | str | os.PathLike[str]
 

@@ -14,13 +14,13 @@ import onnx
 import tvm
 from tvm import te
 
+from crosstune.arrays import Array
 from crosstune.check import cases, verdict
 from crosstune.check.inputs import sample_inputs
 from crosstune.errors import MismatchError, ModelError, UsageError
 from crosstune.files import scratch_folder
 from crosstune.frontend.expressions.translation import shape_of, stages, to_onnx
 from crosstune.frontend.source import Source, open_model
-from crosstune.kernel.types import Array
 from crosstune.runtime.model import Model, load
 from crosstune.tuning.result import TuneResult
 from crosstune.tuning.settings import Settings, listed

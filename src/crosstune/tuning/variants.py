@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from crosstune.arrays import Array, read_arrays
 from crosstune.errors import UsageError
 from crosstune.files import scratch_folder
 from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import Source, open_model
-from crosstune.kernel.types import Array
-from crosstune.npz import read_arrays
 from crosstune.tuning.settings import Settings, listed
 
 Opened = tuple[Source, dict[str, Array] | None]  # The inputs are None unless the user gave some.

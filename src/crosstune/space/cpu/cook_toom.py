@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
-from crosstune.kernel.types import Array
+from crosstune.arrays import Array
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr

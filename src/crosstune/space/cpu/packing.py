@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from crosstune.kernel.types import Array
+from crosstune.arrays import Array
 from crosstune.space.cpu.tile import Columns
 
 if TYPE_CHECKING:

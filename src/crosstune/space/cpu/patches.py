@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
+from crosstune.arrays import Array
 from crosstune.kernel.geometry import WindowAxis, window_axes
-from crosstune.kernel.types import Array, Kernel
+from crosstune.kernel.types import Kernel
 from crosstune.space.cpu import cook_toom
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.tile import Columns

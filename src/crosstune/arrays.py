@@ -1,4 +1,4 @@
-"""Named arrays in NumPy's .npz files."""
+"""NumPy's arrays, and named ones in .npz files."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 
 from crosstune.errors import UsageError
 
+Array = NDArray[Any]
 
-def read_arrays(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
+
+def read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
     try:
         with zipfile.ZipFile(path) as archive:
             return {
@@ -29,7 +31,7 @@ def read_arrays(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
         ) from None
 
 
-def write_arrays(file: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
+def write_arrays(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
     """Not by `numpy.savez`, which takes an array named `file` for its own argument."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
