@@ -21,7 +21,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from crosstune.arithmetic import ceil_div
-from crosstune.kernel import steps, types
+from crosstune.arrays import Array
+from crosstune.kernel import steps
 from crosstune.kernel.geometry import window_axes
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
@@ -55,7 +56,7 @@ class WindowPacking:
     def floats(self) -> int:
         return self.panels.floats
 
-    def __call__(self, weight: types.Array) -> types.Array:
+    def __call__(self, weight: Array) -> Array:
         return self.panels(np.swapaxes(weight, 1, 2))
 
 

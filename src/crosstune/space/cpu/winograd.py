@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from crosstune.arithmetic import ceil_div
-from crosstune.kernel import types
+from crosstune.arrays import Array
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu import cook_toom
@@ -52,7 +52,7 @@ class WinogradPacking:
     def floats(self) -> int:
         return self.panels.floats
 
-    def __call__(self, weight: types.Array) -> types.Array:
+    def __call__(self, weight: Array) -> Array:
         rows, columns = weight.shape[:2]
         vertical = cook_toom.transforms(self.patch[0], rows).weight
         horizontal = cook_toom.transforms(self.patch[1], columns).weight
