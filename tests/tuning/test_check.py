@@ -103,3 +103,17 @@ def test_a_model_that_only_float64_vouches_for_says_so(tune):
     x[..., :9, :] += F32(0.1)
     result = tune(text, {"x": x}, v=np.ones(2, F32))
     assert result.checked_against == info(result.path).checked_against == verdict.FLOAT64
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "a = Log(x)  b = Conv(a, w)  c = Relu(b)  y = MaxPool<kernel_shape=[2,2]>(c)",
+        "a = Sqrt(x)  y = GlobalMaxPool(a)",
+        "a = Sigmoid(x)  y = Sub(a, half)",
+        "a = Cos(x)  y = Sub(a, one)",
+    ],
+)
+def test_inputs_that_leave_the_domain_or_cancel_are_no_mismatch(nodes, tune):
+    text = f"(float[1,4,9,9] x) => (float[?,?,?,?] y) {{ {nodes} }}"
+    assert tune(text, w=(4, 4, 1, 1), half=F32(0.5), one=F32(1)).checked

@@ -82,14 +82,14 @@ def test_a_model_too_sensitive_for_winograd_is_built_without_it(model, tmp_path,
     out = tmp_path / "out.ct"
     crosstune.tune(model, out, shapes=SHAPES, trials=0)
     assert "winograd" in sketches(out)
-    refusals = [crosstune.MismatchError("output 'y' differs")]
+    refusals = [verdict.Mismatch("output 'y' differs", None, None)]
 
     def judge(*arguments):
         if refusals:
             raise refusals.pop()
         return reference.RUNTIME
 
-    monkeypatch.setattr(verdict, "judge", judge)
+    monkeypatch.setattr(verdict, "judge_all", judge)
     crosstune.tune(model, out, shapes=SHAPES, trials=0)
     assert "winograd" not in sketches(out)
 

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from crosstune.arrays import Array
 from crosstune.check.inputs import KINDS, generated_inputs
-from crosstune.check.reference import Expected, Feed, Reference, part_of
+from crosstune.check.reference import Expected, Feed, Reference, open_part, part_of
 from crosstune.errors import ModelError
 from crosstune.frontend.shape_inputs import VALUES_READ
 from crosstune.frontend.source import Source
 
 GIVEN = "the given inputs"
+_MAY_LEAVE_THE_FINITE = frozenset(
+    {"Acos", "Acosh", "Asin", "Atanh", "Cosh", "Div", "Exp", "Expm1", "Log", "Log1p", "Pow"}
+    | {"Reciprocal", "ReduceLogSum", "ReduceProd", "Sinh", "Sqrt"}
+)
 _MOST_BYTES = 1 << 30  # Of the inputs and outputs that are kept.
 
 
@@ -72,6 +77,17 @@ def generated_cases(source: Source, seed: int, threads: int, seconds: float) -> 
     if not cases:
         raise refusals[0]
     return Cases(cases, blind_spot, first_s)
+
+
+def within_domain(source: Source, cases: Cases) -> list[Case] | None:
+    """The generated cases on which all stays finite inside the model, if those show enough."""
+    nodes = part_of(source).graph.node
+    inner = [node.output[0] for node in nodes if node.op_type in _MAY_LEAVE_THE_FINITE]
+    shown = replace(source, output_names=tuple(dict.fromkeys([*source.output_names, *inner])))
+    run = open_part(shown, part_of(shown), cases.by)
+    kept = [case for case in cases.cases if all(np.isfinite(x).all() for x in run(case.inputs))]
+    blind = not kept or _blind_spot(source.output_names, _varying_outputs(source), kept)
+    return None if blind else kept
 
 
 def _varying_outputs(source: Source) -> set[str]:

@@ -9,6 +9,7 @@ import numpy as np
 from crosstune.arrays import Array
 
 RELATIVE, OF_SCALE = 1e-3, 1e-4
+_DENORMAL = 2e-38  # Below this, our code computes with 0.
 _OUTLIER = 100  # Times a small value.
 _MOST_SORTED = 1 << 16
 
@@ -30,7 +31,7 @@ def tolerance(expected: Array) -> Array:
     if expected.dtype.kind != "f":
         return np.zeros(())
     size = np.where(np.isfinite(expected), np.abs(expected), 0)
-    return np.asarray(RELATIVE * size + OF_SCALE * scale_of(expected))
+    return np.asarray(RELATIVE * size + OF_SCALE * scale_of(expected) + _DENORMAL)
 
 
 def distance(a: Array, b: Array) -> Array:

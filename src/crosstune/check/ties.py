@@ -2,7 +2,8 @@
 
 Two right programs round differently. Where a value lies at a tie, or at the edge of a domain, that
 changes an ArgMax, a cast or a logarithm altogether, and all that follows from it. So the reference
-runs again with noise added before each such node, and with its inputs moved by a few last places.
+runs again with noise added before each such node. Its inputs, and the results of the functions that
+every runtime approximates, move by a few last places, which a cancellation may magnify.
 An element that this moves may differ by about as much. No other element gains anything.
 """
 
@@ -19,6 +20,7 @@ from crosstune.arrays import Array
 from crosstune.check import comparison
 from crosstune.check.reference import Feed, open_part, part_of
 from crosstune.check.uses import MOVES_FIRST
+from crosstune.frontend.shape_inputs import VALUES_READ
 from crosstune.frontend.source import Source
 
 _FIRST = """Acos Acosh ArgMax ArgMin Asin Atanh Ceil Floor Hardmax Log Pow Reciprocal Round Shrink
@@ -32,7 +34,11 @@ _ABRUPT_SLOTS: dict[str, tuple[int, ...]] = {
 _DISCRETE = frozenset({"ArgMax", "ArgMin", "Cast", "CastLike", "Hardmax", "MaxPool", "TopK"})
 _DISCRETE |= {"Ceil", "Floor", "Round", "Shrink", "Sign", "ThresholdedRelu", *_BOTH.split()}
 _EXACT = MOVES_FIRST | {"Abs", "Clip", "Concat", "Max", "MaxPool", "Min", "Neg", "Relu", "Where"}
-_INPUT_NOISE = 5e-7
+_APPROXIMATE = """Acos Acosh Asin Asinh Atan Atanh Celu Cos Cosh Elu Erf Exp Log Mish Pow Selu
+    Sigmoid Sin Sinh Softmax Softplus Tan Tanh"""
+# Each is within 1e-6 of the true value, as a share of that or of this least size.
+_LEAST_SIZES = dict.fromkeys(_APPROXIMATE.split(), 0) | {"Gelu": 3, "BiasGelu": 3, "FastGelu": 3}
+_INPUT_NOISE, _FUNCTION_NOISE = 5e-7, 1e-6
 _EDGE_NOISE = 0.05  # Of the tolerance. Most values lie far from an edge, and must gain little.
 _PAIRS = 12
 _REACH = 2  # Times the furthest that an element has moved, since a few runs see only some of it.
@@ -41,20 +47,33 @@ _REACH = 2  # Times the furthest that an element has moved, since a few runs see
 def margins(source: Source, inputs: Feed, by: str) -> Iterator[list[Array]]:
     """For each output, how far each element may differ. Each answer is wider than the last."""
     model, rng = part_of(source), np.random.default_rng(0)
-    uses = list(_abrupt_uses(model.graph, inputs))
-    names = tuple(dict.fromkeys([*source.output_names, *(node.input[slot] for node, slot in uses)]))
-    shown = replace(source, output_names=names)
-    values = dict(zip(names, open_part(source, part_of(shown), by)(inputs), strict=True))
-    centres, sizes = [values[name] for name in source.output_names], {}
+    uses, functions = _doubtful_values(model.graph, inputs)
+    names = [*source.output_names, *(node.input[slot] for node, slot in uses)]
+    shown = replace(
+        source, output_names=tuple(dict.fromkeys(names + [x.output[0] for x in functions]))
+    )
+    values = dict(
+        zip(shown.output_names, open_part(source, part_of(shown), by)(inputs), strict=True)
+    )
+    centres = [values[name] for name in source.output_names]
+    sizes: dict[str, Array] = {}
     for node, slot in uses:
-        if (value := values[node.input[slot]]).dtype == np.float32:
+        if (value := values[name := node.input[slot]]).dtype == np.float32:
+            node.input[slot] = f"{name}.moved.{len(sizes)}"
             share = 1 if node.op_type in _DISCRETE else _EDGE_NOISE
-            sizes[_add_noise(model.graph, node, slot)] = share * comparison.tolerance(value)
+            sizes[_add_noise(model.graph, node, 0, name, node.input[slot])] = (
+                share * comparison.tolerance(value)
+            )
+    for node in functions:
+        if (value := values[name := node.output[0]]).dtype == np.float32:
+            node.output[0] = f"{name}.unmoved"
+            size = np.maximum(_finite_size(value), _LEAST_SIZES[node.op_type])
+            sizes[_add_noise(model.graph, node, 1, node.output[0], name)] = _FUNCTION_NOISE * size
     del values
     run, furthest = open_part(source, model, by), [np.zeros(()) for _ in centres]
     for name, x in inputs.items():
         if x.dtype == np.float32 and not _is_fixed(source, name):
-            sizes[name] = np.where(np.isfinite(x), _INPUT_NOISE * np.abs(x), 0)
+            sizes[name] = _INPUT_NOISE * _finite_size(x)
     for _ in range(_PAIRS):
         noise = {
             name: size * (2 * rng.random(size.shape, np.float32) - 1)
@@ -73,16 +92,24 @@ def _is_fixed(source: Source, name: str) -> bool:
     return any(spec.name == name and spec.fixed is not None for spec in source.inputs)
 
 
-def _abrupt_uses(graph: onnx.GraphProto, inputs: Feed) -> Iterator[tuple[onnx.NodeProto, int]]:
-    """The nodes that may jump, each with an input of it that has been rounded on its way."""
-    varying = set(inputs)
+def _finite_size(x: Array) -> Array:
+    return np.where(np.isfinite(x), np.abs(x), 0)
+
+
+def _doubtful_values(
+    graph: onnx.GraphProto, inputs: Feed
+) -> tuple[list[tuple[onnx.NodeProto, int]], list[onnx.NodeProto]]:
+    """The nodes that may jump, each with an input that has been rounded; and the functions."""
+    uses, functions, varying = [], [], set(inputs)
     rounded: set[str] = set()
     for node in graph.node:
-        yield from ((node, n) for n in _abrupt_slots(node) if node.input[n] in rounded)
-        if node.op_type not in ("Shape", "Size") and varying.intersection(node.input):
+        uses += [(node, slot) for slot in _abrupt_slots(node) if node.input[slot] in rounded]
+        if varying.intersection(node.input[: VALUES_READ.get(node.op_type)]):
             varying.update(node.output)
+            functions += [node] if node.op_type in _LEAST_SIZES else []
             if node.op_type not in _EXACT or rounded.intersection(node.input):
                 rounded.update(node.output)
+    return uses, functions
 
 
 def _abrupt_slots(node: onnx.NodeProto) -> Sequence[int]:
@@ -93,11 +120,10 @@ def _abrupt_slots(node: onnx.NodeProto) -> Sequence[int]:
     return _ABRUPT_SLOTS.get(node.op_type, ())
 
 
-def _add_noise(graph: onnx.GraphProto, node: onnx.NodeProto, slot: int) -> str:
-    """Returns the name of a new input of the graph, which is added to that of the node."""
+def _add_noise(graph: onnx.GraphProto, node: onnx.NodeProto, step: int, old: str, new: str) -> str:
+    """Makes `new` of `old` and a new input, whose name it returns, at `step` from the node."""
     name = f"crosstune.noise.{len(graph.input)}"
     graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
     place = next(n for n, other in enumerate(graph.node) if other is node)
-    graph.node.insert(place, helper.make_node("Add", [node.input[slot], name], [f"{name}.sum"]))
-    node.input[slot] = f"{name}.sum"
+    graph.node.insert(place + step, helper.make_node("Add", [old, name], [new]))
     return name

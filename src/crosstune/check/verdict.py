@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from crosstune.arrays import Array
 from crosstune.check import comparison, ties
-from crosstune.check.cases import GIVEN, Case
+from crosstune.check.cases import GIVEN, Case, Cases, within_domain
 from crosstune.check.reference import RUNTIME, open_part, part_of
 from crosstune.errors import MismatchError
 from crosstune.frontend.source import Source
@@ -21,8 +22,30 @@ _MOST_EXCUSED = 0.05  # Of an output's scale, however far from the truth the ref
 _FRUITLESS_ROUNDS = 4
 
 
+class Mismatch(MismatchError):
+    """Its text is a clause on how the outputs differ."""
+
+    def __init__(self, reason: str, source: Source, case: Case) -> None:
+        super().__init__(reason)
+        self.source, self.case = source, case
+
+
+def judge_all(source: Source, cases: Cases, runs: Iterable[Sequence[Array] | str]) -> str:
+    """Whose outputs the runs match, one for each case. A text says why a run failed."""
+    matched, valid = cases.by, functools.cache(lambda: within_domain(source, cases))
+    for case, run in zip(cases.cases, runs, strict=True):
+        try:
+            if isinstance(run, str):
+                raise Mismatch(f"it fails on inputs that {cases.by} accepts ({run})", source, case)
+            matched = FLOAT64 if judge(source, case, run) == FLOAT64 else matched
+        except Mismatch:
+            if not (kept := len(cases.cases) > 1 and valid()) or any(case is x for x in kept):
+                raise
+    return matched
+
+
 def judge(source: Source, case: Case, actual: Sequence[Array]) -> str:
-    """Whose outputs these match. Raises MismatchError, with a clause on how they differ."""
+    """Whose outputs these match. Raises Mismatch."""
     appeal = _Appeal(source, case, actual)
     if not appeal.settled():
         # Discrete outputs mostly differ at ties, and floats where the reference has lost digits.
@@ -37,7 +60,7 @@ def judge(source: Source, case: Case, actual: Sequence[Array]) -> str:
         return appeal.matched
     first, (expected, by) = appeal.doubted[0], case.expected
     wrong = comparison.difference(source.output_names[first], actual[first], expected[first], by)
-    raise MismatchError(wrong if case.kind == GIVEN else f"on {case.kind}, {wrong}")
+    raise Mismatch(f"{wrong}" if case.kind == GIVEN else f"on {case.kind}, {wrong}", source, case)
 
 
 def require_faithful(source: Source, case: Case, outputs: Sequence[Array], whose: str) -> None:

@@ -74,8 +74,8 @@ def _checked(
     try:
         source = open_model(against, {name: x.shape for name, x in samples.items()}, samples)
         cases = generated_cases(source, 0, threads, _CHECKING_S)
-        runs = ((case, model.run(source.output_names, case.inputs)) for case in cases.cases)
-        matched = {verdict.judge(source, *run) for run in runs}
+        runs = (model.run(source.output_names, case.inputs) for case in cases.cases)
+        by = verdict.judge_all(source, cases, runs)
     except UsageError as error:
         raise UsageError(
             f"{path} and {against} differ in their inputs or outputs. {error} Give --against "
@@ -85,6 +85,6 @@ def _checked(
         raise MismatchError(f"{path}: {error}. Give --against the model that was tuned.") from None
     if cases.blind_spot:
         warnings.warn(f"{path} is not checked: {cases.blind_spot}.", stacklevel=1)
-    by = None if cases.blind_spot else verdict.FLOAT64 if verdict.FLOAT64 in matched else cases.by
     inputs, timed = dict(cases.cases[0].inputs), cases.by == reference.RUNTIME
-    return inputs, by, reference.onnxruntime_call(source, inputs, threads) if timed else None
+    call = reference.onnxruntime_call(source, inputs, threads) if timed else None
+    return inputs, None if cases.blind_spot else by, call

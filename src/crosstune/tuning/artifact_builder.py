@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 from crosstune.arrays import Array
 from crosstune.check import locate, verdict
-from crosstune.check.cases import Case, Cases
+from crosstune.check.cases import Cases
 from crosstune.compiler.assemble import Variant, write_artifact
 from crosstune.destination import Destination
 from crosstune.errors import CrosstuneError, MismatchError
@@ -47,11 +48,6 @@ class Check(NamedTuple):
     cases: Cases
 
 
-class _Failure(Exception):
-    def __init__(self, reason: str, source: Source, case: Case) -> None:
-        self.reason, self.source, self.case = reason, source, case
-
-
 @dataclass(frozen=True)
 class ArtifactBuilder:
     """Raises MismatchError for a model that is wrong."""
@@ -84,13 +80,13 @@ class ArtifactBuilder:
         inexact = any(task.leader().sketch in _LESS_EXACT for task in tasks.values())
         try:
             if inexact:
-                with contextlib.suppress(_Failure):
+                with contextlib.suppress(verdict.Mismatch):
                     return self._attempt(_leaders(tasks, ()), publish)
             winners = _leaders(tasks, _LESS_EXACT)
             return self._attempt(winners, publish)
-        except _Failure as failure:
+        except verdict.Mismatch as failure:
             raise MismatchError(
-                f"{failure.source.name}: {failure.reason}.{self._culprit(failure, winners)} "
+                f"{failure.source.name}: {failure}.{self._culprit(failure, winners)} "
                 f"{self.destination.path} was not written. Run this model in ONNX Runtime, or "
                 "export it without the operator that is at fault."
             ) from None
@@ -119,17 +115,13 @@ class ArtifactBuilder:
             yield draft
 
     def _check(self, draft: IO[bytes], by: str | None, timed: bool) -> CheckedModel:
-        cases = [(x.variant.source, case) for x in self.checks for case in x.cases.cases]
-        model, runs = self._run(draft, [case.inputs for _, case in cases])
-        for (source, case), run in zip(cases, runs, strict=True):
-            try:
-                if run.fault:
-                    accepted = f"inputs that {case.expected.by} accepts"
-                    raise MismatchError(f"it fails on {accepted} ({run.fault})")
-                if verdict.judge(source, case, run.outputs) == verdict.FLOAT64 and by:
-                    by = verdict.FLOAT64
-            except MismatchError as error:
-                raise _Failure(str(error), source, case) from None
+        model, runs = self._run(draft, [case.inputs for x in self.checks for case in x.cases.cases])
+        results = (run.fault or run.outputs for run in runs)
+        for variant, cases in self.checks:
+            matched = verdict.judge_all(
+                variant.source, cases, itertools.islice(results, len(cases.cases))
+            )
+            by = matched if by and matched == verdict.FLOAT64 else by
         if model or not (timed and self.place.real):
             return CheckedModel(by, model if self.place.real else None)
         _, runs = self._run(draft, [x.cases.cases[0].inputs for x in self.checks], _TIMING_S)
@@ -144,7 +136,7 @@ class ArtifactBuilder:
         draft.seek(0)
         return None, self.runner.run_model(draft.read(), feeds, timing_s)
 
-    def _culprit(self, failure: _Failure, winners: Winners) -> str:
+    def _culprit(self, failure: verdict.Mismatch, winners: Winners) -> str:
         """A sentence that names the first node that is wrong."""
         device, inputs = self.place.device, failure.case.inputs
 
