@@ -7,6 +7,8 @@ import pytest
 
 import crosstune
 from crosstune.check import float64
+from crosstune.measure.host import host_device
+from crosstune.space.candidates import Space
 from tests.compiling import Built, parse
 
 F32, INF, NAN, HUGE = np.float32, np.inf, np.nan, np.finfo(np.float32).max
@@ -286,3 +288,39 @@ def test_a_nearest_resize_falls_on_onnx_runtimes_side_of_a_tie(mode, rounding, b
     nodes = " ".join(f"y{name} = Resize<{settings}>(x, , , {name})" for name in sizes)
     feed, outputs = {"x": rng.standard_normal((1, 2, 14, 26), F32)}, (f"float y{x}" for x in sizes)
     assert build(nodes, feed, ", ".join(outputs), **sizes).mismatch() is None
+
+
+def test_a_product_is_rounded_before_anything_is_added_to_it(run, rng, target):
+    """Fused with the sum in some of a kernel's passes, it would not equal its own maximum."""
+    x, y = rng.standard_normal((2, 40, 17), F32)
+    nodes = """p = Mul(x, y)  a = Sub(p, rounded)
+        q = Mul(x, x)  b = LogSoftmax(q)  r = Mul(y, y)  s = Add(r, x)  c = ArgMax<axis=1>(s)"""
+    outputs = "float a, float b, int64 c"
+    a, b, c = run(nodes, {"x": x, "y": y}, outputs, target=target, rounded=x * y)
+    assert not a.any() and (c[:, 0] == (y * y + x).argmax(1)).all()
+    np.testing.assert_allclose(np.exp(b).sum(1), 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize("last", ["y = Equal(b, zero)", "r = Sqrt(b)  y = IsNaN(r)"])
+def test_filters_that_count_before_a_threshold_or_a_root_never_use_winograd(last, build, rng):
+    x = (rng.random((1, 16, 20, 20)) > 0.999).astype(F32)
+    nodes = f"""t = Conv<pads=[1,1,1,1]>(x, trained)  z = Relu(t)
+        a = Conv<pads=[1,1,1,1]>(x, box)  b = Conv<pads=[1,1,1,1]>(a, box)  {last}"""
+    weights = {"trained": (16, 16, 3, 3), "box": np.ones((16, 16, 3, 3), F32), "zero": F32(0)}
+    built = build(nodes, {"x": x}, "float z, bool y", **weights)
+    convolutions = (call.kernel for call in built.network.calls if call.kernel.op == "conv")
+    assert ["winograd" in Space(k, host_device()).sketches for k in convolutions] == [
+        True,
+        False,
+        False,
+    ]
+    assert built.mismatch({"x": x}) is None
+
+
+@pytest.mark.parametrize("op", ["Max", "Min"])
+def test_a_nan_is_not_lost_in_a_maximum_or_a_minimum(op, run, rng, target):
+    x = np.where(np.eye(21, 19), NAN, rng.standard_normal((21, 19))).astype(F32)
+    nodes = f"y = Reduce{op}<axes=[1], keepdims=0>(x)  z = Arg{op}<axis=1, keepdims=0>(x)"
+    y, z = run(nodes, {"x": x}, "float y, int64 z", opset=17, target=target)
+    np.testing.assert_array_equal(y, getattr(np, op.lower())(x, 1))
+    np.testing.assert_array_equal(z, getattr(np, f"arg{op.lower()}")(x, 1))

@@ -23,7 +23,7 @@ def scale_of(values: Array) -> float:
     distinct = np.unique(sizes[:: len(sizes) // _MOST_SORTED | 1])
     distinct = distinct[distinct > 0]
     small = float(distinct[len(distinct) // 10]) if len(distinct) else 0.0
-    return float(sizes.max(initial=0, where=sizes <= max(1.0, _OUTLIER * small)))
+    return float(sizes.max(initial=0, where=sizes <= min(max(1.0, _OUTLIER * small), largest)))
 
 
 def tolerance(expected: Array) -> Array:

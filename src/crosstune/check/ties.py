@@ -74,11 +74,10 @@ def margins(source: Source, inputs: Feed, by: str) -> Iterator[list[Array]]:
     for name, x in inputs.items():
         if x.dtype == np.float32 and not _is_fixed(source, name):
             sizes[name] = _INPUT_NOISE * _finite_size(x)
-    for _ in range(_PAIRS):
-        noise = {
-            name: size * (2 * rng.random(size.shape, np.float32) - 1)
-            for name, size in sizes.items()
-        }
+    for pair in range(_PAIRS):
+        # First all move alike, for a result that changes only if several of its values do.
+        draws = (2 * rng.random(x.shape, np.float32) - 1 if pair else 1 for x in sizes.values())
+        noise = {name: size * draw for (name, size), draw in zip(sizes.items(), draws, strict=True)}
         for sign in (1, -1):  # One of the two crosses a threshold that lies near.
             moved = {
                 n: np.asarray(inputs.get(n, 0) + sign * x, np.float32) for n, x in noise.items()

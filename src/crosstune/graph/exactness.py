@@ -22,13 +22,13 @@ _ANY, _NOT_NEGATIVE, _POSITIVE = range(3)
 
 
 def exact_nodes(graph: Graph, through_products: bool) -> set[Node]:
-    """Without `through_products`, it looks back through no product and no softmax."""
+    """Without `through_products`, it looks back through no trained layer and no softmax."""
     signs: dict[Node, int] = {}
     for node in graph.nodes:
         signs[node] = _sign(node, [signs[arg] for arg in node.args])
     exact: set[Node] = set()
     for node in reversed(graph.nodes):
-        passes_on = node in exact and (through_products or node.op not in _SUMS)
+        passes_on = node in exact and (through_products or not _hides_last_places(node))
         if passes_on or (node.op in _DISCRETE and not _only_bends(graph, node)):
             exact.update(node.args)
         elif node.op == "divide" and signs[node.args[1]] < _POSITIVE:
@@ -36,6 +36,14 @@ def exact_nodes(graph: Graph, through_products: bool) -> set[Node]:
         elif node.op in ("sqrt", "log", "log1p", "power") and signs[node.args[0]] == _ANY:
             exact.add(node.args[0])
     return exact
+
+
+def _hides_last_places(node: Node) -> bool:
+    """Filters that only count or blur, such as a box's or Sobel's, keep zeros and whole numbers."""
+    if node.op not in _SUMS or node.args[-1].op != "const":
+        return node.op in _SUMS
+    weights = node.args[-1].attrs["value"]
+    return bool((weights < 0).any() and (weights * 256 % 1).any())
 
 
 def _sign(node: Node, args: list[int]) -> int:

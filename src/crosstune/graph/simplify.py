@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,7 +21,7 @@ _DEEPEST_PRODUCT, _DEPTH_BLOCK = 1 << 14, 1 << 12
 
 def simplify(graph: Graph) -> Graph:
     products = _fold_affine, _scale_products, _merge_projections, _late_guards, _split_depths
-    for rewrite in (_reciprocals, _gelus, *products):
+    for rewrite in (_reciprocals, _gelus, *products, _exact_convolutions):
         graph = rewrite(graph)
     return graph
 
@@ -127,6 +128,19 @@ def _scale_products(graph: Graph) -> Graph:
         (a, a_scale), (b, b_scale) = (unscaled(arg, new) for arg in node.args)
         scale = a_scale * b_scale
         return None if scale == 1 else ops.elementwise("multiply", node.with_args([a, b]), scale)
+
+    return graph.rewrite(rule)
+
+
+def _exact_convolutions(graph: Graph) -> Graph:
+    """Marks those that may not be Winograd's, which turns a sum of zeros into a small number."""
+    exact = exact_nodes(graph, through_products=False)
+
+    def rule(node: Node, new: New) -> Node | None:
+        if node.op != "conv" or node not in exact:
+            return None
+        args = tuple(new[arg] for arg in node.args)
+        return replace(node, args=args, attrs={**node.attrs, "exact": 1})
 
     return graph.rewrite(rule)
 

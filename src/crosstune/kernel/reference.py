@@ -12,6 +12,7 @@
 
 A window has `window`, `strides`, `dilations` and `pads` (top, left). The remaining inputs
 belong to the prologue and the epilogue.
+A convolution that is marked `exact` has to be computed as a plain sum of products.
 """
 
 from __future__ import annotations

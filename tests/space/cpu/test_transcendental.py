@@ -65,3 +65,12 @@ def test_the_bound_holds_over_all_sizes_and_near_the_zeros(op, target):
 def test_extreme_arguments_give_the_limits(op, expected, target):
     actual = compiled(op, [-INF, -HUGE, -1e4, 0, 1e4, HUGE, INF, NAN], target)
     np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=2e-6 if op == "gelu" else 0)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("op", "x", "y"),
+    [("cos", [0, np.pi], [1, -1]), ("sin", [0, np.pi / 2], [0, 1]), ("log", [1, 1], [0, 0])],
+)
+def test_values_that_may_meet_a_floor_or_a_domain_are_exact(op, x, y, target):
+    assert compiled(op, x, target).tolist() == y

@@ -34,6 +34,9 @@ def emit_step(b: Builder, steps: Sequence[Step], number: int, args: Sequence[Exp
     if op == "const":
         return b.constant(step.value, dtype)
     x, source_dtype = args[0], steps[step.args[0]].dtype
+    if (op, dtype) == ("multiply", "float32"):
+        # LLVM would fuse it with a sum here and there, and one value would then differ from itself.
+        return b.let(b.intrinsic("arithmetic.fence", x * args[1]))
     if op in _ARITHMETIC:
         return b.let(_ARITHMETIC[op](*args))
     if op in _INTRINSICS:

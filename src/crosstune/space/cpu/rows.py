@@ -246,4 +246,11 @@ class _Row:
     def _combine(self, step: Step, total: Expr, value: Expr) -> Expr:
         if step.op in ("sum", "prod"):
             return self.b.let(total + value if step.op == "sum" else total * value)
-        return self.b.maximum(total, value) if step.op == "max" else self.b.minimum(total, value)
+        b = self.b
+        result = b.maximum(total, value) if step.op == "max" else b.minimum(total, value)
+        # A softmax need not pay for keeping a NaN here, since its sum does.
+        if not steps.is_float(step.dtype) or any(
+            other.op == "exp" for other in self.steps[self.steps.index(step) :]
+        ):
+            return result
+        return b.select(b.compare("equal", value, value), result, value)

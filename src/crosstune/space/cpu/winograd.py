@@ -66,7 +66,11 @@ class WinogradConv(Sketch):
 
     @staticmethod
     def choices(kernel: Kernel, device: Device) -> Choices | None:
-        if kernel.op != "conv" or {*kernel.attr("strides"), *kernel.attr("dilations")} != {1}:
+        if (
+            kernel.op != "conv"
+            or "exact" in dict(kernel.attrs)
+            or {*kernel.attr("strides"), *kernel.attr("dilations")} != {1}
+        ):
             return None
         rows, columns, depth, filters = kernel.inputs[1].shape
         count, most = filters // kernel.attr("groups"), cook_toom.LARGEST_TILE

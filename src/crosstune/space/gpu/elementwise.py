@@ -49,6 +49,10 @@ _INTEGER_FORMS = {
     "reinterpret": "BITS_OF_FLOAT({0})",
     "divide": "{1} == 0 ? {0} : {1} < 0 && {1} == -1 ? -(unsigned long){0} : {0} / {1}",
 }
+_FORMS_BY_TYPE = {
+    ("cast", "bool"): "{0} != 0",
+    ("multiply", "float32"): "ROUNDED_PRODUCT({0}, {1})",
+}
 
 
 def literal(value: float, dtype: str) -> str:
@@ -69,7 +73,7 @@ def literal(value: float, dtype: str) -> str:
 
 def expression(op: str, args: Sequence[str], dtype: str) -> str:
     forms = _FORMS if is_float(dtype) else _FORMS | _INTEGER_FORMS
-    form = "{0} != 0" if (op, dtype) == ("cast", "bool") else forms[op]
+    form = _FORMS_BY_TYPE.get((op, dtype)) or forms[op]
     return f"({C_TYPES[dtype]})({form.format(*args)})"
 
 

@@ -14,6 +14,7 @@
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
 #define FLOAT_OF_BITS(bits) as_float(bits)
 #define BITS_OF_FLOAT(value) as_uint(value)
+#define ROUNDED_PRODUCT(a, b) ((a) * (b))
 #define make_float4(x, y, z, w) ((float4)(x, y, z, w))
 #define EXCHANGE(type, other, value, distance)      \
   *(LOCAL type *)(mailbox + thread) = value;        \
@@ -34,6 +35,7 @@
 #define BARRIER() __syncthreads()
 #define FLOAT_OF_BITS(bits) __uint_as_float(bits)
 #define BITS_OF_FLOAT(value) __float_as_uint(value)
+#define ROUNDED_PRODUCT(a, b) __fmul_rn(a, b) /* It is never fused with a sum. */
 #define BITS_OF_FLOAT(value) as_uint(value)
 #define EXCHANGE(type, other, value, distance) other = __shfl_xor_sync(~0u, value, distance)
 
