@@ -21,8 +21,8 @@ import psutil
 import crosstune
 from benchmarks import results
 from benchmarks.cases import CASES, Case
+from benchmarks.outputs import first_mismatch
 from crosstune.check import reference
-from crosstune.check.comparison import first_mismatch
 from crosstune.check.inputs import sample_inputs
 from crosstune.commands import profile as profile_command
 from crosstune.frontend.source import Source, open_model

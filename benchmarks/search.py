@@ -1,8 +1,6 @@
-"""Measures the search itself: its rates, and what the cost model and the fusions are worth."""
+"""Measures the search itself: its rate, and what it and the fusions are worth."""
 
 import argparse
-import random
-import statistics
 import tempfile
 import time
 from functools import partial
@@ -16,21 +14,17 @@ from crosstune.check.inputs import sample_inputs
 from crosstune.compiler.assemble import Variant, write_artifact
 from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import open_model
-from crosstune.graph import fusion
+from crosstune.graph import fusion, lowering
 from crosstune.learn.models.mamba import mamba
 from crosstune.measure.compare import compare
 from crosstune.measure.host import host_device
 from crosstune.records.store import Store
-from crosstune.search import proposals
-from crosstune.search.task import Task
 from crosstune.search.tuner import Tuner
 from crosstune.sites.runner import LiveRunner
-from crosstune.space.candidates import Space
 
 CASE = CASES["resnet18"]
 STOCK_TRIALS = 256
 TRIALS = 300
-SEEDS = (0, 1, 2)
 
 
 def timing_rate() -> dict:
@@ -47,22 +41,7 @@ def timing_rate() -> dict:
     }
 
 
-def scoring_rate() -> dict:
-    """Distinct candidates that evolution proposes, featurises and scores per second."""
-    network, rng = import_network(open_model(CASE.model)), random.Random(0)
-    tasks = [
-        Task(Space(kernel, host_device()), 1, []) for kernel in network.kernels if kernel.flops
-    ]
-    model = mamba()
-    with mock.patch.object(model, "score", wraps=model.score) as score:
-        start = time.perf_counter()
-        for task in tasks * 3:
-            proposals.evolve(task, model, 6, rng)
-        elapsed_s = time.perf_counter() - start
-    return {"per_s": sum(len(call.args[0]) for call in score.call_args_list) / elapsed_s}
-
-
-def _searched(case: Case, trials: int, model=None, first_choices: bool = False, seed: int = 0):
+def _searched(case: Case, trials: int):
     """A call of the model that this search ends on. There is no final tournament."""
     source, device = open_model(case.model, case.shapes), host_device(threads=case.threads)
     network, inputs = import_network(source), sample_inputs(source, 0)
@@ -71,10 +50,9 @@ def _searched(case: Case, trials: int, model=None, first_choices: bool = False, 
         Store(Path(folder, "records.sqlite")) as store,
         LiveRunner(device) as runner,
     ):
-        tuner = Tuner(network.kernels, device, runner, store, most_trials=trials, seed=seed)
-        if first_choices:
-            tuner.start(lambda: False)
-        tuner.search(model, time.monotonic() + 3600, lambda: False)
+        tuner = Tuner(network.kernels, device, runner, store, most_trials=trials)
+        tuner.start(lambda: False)
+        tuner.search(mamba(), time.monotonic() + 3600, lambda: False)
         winners = {kernel: task.leader() for kernel, task in tuner.tasks.items()}
         with Path(folder, "model.ct").open("wb") as file:
             variant = Variant(source, network, inputs)
@@ -82,33 +60,17 @@ def _searched(case: Case, trials: int, model=None, first_choices: bool = False, 
         return partial(crosstune.load(file.name).run, None, inputs)
 
 
-def guidance() -> dict:
-    """Equal trials in one space and loop. `mamba-alone` has no analytical head start."""
-    calls = {"estimate-0": _searched(CASE, 0)}
-    for seed in SEEDS:
-        alone = mamba(seed, use_estimate=False)
-        calls[f"random-{seed}"] = _searched(CASE, TRIALS, None, False, seed)
-        calls[f"mamba-alone-{seed}"] = _searched(CASE, TRIALS, alone, False, seed)
-        calls[f"mamba-{seed}"] = _searched(CASE, TRIALS, mamba(seed), True, seed)
-    comparison, arms = compare(calls, latency.ROUNDS), {}
-    for name in calls:
-        arm, seed = name.rsplit("-", 1)
-        entry = arms.setdefault(arm, {"latency_s": [], "speedup": []})
-        entry["latency_s"].append(comparison.latency_s(name))
-        controls = [seed] if arm != "estimate" else SEEDS
-        speedups = (comparison.speedup(name, f"random-{control}") for control in controls)
-        entry["speedup"].append(statistics.median(speedups))
-    return {"trials": TRIALS, "arms": arms}
-
-
 def two_anchor_fusion() -> dict:
     """The whole model's gain from the `expand` and `attention` kernels."""
     gains = {}
     for name in ("mobilenetv2", "minilm"):
-        search = partial(_searched, CASES[name], TRIALS, first_choices=True)
-        fused = search(mamba())
-        with mock.patch.object(fusion, "_first_stage", return_value=None):
-            apart = search(mamba())
+        search = partial(_searched, CASES[name], TRIALS)
+        fused = search()
+        with (
+            mock.patch.object(fusion, "_first_stage", return_value=None),
+            mock.patch.object(lowering, "find_attention", lambda graph: graph),
+        ):
+            apart = search()
         comparison = compare({"fused": fused, "apart": apart}, latency.ROUNDS)
         gains[name] = comparison.speedup("fused", "apart")
     return gains
@@ -125,10 +87,7 @@ def tuning_gain() -> dict:
     return gains
 
 
-PARTS = {
-    part.__name__: part
-    for part in (timing_rate, scoring_rate, guidance, two_anchor_fusion, tuning_gain)
-}
+PARTS = {part.__name__: part for part in (timing_rate, two_anchor_fusion, tuning_gain)}
 
 
 def main() -> None:

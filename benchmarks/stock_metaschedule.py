@@ -17,6 +17,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from benchmarks.outputs import first_mismatch
+
 THREADS = len(os.sched_getaffinity(0))
 
 _RECORDS, _KERNELS, _TIMES = "database_tuning_record.json", "database_workload.json", "times.json"
@@ -113,7 +115,7 @@ def checkpoints(source, folder: Path) -> Iterator[tuple[int, float, Callable[[],
     mod, target = _prepared(source.path)
     import tvm
 
-    from crosstune.check import comparison, reference
+    from crosstune.check import reference
     from crosstune.check.inputs import sample_inputs
 
     inputs, passes = sample_inputs(source, 0), tvm.relax.transform
@@ -129,7 +131,7 @@ def checkpoints(source, folder: Path) -> Iterator[tuple[int, float, Callable[[],
         seconds += time.monotonic() - start
         call = partial(machine["main"], *map(tvm.runtime.tensor, inputs.values()))
         outputs = [x.numpy() for x in (call() if len(expected) > 1 else [call()])]
-        if mismatch := comparison.first_mismatch(source.output_names, outputs, expected):
+        if mismatch := first_mismatch(source.output_names, outputs, expected):
             sys.exit(f"MetaSchedule's {source.name}: {mismatch}")
         yield made, seconds, call
 

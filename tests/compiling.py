@@ -7,7 +7,8 @@ import onnx
 import onnx.parser
 
 import crosstune
-from crosstune.check import comparison, reference
+from benchmarks.outputs import first_mismatch
+from crosstune.check import reference
 from crosstune.check.inputs import sample_inputs
 from crosstune.compiler.assemble import Variant, write_artifact
 from crosstune.compiler.backends import BACKENDS
@@ -55,7 +56,5 @@ class Built:
 
     def mismatch(self, inputs=None):
         inputs = inputs or self.inputs
-        expected = reference.expected(self.source, inputs, 1)
-        return comparison.first_mismatch(
-            self.source.output_names, self.model.run(None, inputs), *expected
-        )
+        expected = reference.Reference(self.source, 1)(inputs)
+        return first_mismatch(self.source.output_names, self.model.run(None, inputs), *expected)

@@ -14,8 +14,8 @@ import onnx
 
 import crosstune
 from benchmarks.conformance.cases import Case
+from benchmarks.outputs import first_mismatch
 from crosstune.arrays import read_arrays, write_arrays
-from crosstune.check import comparison
 from crosstune.commands import run
 from crosstune.compiler.builders import Builders
 from crosstune.compiler.objects import CpuCompiler
@@ -41,7 +41,7 @@ def judge(case: Case, folder: Path) -> tuple[str, str]:
             outputs = run.run(artifact, given, str(made), None)
             actual = [read_arrays(made)[name] for name in outputs]
             if not case.matches(actual, expected):
-                wrong = comparison.first_mismatch(outputs, actual, expected, "the standard")
+                wrong = first_mismatch(outputs, actual, expected, "the standard")
                 return (WRONG, wrong) if wrong else (NEAR, "")
     except crosstune.CrosstuneError as error:
         return REFUSED, str(error).replace(f"{path}: ", "").replace(f"{folder}/", "")

@@ -8,7 +8,8 @@ from benchmarks import latency, results
 from benchmarks.cases import Case
 from benchmarks.exports import growth, publish
 from benchmarks.exports.models import MODELS, exported
-from crosstune.check import comparison, reference
+from benchmarks.outputs import first_mismatch
+from crosstune.check import reference
 from crosstune.check.inputs import sample_inputs
 from crosstune.frontend.source import open_model
 from crosstune.measure.compare import compare
@@ -26,7 +27,7 @@ def measure(name: str) -> dict:
         inputs = sample_inputs(source, seed=1)  # Not those that `tune` checked with.
         ours = partial(crosstune.load(artifact).run, None, inputs)
         theirs = reference.onnxruntime_call(source, inputs, case.threads)
-        if mismatch := comparison.first_mismatch(source.output_names, ours(), theirs()):
+        if mismatch := first_mismatch(source.output_names, ours(), theirs()):
             raise SystemExit(f"{path}: {mismatch}")
         timed = compare({"ours": ours, "theirs": theirs}, _ROUNDS)
         times = {"latency_s": timed.latency_s("ours"), "peer_s": timed.latency_s("theirs")}
@@ -38,9 +39,12 @@ def main() -> None:
     known = [*MODELS, "growth"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(known)}")
-    for name in results.to_run(publish.RESULTS, parser.parse_args().parts, known):
-        part = {"rows": growth.measure(results.WORK)} if name == "growth" else measure(name)
-        results.update(publish.RESULTS, name, part)
+    parts = parser.parse_args().parts
+    for name in results.to_run(publish.RESULTS, parts, known if parts else MODELS):
+        if name == "growth":
+            results.update(publish.GROWTH, name, {"rows": growth.measure(results.WORK)})
+        else:
+            results.update(publish.RESULTS, name, measure(name))
         print(f"{name}: done", flush=True)
     publish.PAGE.write_text(publish.page_text())
 

@@ -40,7 +40,7 @@ def _import(path: str) -> dict:
     def peak_bytes() -> int:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
-    import_network(open_model("zoo:bert-tiny"))  # So that loading TVM is not counted.
+    import_network(open_model("zoo:bert-tiny"))  # So that loading modules is not counted.
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
     before, start = peak_bytes(), time.perf_counter()
     source = open_model(path)

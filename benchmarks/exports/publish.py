@@ -5,11 +5,13 @@ import json
 from benchmarks import pages, results
 
 PAGE, RESULTS = pages.DOCS / "exports.md", results.FOLDER / "exports.json"
+GROWTH = results.FOLDER / "growth.json"
 
 
 def page_text() -> str:
     stored, speeds, depths = json.loads(RESULTS.read_text()), [], []
-    for row in stored["cases"].pop("growth", {}).get("rows", ()):
+    growth = json.loads(GROWTH.read_text())
+    for row in growth["cases"]["growth"]["rows"]:
         costs = f"{row['seconds']:.1f} s", f"{row['added_bytes'] / 2**20:.0f} MiB"
         depths.append([f"{row['layers']}", f"{row['nodes']:,}", *costs])
     for name, runs in stored["cases"].items():
@@ -20,7 +22,9 @@ def page_text() -> str:
     tables = {
         "exports": pages.table([f"Model on {stored['cpu']}", *header], speeds),
         "growth": pages.table(
-            ["Layers", "ONNX nodes", "Time to import", "Added memory"], depths, 0
+            [f"Layers, on {growth['cpu']}", "ONNX nodes", "Time to import", "Added memory"],
+            depths,
+            0,
         ),
     }
     return pages.filled(PAGE, tables)

@@ -11,7 +11,8 @@ import onnx
 import pytest
 
 from benchmarks.gpu import check, networks, prebuilt, prepare
-from crosstune.check import comparison, reference
+from benchmarks.outputs import first_mismatch
+from crosstune.check import reference
 from crosstune.commands import data
 from crosstune.compiler.objects import CudaCompiler
 from crosstune.frontend.source import open_model
@@ -32,7 +33,7 @@ def described(folder, columns=40):
 def test_numpy_computes_a_portable_network_as_onnx_runtime_does(tmp_path):
     portable = networks.decode(described(tmp_path, columns=5)["networks"]["small"])
     expected = reference.onnxruntime_call(open_model(tmp_path / "small.onnx"), portable.inputs, 1)()
-    assert comparison.first_mismatch(["y"], networks.outputs_by_numpy(portable), expected) is None
+    assert first_mismatch(["y"], networks.outputs_by_numpy(portable), expected) is None
 
 
 def test_a_large_weight_is_drawn_anew_with_its_spread(tmp_path):

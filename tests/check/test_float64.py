@@ -2,7 +2,8 @@ import numpy as np
 import onnx
 import pytest
 
-from crosstune.check import comparison, float64, reference
+from benchmarks.outputs import first_mismatch
+from crosstune.check import float64, reference
 from crosstune.check.inputs import sample_inputs
 from crosstune.frontend.source import open_model
 from tests.compiling import parse
@@ -30,8 +31,8 @@ def test_it_agrees_with_onnx_runtime(node, opset, tmp_path):
     source = opened(tmp_path, text, opset, scales=np.array([1, 1, 0.75, 2], "f"), **weights)
     feed = sample_inputs(source, 0)
     feed["x"][0, 0, 0, 0] = -np.inf if "Clip" in node else 0
-    theirs = reference.expected(source, feed, 1).outputs
-    assert comparison.first_mismatch(["y"], float64.evaluate(source, feed), theirs) is None
+    theirs = reference.Reference(source, 1)(feed).outputs
+    assert first_mismatch(["y"], float64.evaluate(source, feed), theirs) is None
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from crosstune.check import comparison, verdict
+from benchmarks.outputs import first_mismatch
+from crosstune.check import verdict
 from crosstune.check.cases import given_case
 from crosstune.check.reference import RUNTIME, Expected
 from crosstune.errors import MismatchError
@@ -39,7 +40,7 @@ def case_of(tmp_path):
 )
 def test_the_tolerance_is_the_stated_one(ours, matches):
     theirs = np.array([100, 0, np.nan, np.inf], F32)
-    assert (comparison.first_mismatch(["y"], [np.array(ours, F32)], [theirs]) is None) == matches
+    assert (first_mismatch(["y"], [np.array(ours, F32)], [theirs]) is None) == matches
 
 
 @pytest.mark.parametrize("share", [0.001, 0.5, 0.95])
@@ -51,12 +52,12 @@ def test_masked_values_do_not_widen_the_tolerance(share, penalty, size):
     theirs[masked] = penalty if share > 0.5 else theirs[masked] + F32(penalty)
     for error, matches in ((1e-5, True), (1e-2, False)):
         ours = theirs + F32(error * size)
-        assert (comparison.first_mismatch(["y"], [ours], [theirs]) is None) == matches
+        assert (first_mismatch(["y"], [ours], [theirs]) is None) == matches
 
 
 def test_integers_too_large_for_a_float_still_have_to_be_equal():
     theirs = np.array([2**62, 5])
-    assert "1 of 2" in comparison.first_mismatch(["y"], [theirs + np.array([1, 0])], [theirs])
+    assert "1 of 2" in first_mismatch(["y"], [theirs + np.array([1, 0])], [theirs])
 
 
 def test_a_label_may_differ_only_where_its_scores_tie(case_of):

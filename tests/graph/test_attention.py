@@ -5,7 +5,8 @@ import onnx
 import pytest
 import torch
 
-from crosstune.check import comparison, float64
+from benchmarks.outputs import first_mismatch
+from crosstune.check import float64
 from tests.compiling import Built
 from tests.frontend.models import parse
 
@@ -45,7 +46,7 @@ FORMS = {
 def test_the_standard_operator_is_one_kernel_that_copies_no_keys(form, tmp_path):
     built = Built(standard(*FORMS[form]), tmp_path)
     truth = float64.evaluate(built.source, built.inputs)
-    assert comparison.first_mismatch("y", built.model.run(None, built.inputs), truth) is None
+    assert first_mismatch("y", built.model.run(None, built.inputs), truth) is None
     assert built.ops.count("attention") == 1 and "matmul" not in built.ops
     (call,) = (call for call in built.network.calls if call.kernel.op == "attention")
     assert [view.buffer.kind for view in call.inputs[:3]] == ["input"] * 3

@@ -66,13 +66,12 @@ def closing(left_s, taking, monkeypatch):
     monkeypatch.setattr(run.reference, "onnxruntime_call", lambda *_: taking(4)() or taking(3))
     tuning = SimpleNamespace(
         _report=lambda stage: None,
-        _cases=[SimpleNamespace(source=None, inputs=None)],
         _budget=Budget(left_s, 0),
         _settings=SimpleNamespace(trials=None),
         _threads=1,
     )
     model = SimpleNamespace(run=lambda *_: taking(2)())
-    return run.TuningRun._comparison(tuning, model, run.reference.RUNTIME, 4)
+    return run.TuningRun._comparison(tuning, model, [(None, None)], run.reference.RUNTIME, 4)
 
 
 def test_quick_calls_get_a_ratio_with_no_time_left(taking):
@@ -91,3 +90,12 @@ def test_rounds_that_disagree_give_no_ratio_and_that_is_said(theirs_s, speedup, 
     result = bench.bench(Path(__file__).parents[1] / "release/fixtures/model.ct", "model.onnx")
     assert [row.speedup for row in result.by_shape] == [2, speedup] and result.speedup == speedup
     assert ("too noisy" in bench_summary(result)) == (speedup is None)
+
+
+@pytest.mark.parametrize(("costs_s", "rounds"), [([0.2] * 11, 3), ([0.2, 0.5] + [0.2] * 9, 5)])
+def test_a_hurried_comparison_goes_on_only_until_its_rounds_agree(costs_s, rounds, taking):
+    calls = (taking(cost_s) for cost_s in costs_s for _ in range(4))
+    pair = {"ours": taking(0.1), "theirs": lambda: next(calls)()}
+    result = compare.compare(pair, 11, until_steady=True)
+    assert len(result.rounds_s["ours"]) == rounds
+    assert result.steady_speedup("ours", "theirs") == approx(2)

@@ -2,36 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from crosstune.arrays import Array
 
 RELATIVE, OF_SCALE = 1e-3, 1e-4
 _DENORMAL = 2e-38  # Below this, our code computes with 0.
-_OUTLIER = 100  # Times a small value.
+_OUTLIER_RATIO, _LEAST_OUTLIER = 100, 50.0  # An outlier is that many times a small value, too.
 _MOST_SORTED = 1 << 16
 
 
 def scale_of(values: Array) -> float:
     """The largest magnitude in the bulk of the values, which a mask's -1e9 is no part of."""
-    sizes = np.abs(values[np.isfinite(values)])
-    if (largest := float(sizes.max(initial=0))) <= 1:
+    return _scale(finite_sizes(values))
+
+
+def finite_sizes(values: Array) -> Array:
+    """Magnitudes, with 0 for an infinity or a NaN."""
+    sizes = np.asarray(np.abs(values))
+    return sizes if np.isfinite(sizes.max(initial=0)) else np.where(np.isfinite(sizes), sizes, 0)
+
+
+def _scale(sizes: Array) -> float:
+    if (largest := float(sizes.max(initial=0))) <= _LEAST_OUTLIER:
         return largest
     # An odd step does not keep to one column. Distinct values, since most may be one mask's.
-    distinct = np.unique(sizes[:: len(sizes) // _MOST_SORTED | 1])
+    distinct = np.unique(sizes.ravel()[:: sizes.size // _MOST_SORTED | 1])
     distinct = distinct[distinct > 0]
     small = float(distinct[len(distinct) // 10]) if len(distinct) else 0.0
-    return float(sizes.max(initial=0, where=sizes <= min(max(1.0, _OUTLIER * small), largest)))
+    limit = max(_LEAST_OUTLIER, _OUTLIER_RATIO * small)
+    return largest if largest <= limit else float(sizes.max(initial=0, where=sizes <= limit))
 
 
 def tolerance(expected: Array) -> Array:
     """For each element. Integers and booleans have none."""
     if expected.dtype.kind != "f":
         return np.zeros(())
-    size = np.where(np.isfinite(expected), np.abs(expected), 0)
-    return np.asarray(RELATIVE * size + OF_SCALE * scale_of(expected) + _DENORMAL)
+    sizes = finite_sizes(expected)
+    return np.asarray(RELATIVE * sizes + (OF_SCALE * _scale(sizes) + _DENORMAL))
 
 
 def distance(a: Array, b: Array) -> Array:
@@ -47,7 +55,10 @@ def distance(a: Array, b: Array) -> Array:
 
 def outside(actual: Array, expected: Array, margin: Array | float = 0) -> Array:
     """Which elements are wrong. An infinite margin allows anything."""
-    return np.asarray(distance(actual, expected) > tolerance(expected) + margin)
+    allowed = tolerance(expected)
+    return np.asarray(
+        distance(actual, expected) > (allowed + margin if np.any(margin) else allowed)
+    )
 
 
 def difference(
@@ -66,14 +77,3 @@ def difference(
         f"output {name!r} differs from that of {by} in {wrong.sum()} of {wrong.size} "
         f"elements, first at {list(at)}: {actual[at]} against {expected[at]}"
     )
-
-
-def first_mismatch(
-    names: Sequence[str],
-    actual: Sequence[Array],
-    expected: Sequence[Array],
-    by: str = "the reference",
-) -> str | None:
-    """By the tolerance alone. `verdict` also allows for ties, and for a reference that is wrong."""
-    found = (difference(*output, by) for output in zip(names, actual, expected, strict=True))
-    return next(filter(None, found), None)

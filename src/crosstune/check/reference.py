@@ -99,10 +99,6 @@ class Reference:
             raise _refusal(self._source, error) from error
 
 
-def expected(source: Source, inputs: Feed, threads: int) -> Expected:
-    return Reference(source, threads)(inputs)
-
-
 def part_of(source: Source) -> onnx.ModelProto:
     """The skeleton of what `source.output_names` need, which may be any of the model's values."""
     model = read_skeleton(source.path, source.name)

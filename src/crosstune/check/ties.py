@@ -67,13 +67,13 @@ def margins(source: Source, inputs: Feed, by: str) -> Iterator[list[Array]]:
     for node in functions:
         if (value := values[name := node.output[0]]).dtype == np.float32:
             node.output[0] = f"{name}.unmoved"
-            size = np.maximum(_finite_size(value), _LEAST_SIZES[node.op_type])
+            size = np.maximum(comparison.finite_sizes(value), _LEAST_SIZES[node.op_type])
             sizes[_add_noise(model.graph, node, 1, node.output[0], name)] = _FUNCTION_NOISE * size
     del values
     run, furthest = open_part(source, model, by), [np.zeros(()) for _ in centres]
     for name, x in inputs.items():
         if x.dtype == np.float32 and not _is_fixed(source, name):
-            sizes[name] = _INPUT_NOISE * _finite_size(x)
+            sizes[name] = _INPUT_NOISE * comparison.finite_sizes(x)
     for pair in range(_PAIRS):
         # First all move alike, for a result that changes only if several of its values do.
         draws = (2 * rng.random(x.shape, np.float32) - 1 if pair else 1 for x in sizes.values())
@@ -89,10 +89,6 @@ def margins(source: Source, inputs: Feed, by: str) -> Iterator[list[Array]]:
 
 def _is_fixed(source: Source, name: str) -> bool:
     return any(spec.name == name and spec.fixed is not None for spec in source.inputs)
-
-
-def _finite_size(x: Array) -> Array:
-    return np.where(np.isfinite(x), np.abs(x), 0)
 
 
 def _doubtful_values(

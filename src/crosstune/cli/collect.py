@@ -36,5 +36,7 @@ def collect(
         from crosstune.commands import collect as collect_command
 
         kernels = collect_command.kernels_of(models or [], shapes, place.device)
-        result = collect_command.collect(kernels, place, time, trials, seed, learn, watcher)
+        result = collect_command.collect(
+            kernels, place, time, most_trials=trials, seed=seed, learns=learn, on_progress=watcher
+        )
     (options.print_json if as_json else report.print_collection)(result)

@@ -67,7 +67,9 @@ def prune(
     """Write a smaller training set to a Parquet file. The store stays as it is."""
     from crosstune.commands import data
 
-    result = data.prune(device or [], out, keep, method, seed, percentages("pruning"))
+    result = data.prune(
+        device or [], out, keep=keep, method=method, seed=seed, on_progress=percentages("pruning")
+    )
     if as_json:
         print_json(result)
     else:

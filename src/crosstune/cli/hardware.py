@@ -42,5 +42,7 @@ def bundle(
     from crosstune.commands import bundle as bundle_command
 
     aim, watcher = bundle_command.device_for(target, threads, device), percentages("building")
-    result = bundle_command.bundle(models, shapes, out, aim, trials, python, seed, watcher)
+    result = bundle_command.bundle(
+        models, shapes, out, aim, trials=trials, python=python, seed=seed, on_progress=watcher
+    )
     (options.print_json if as_json else report.print_bundle)(result)

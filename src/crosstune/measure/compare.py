@@ -34,29 +34,36 @@ class Comparison:
         ratios = self.ratios(name, peer)
         if len(ratios) < FEWEST_ROUNDS:
             return None
-        low, middle, high = statistics.quantiles(ratios, method="inclusive")
-        return middle if high <= _WIDEST_SPREAD * low else None
+        low, _, high = statistics.quantiles(ratios, method="inclusive")
+        return self.speedup(name, peer) if high <= _WIDEST_SPREAD * low else None
 
 
 def compare(
-    calls: Mapping[str, Callable[[], object]], rounds: int, seconds: float = math.inf
+    calls: Mapping[str, Callable[[], object]],
+    rounds: int,
+    seconds: float = math.inf,
+    until_steady: bool = False,
 ) -> Comparison:
     """Alternates bursts of the calls, each of which has run before.
 
     To keep within `seconds` it makes fewer rounds, then shorter bursts, and at the least one round
-    of single calls. Quick calls always get their fewest rounds, which take about a second.
+    of single calls. Quick calls always get their fewest rounds, which take about a second. With
+    `until_steady`, it stops as soon as the first call's speed over the last one's is steady.
     """
     start = time.monotonic()
     seconds = max(seconds, 1.5 * least_seconds(0, len(calls)))
     share_s = seconds / (FEWEST_ROUNDS * len(calls)) - _PAUSE_S
+    names = list(calls)
     rounds_s: dict[str, list[float]] = {name: [] for name in calls}
     for done in range(rounds):
         elapsed_s = time.monotonic() - start
         if done and elapsed_s * (done + 1) / done > seconds:
             break
-        for name in list(calls)[:: -1 if done % 2 else 1]:
+        for name in names[:: -1 if done % 2 else 1]:
             time.sleep(_PAUSE_S)
             rounds_s[name].append(_burst_s(calls[name], share_s))
+        if until_steady and Comparison(rounds_s).steady_speedup(names[0], names[-1]):
+            break
     return Comparison(rounds_s)
 
 

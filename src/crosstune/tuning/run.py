@@ -20,7 +20,6 @@ from crosstune.graph.network import Network
 from crosstune.learn.model import CostModel
 from crosstune.measure.agent import Feed
 from crosstune.measure.compare import (
-    FEWEST_ROUNDS,
     Comparison,
     compare,
     in_turn,
@@ -198,7 +197,7 @@ class TuningRun:
         seconds = min(
             end - time.monotonic(), max(_USUAL_COMPARISON_S, least_seconds(3 * latency_s, 2))
         )
-        return compare(calls, FEWEST_ROUNDS if hurried else 11, seconds)
+        return compare(calls, 11, seconds, until_steady=hurried)
 
     def _search(
         self,
