@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -84,8 +85,10 @@ def within_domain(source: Source, cases: Cases) -> list[Case] | None:
     nodes = part_of(source).graph.node
     inner = [node.output[0] for node in nodes if node.op_type in _MAY_LEAVE_THE_FINITE]
     shown = replace(source, output_names=tuple(dict.fromkeys([*source.output_names, *inner])))
-    run = open_part(shown, part_of(shown), cases.by)
-    kept = [case for case in cases.cases if all(np.isfinite(x).all() for x in run(case.inputs))]
+    kept: list[Case] = []
+    with contextlib.suppress(Exception):  # If the reference cannot tell, no case is excused.
+        run = open_part(shown, part_of(shown), cases.by)
+        kept = [case for case in cases.cases if all(np.isfinite(x).all() for x in run(case.inputs))]
     blind = not kept or _blind_spot(source.output_names, _varying_outputs(source), kept)
     return None if blind else kept
 

@@ -75,8 +75,10 @@ def margins(source: Source, inputs: Feed, by: str) -> Iterator[list[Array]]:
         if x.dtype == np.float32 and not _is_fixed(source, name):
             sizes[name] = _INPUT_NOISE * comparison.finite_sizes(x)
     for pair in range(_PAIRS):
-        # First all move alike, for a result that changes only if several of its values do.
-        draws = (2 * rng.random(x.shape, np.float32) - 1 if pair else 1 for x in sizes.values())
+        # Once, all move alike, for a result that changes only if several of its values do.
+        draws = (
+            2 * rng.random(x.shape, np.float32) - 1 if pair != 1 else 1 for x in sizes.values()
+        )
         noise = {name: size * draw for (name, size), draw in zip(sizes.items(), draws, strict=True)}
         for sign in (1, -1):  # One of the two crosses a threshold that lies near.
             moved = {

@@ -15,7 +15,7 @@ from crosstune.check import locate, verdict
 from crosstune.check.cases import Cases
 from crosstune.compiler.assemble import Variant, write_artifact
 from crosstune.destination import Destination
-from crosstune.errors import CrosstuneError, MismatchError
+from crosstune.errors import MismatchError
 from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import Source
 from crosstune.frontend.support import describe_node
@@ -149,7 +149,7 @@ class ArtifactBuilder:
                 raise MismatchError(result.fault)
             return result.outputs
 
-        with contextlib.suppress(CrosstuneError):  # The mismatch is what the user has to hear of.
+        with contextlib.suppress(Exception):  # The mismatch is what the user has to hear of.
             if node := locate.first_wrong_node(failure.source, failure.case, run):
                 return f" The first wrong values are those of {describe_node(node)}."
         return ""
