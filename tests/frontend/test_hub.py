@@ -6,6 +6,9 @@ import onnx
 import pytest
 from huggingface_hub import errors
 
+from crosstune.check import float64
+from crosstune.check.inputs import sample_inputs
+from crosstune.check.reference import Reference, onnxruntime_call
 from crosstune.errors import ModelError
 from crosstune.frontend.source import open_model
 from tests.frontend.models import parse
@@ -127,3 +130,11 @@ def test_data_in_the_cache_may_link_nowhere_but_to_blobs(cached, tmp_path):
     cached.symlink_to(elsewhere)
     with pytest.raises(ModelError, match="outside the model's folder"):
         open_model(cached.with_name("net.onnx"))
+
+
+def test_the_reference_runs_a_model_whose_data_is_a_shared_blob(cached):
+    source = open_model("hf:owner/name")
+    feed = sample_inputs(source, 0)
+    (expected,) = float64.evaluate(source, feed)
+    np.testing.assert_allclose(Reference(source, 1)(feed).outputs[0], expected, atol=1e-5)
+    np.testing.assert_allclose(onnxruntime_call(source, feed, 1)()[0], expected, atol=1e-5)

@@ -85,7 +85,7 @@ class _CompiledGraph:
 
     def run(self, arguments: Sequence[Any]) -> Sequence[Any]:
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments):
-            raise UsageError("crosstune computes no gradients. Forward it under torch.no_grad().")
+            raise UsageError("crosstune computes no gradients. Call it under torch.no_grad().")
         split = self._split or self._prepare(arguments)
         if not (self._fed and split.results):  # It computes only constants and numbers.
             return self._graph(*arguments)  # type: ignore[no-any-return]
