@@ -192,6 +192,9 @@ def test_means_and_lengths_of_integers_do_not_overflow(dtype, run, rng, target):
     x = rng.integers(low, top, (20, 7), dtype)
     x[:2] = np.array([[top], [low]], dtype)
     v = rng.integers(50_000, 10**7, (20, 7), dtype)
+    side = min(top // 2, 2**50)  # Lengths of a whole number, and just beside one.
+    v[:3], v[:2, 0], v[1, 1] = 0, side, 1
+    v[2, :2] = 2 * 20_000**2, 2 * 20_000
     nodes = "y = ReduceMean<axes=[1], keepdims=0>(x)  z = ReduceL2<axes=[1], keepdims=0>(v)"
     y, z = run(nodes, {"x": x, "v": v}, f"{dtype} y, {dtype} z", opset=17, target=target)
     totals = map(sum, x.tolist())
@@ -253,6 +256,7 @@ def test_max_roi_pool_matches_and_checks_its_images(build, rng, target):
     assert built.mismatch(feed) is None
     with pytest.raises(crosstune.UsageError, match="batch index"):
         built.model.run(None, feed | {"b": boxes + F32(1e6)})
+    assert built.mismatch(feed | {"b": boxes - F32(0.25)}) is None
 
 
 @pytest.mark.parametrize(
@@ -324,3 +328,12 @@ def test_a_nan_is_not_lost_in_a_maximum_or_a_minimum(op, run, rng, target):
     y, z = run(nodes, {"x": x}, "float y, int64 z", opset=17, target=target)
     np.testing.assert_array_equal(y, getattr(np, op.lower())(x, 1))
     np.testing.assert_array_equal(z, getattr(np, f"arg{op.lower()}")(x, 1))
+
+
+@pytest.mark.parametrize(
+    ("node", "error"), [("Pow(a, b)", "divided by zero"), ("ReduceL2(a)", "too large")]
+)
+def test_an_integer_result_that_does_not_exist_is_an_error(node, error, build):
+    feed = {"a": np.array([0, 2**31 - 1, 2**31 - 1], np.int32), "b": np.array([-1, 1, 1], np.int32)}
+    with pytest.raises(crosstune.UsageError, match=error):
+        build(f"y = {node}", feed, "int32 y").model.run(None, feed)

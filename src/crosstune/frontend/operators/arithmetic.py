@@ -23,6 +23,8 @@ from crosstune.frontend.operators.tensor import (
 from crosstune.frontend.refusal import Refusal
 from crosstune.graph import ops
 
+_BY_ZERO = "an integer is divided by zero"
+
 
 def step(op: str) -> Converter:
     """For an operator that is one elementwise step."""
@@ -51,7 +53,7 @@ def _clip(c: Call) -> Tensor:
 
 def _divisor(c: Call) -> Tensor:
     x = alike(c[0], c[1])[1]
-    return x if x.is_float else unless(x.equals(0), "an integer is divided by zero", x)
+    return x if x.is_float else unless(x.equals(0), _BY_ZERO, x)
 
 
 def _modulo(c: Call) -> Tensor:
@@ -89,7 +91,10 @@ def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
     for bit in range(int(rest.value.max(initial=1)).bit_length() if rest.is_constant else 6):
         odd = apply("bitwise_and", rest, 1 << bit) > 0
         result, square = where(odd, result * square, result), square * square
-    return where((exponent < 0) & (apply("abs", x) > 1), 0, result)
+    if exponent.is_constant and (exponent.value >= 0).all():
+        return result
+    result = where((exponent < 0) & (apply("abs", x) > 1), 0, result)
+    return unless((exponent < 0) & x.equals(0), _BY_ZERO, result)
 
 
 def _sign(c: Call) -> Tensor:

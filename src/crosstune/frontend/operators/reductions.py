@@ -10,12 +10,13 @@ import numpy as np
 
 from crosstune.frontend.operators.call import Call, Converter
 from crosstune.frontend.operators.movement import take_along
-from crosstune.frontend.operators.tensor import Tensor, along, apply, constant, where
+from crosstune.frontend.operators.tensor import Tensor, along, apply, constant, unless, where
 from crosstune.frontend.refusal import Refusal
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]  # It keeps the axes.
 
 _LONGEST_RANKED = 1 << 14
+_LONGEST_EXACT = 1 << 52
 
 
 def _plain(op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -42,6 +43,22 @@ def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     return where((mean > 0) & (rest < 0), mean - 1, where((mean < 0) & (rest > 0), mean + 1, mean))
 
 
+def _length(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """That of integers is exact, and rounded down."""
+    if x.is_float:
+        return apply("sqrt", (x * x).reduce("sum", axes))
+    rough, wide = _length(x.cast("float64"), axes), x.cast("int64")
+    limit = min(np.iinfo(x.dtype).max + 1, _LONGEST_EXACT)
+    root = unless(rough >= limit, "the length of a vector of integers is too large", rough).cast(
+        "int64"
+    )
+    # The squares may wrap around, but what the root's square lacks is small. One Newton step ends
+    # on the root or just above it.
+    total = (wide * wide).reduce("sum", axes)
+    root = root + (total - root * root) / apply("maximum", root * 2, 1)
+    return where(total - root * root < 0, root - 1, root).cast(x.dtype)
+
+
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     largest = x.reduce("max", axes)
     shift = where(apply("abs", largest) < math.inf, largest, 0)
@@ -58,7 +75,7 @@ REDUCTIONS: dict[str, Reduction] = {
     **{op.title(): partial(_plain, op) for op in ("sum", "prod", "max", "min")},
     "Mean": _mean,
     "L1": lambda x, axes: apply("abs", x).reduce("sum", axes),
-    "L2": partial(_in_floats, lambda x, axes: apply("sqrt", (x * x).reduce("sum", axes))),
+    "L2": _length,
     "LogSum": partial(_in_floats, lambda x, axes: apply("log", x.reduce("sum", axes))),
     "LogSumExp": partial(_in_floats, _log_sum_exp),
     "SumSquare": lambda x, axes: (x * x).reduce("sum", axes),

@@ -14,7 +14,7 @@ _MOST_SAMPLES = 1 << 12  # Along one side of one bin.
 def _images(indices: Tensor, x: Tensor) -> Tensor:
     """The code goes on after a fault, so what it gets is always in range."""
     last = x.shape[0] - 1
-    inside = (indices >= 0) & (indices < x.shape[0])
+    inside = (indices > -1) & (indices < x.shape[0])
     error = f"a box's batch index is not from 0 to {last}"
     return unless(inside.equals(False), error, where(inside, indices, 0).cast("int32"))
 
