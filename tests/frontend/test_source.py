@@ -204,7 +204,7 @@ def test_listing_and_opening_load_nothing_heavy():
 import sys
 from crosstune.frontend.zoo import ZOO
 print(ZOO["resnet18"].shapes, {"onnx", "numpy"} & set(sys.modules))
-import crosstune.frontend.samples, crosstune.frontend.source
+import crosstune.check.inputs, crosstune.frontend.source
 print({"tvm", "torch", "huggingface_hub"} & set(sys.modules))
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)

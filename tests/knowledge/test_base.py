@@ -1,8 +1,10 @@
 """The user's knowledge base, trained on a made-up machine that differs from any real one."""
 
+import contextlib
 import json
 import os
 import random
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 import crosstune
+from crosstune.cli import options
 from crosstune.cli.main import app
 from crosstune.commands import adapt, collect
 from crosstune.knowledge import adaptation
@@ -18,6 +21,8 @@ from crosstune.learn import evaluation, sampling, training, weights
 from crosstune.learn.transfer.methods import TransferSetup
 from crosstune.records.store import Store
 from crosstune.records.types import Exemplar
+from crosstune.sites import placement
+from crosstune.sites.local import LocalSite
 from crosstune.sites.runner import Trial
 from crosstune.space.candidates import Space
 from tests.search.machine import DEVICE, LARGE, SMALL, MadeUpRunner
@@ -181,6 +186,9 @@ def command(monkeypatch):
     monkeypatch.setattr(sampling, "_STEPS_PER_ROUND", 3)
     # About 200 trials of an hour's budget, however fast this machine is.
     monkeypatch.setattr(adapt, "_CANDIDATE_S", 3600 / 200 * 0.1)
+    monkeypatch.setattr(options, "STARTED", time.monotonic())  # Not when the tests began.
+    place = placement.Placement(LocalSite(), DEVICE, None, real=True)
+    monkeypatch.setattr(placement, "placed", lambda *_: contextlib.nullcontext(place))
     for module in (adapt, collect):
         monkeypatch.setattr(module, "LiveRunner", lambda device, site: MadeUpRunner())
         monkeypatch.setattr(module, "shipped", knowledge_base.shipped)
