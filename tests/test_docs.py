@@ -44,6 +44,7 @@ def test_links_lead_to_a_file_and_a_heading_in_it(page):
         return file.exists() and (not anchor or anchor in anchors(file))
 
     links = re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page))
+    assert links or page != PAGES[0], "the pattern finds no link in the README"
     assert not [link for link in links if not leads_somewhere(link)]
 
 
