@@ -73,8 +73,10 @@ corpus: setup
 knowledge: setup
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.corpus.knowledge $(KIND)
 
+# CPU is the instruction set of the GPU's machine, for the part that times CPU candidates there.
+CPU ?= x86-64-v4
 gpu-check: setup
-	$(BIN)/python -m benchmarks.gpu.prepare build/gpu-check
+	$(BIN)/python -m benchmarks.gpu.prepare build/gpu-check --cpu $(CPU)
 
 wheel-check: setup
 	tests/wheel-check.sh

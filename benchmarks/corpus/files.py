@@ -12,6 +12,7 @@ from crosstune.records.types import Device, Record
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "corpus"
 FOLDERS = {"cpu": FOLDER, "gpu": FOLDER / "gpu"}  # By `Device.kind`.
+MANY_THREADS = FOLDER / "threads"  # From a GPU's machine. No knowledge base is trained on these.
 
 
 def path_for(cpu: str, folder: Path = FOLDER) -> Path:

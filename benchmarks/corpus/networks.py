@@ -164,9 +164,35 @@ NETWORKS: dict[str, Callable[[], onnx.ModelProto]] = {
 }
 
 
-def practice_kernels(device: Device) -> list[Kernel]:
+# These fill a GPU, which the others leave mostly idle.
+LARGE_NETWORKS: dict[str, Callable[[], onnx.ModelProto]] = {
+    "residual-large": partial(residual, (192, 192), (64, 128, 320), 24),
+    "encoder-large": partial(encoder, 10, 320, 1024, 16),
+    "encoder-long": partial(encoder, 2, 1000, 640, 5),
+}
+# In a narrow precision, one of each family says enough.
+_NARROW = {
+    "float16": (
+        *("residual", "bottlenecks", "branches", "mobile", "perceptron", "similarities"),
+        *("encoder-160x512", "encoder-77x640", "encoder-32x1024", "encoder-batch", *LARGE_NETWORKS),
+    ),
+    "tf32": ("residual-batch", "encoder-320x192"),
+}
+
+
+def practice_kernels(
+    device: Device, names: Sequence[str] = tuple(NETWORKS), precision: str | None = None
+) -> list[Kernel]:
     with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, f"{name}.onnx") for name in NETWORKS]
-        for path, build in zip(paths, NETWORKS.values(), strict=True):
-            path.write_bytes(build().SerializeToString())
-        return kernels_of(list(map(str, paths)), {}, device)
+        paths = [Path(folder, f"{name}.onnx") for name in names]
+        for path, name in zip(paths, names, strict=True):
+            path.write_bytes((NETWORKS | LARGE_NETWORKS)[name]().SerializeToString())
+        return kernels_of(list(map(str, paths)), {}, device, precision)
+
+
+def gpu_practice_kernels(device: Device) -> list[Kernel]:
+    """Those that run on tensor cores, and the half-precision ones between them."""
+    plain = practice_kernels(device)
+    narrow = (k for precision, x in _NARROW.items() for k in practice_kernels(device, x, precision))
+    attentions = (kernel for kernel in plain if kernel.op == "attention")
+    return [*attentions, *(kernel for kernel in dict.fromkeys(narrow) if kernel not in plain)]

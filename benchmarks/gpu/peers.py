@@ -1,44 +1,84 @@
-"""The same work in PyTorch, on cuBLAS and cuDNN, in float32 with TF32 off."""
+"""The same work in PyTorch, in float16 on cuBLAS and cuDNN, replayed as CUDA graphs."""
 
-import importlib.util
 from collections.abc import Callable
 
 import torch
+from torch import nn
+from torch.fx.experimental.optimization import fuse
 
-torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+from crosstune.check.accuracy import errors
+
 torch.backends.cudnn.benchmark = True
-
-_VISION = {
-    "resnet18": "resnet18",
-    "resnet50": "resnet50",
-    "resnext50": "resnext50_32x4d",
-    "mobilenetv2": "mobilenet_v2",
-}
-_BERT = {"bert-tiny": (2, 128, 2), "bert-base": (12, 768, 12)}
+# Freezing folds the weights into the compiled code, and autotuning times Triton against cuBLAS.
+_COMPILING = {"freezing": True, "max_autotune_gemm": True}
 
 
-class _Bert(torch.nn.Module):
-    """From PyTorch's own layers, which are fused for inference."""
+class _Encoder(nn.Module):
+    """With one product for the queries, keys and values, and PyTorch's fused attention."""
 
-    def __init__(self, layers: int, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        nn = torch.nn
+        self.heads, self.project, self.mix = (
+            heads,
+            nn.Linear(width, 3 * width),
+            nn.Linear(width, width),
+        )
+        self.feed = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+
+    def forward(self, x, penalty):
+        q, k, v = self.project(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(q, k, v, penalty)
+        x = self.norms[0](x + self.mix(attended.transpose(1, 2).flatten(2)))
+        return self.norms[1](x + self.feed(x))
+
+
+class Bert(nn.Module):
+    def __init__(self, layers: int = 12, width: int = 768, heads: int = 12) -> None:
+        super().__init__()
         self.tables = nn.ModuleList(nn.Embedding(rows, width) for rows in (30522, 2, 512))
         self.norm, self.pooler = nn.LayerNorm(width), nn.Linear(width, width)
-        layer = (width, heads, 4 * width, 0.0, "gelu")
-        self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(*layer, batch_first=True) for _ in range(layers)
-        )
+        self.layers = nn.ModuleList(_Encoder(width, heads) for _ in range(layers))
 
     def forward(self, ids, mask, types):
         words, kinds, places = self.tables
-        x, padding = self.norm(words(ids) + kinds(types) + places.weight[: ids.shape[1]]), mask == 0
+        x = self.norm(words(ids) + kinds(types) + places.weight[: ids.shape[1]])
+        penalty = (1 - mask[:, None, None].to(x.dtype)) * -1e4
         for layer in self.layers:
-            x = layer(x, src_key_padding_mask=padding)
+            x = layer(x, penalty)
         return x, self.pooler(x[:, 0]).tanh()
 
 
+def _resnet50() -> nn.Module:
+    """With statistics that keep its activations near 1, and those folded into the weights."""
+    import torchvision
+
+    module = torchvision.models.resnet50(zero_init_residual=False).cuda()
+    for norm in (x for x in module.modules() if isinstance(x, nn.BatchNorm2d)):
+        norm.momentum = None
+    for block in (x for x in module.modules() if hasattr(x, "bn3")):
+        block.bn3.weight.data.fill_(0.25)
+    with torch.backends.cudnn.flags(enabled=False):
+        module(torch.randn(4, 3, 224, 224, device="cuda"))
+    return fuse(module.eval()).to(memory_format=torch.channels_last)
+
+
+def on_device(arrays: dict) -> dict:
+    return {name: torch.from_numpy(array).cuda() for name, array in arrays.items()}
+
+
+def to_the_end(call: Callable, *arguments) -> Callable[[], None]:
+    def run():
+        call(*arguments)
+        torch.cuda.synchronize()
+
+    return run
+
+
 def captured(work: Callable[[], object]) -> tuple[torch.cuda.CUDAGraph, object]:
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(3):
             work()
@@ -48,45 +88,44 @@ def captured(work: Callable[[], object]) -> tuple[torch.cuda.CUDAGraph, object]:
     return graph, result
 
 
-def network_calls(name: str, inputs: dict) -> dict[str, Callable[[], object]]:
-    """From arrays to arrays, as our `run` is: eagerly, and replayed as a CUDA graph."""
-    if name in _BERT:
-        module = _Bert(*_BERT[name])
-    elif importlib.util.find_spec("torchvision"):
-        module = importlib.import_module("torchvision.models").get_model(_VISION[name])
-    else:
-        return {}
-    module = module.cuda().eval().requires_grad_(False)
-    hosts = [torch.from_numpy(array) for array in inputs.values()]
-    staged = [tensor.cuda() for tensor in hosts]
+def _arrays(result) -> list:
+    return [x.float().cpu().numpy() for x in (result if isinstance(result, tuple) else (result,))]
 
-    @torch.no_grad()
-    def forward(tensors):
-        return result if isinstance(result := module(*tensors), tuple) else (result,)
 
-    graph, results = captured(lambda: forward(staged))
+@torch.no_grad()
+def network_calls(name: str, inputs: dict) -> tuple[dict, dict]:
+    """Each copies its inputs in and replays. Its error is against its own weights in float32."""
+    torch.manual_seed(0)
+    module = (Bert().cuda() if name == "bert-base" else _resnet50()).eval().requires_grad_(False)
+    tensors = list(inputs.values())
+    with torch.backends.cudnn.flags(enabled=False):
+        exact = _arrays(module(*tensors))
+    module.half()
+    staged = [
+        x.half().to(memory_format=torch.channels_last) if x.dim() == 4 else x.clone()
+        for x in tensors
+    ]
 
-    def eager():
-        return [x.cpu().numpy() for x in forward([tensor.cuda() for tensor in hosts])]
-
-    def replayed():
-        for to, tensor in zip(staged, hosts, strict=True):
-            to.copy_(tensor)
+    def replay(graph, *_kept):
+        torch._foreach_copy_(staged, tensors)
         graph.replay()
-        return [x.cpu().numpy() for x in results]
 
-    return {"eager": eager, "graph": replayed}
+    calls, found = {}, {}
+    forms = {"eager": module, "compiled": torch.compile(module, options=_COMPILING)}
+    for form, forward in forms.items():
+        graph, result = captured(lambda forward=forward: forward(*staged))
+        calls[form] = to_the_end(replay, graph, result, forward)
+        calls[form]()
+        found[form] = max(errors([_arrays(result)], [exact]))
+    return calls, found
 
 
-def products(rows: int, depth: int, columns: int, calls: int):
-    """One graph of products with a weight each, and the tensors, for us to use as well."""
-    a = torch.randn(rows, depth, device="cuda")
-    weights = torch.randn(calls, depth, columns, device="cuda")
-    result = torch.empty(rows, columns, device="cuda")
-    graph, _ = captured(lambda: [torch.mm(a, weight, out=result) for weight in weights])
-
-    def run():
-        graph.replay()
-        torch.cuda.synchronize()
-
-    return run, a, weights, result
+def products(rows: int, depth: int, columns: int, count: int):
+    """For each layout of the weights, a graph with a product for each. And the tensors, for us."""
+    x, result = (torch.randn(rows, n, device="cuda", dtype=torch.half) for n in (depth, columns))
+    weights = (torch.randn(count, columns, depth, device="cuda") / depth**0.5).half()
+    calls = {}
+    for name, own in (("by column", weights.mT), ("by depth", weights.mT.contiguous())):
+        graph, _ = captured(lambda own=own: [torch.mm(x, weight, out=result) for weight in own])
+        calls[name] = to_the_end(lambda graph, _kept: graph.replay(), graph, own)
+    return calls, x, weights, result

@@ -1,92 +1,83 @@
-"""Writes the folder for `check`: its code, its work, and PTX for a machine without a compiler."""
+"""Writes the folder for `check`: its code, its kernels, and CPU candidates that are built here."""
 
 import argparse
 import json
 import random
 import shutil
 import sys
-import zipfile
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import platformdirs
 
 import crosstune
-from benchmarks.corpus.networks import practice_kernels
-from benchmarks.gpu import check, networks, prebuilt
-from crosstune.check.inputs import sample_inputs
-from crosstune.compiler import cuda_toolchain
-from crosstune.compiler.objects import CudaCompiler
-from crosstune.frontend.importer import import_network
-from crosstune.frontend.source import open_model
-from crosstune.frontend.zoo import ZOO
+from benchmarks.corpus.networks import gpu_practice_kernels, practice_kernels
+from benchmarks.gpu import cpu_threads
+from benchmarks.gpu.candidates import WORK
+from crosstune.kernel.types import Kernel
 from crosstune.knowledge import policy
 from crosstune.knowledge.base import shipped
 from crosstune.measure.host import absent_device
 from crosstune.records import codec
-from crosstune.runtime.cpu import usable_cores
-from crosstune.sites.payload import numpy_wheel
+from crosstune.search.seeds import sample_around
+from crosstune.sites.bundle import write_bundle
+from crosstune.sites.runner import LiveRunner
 from crosstune.space.candidates import Space
+from tests.space.gpu.kernels import CASES, space_for
 
-# Its shared memory is the least of the GPUs that can run its PTX.
-DEVICE = absent_device("cuda:sm_86")
-_PTX = "compute_80"
-_SAMPLED = 80
-
-
-def describe(models: dict[str, str], practice) -> dict:
-    sources = {name: open_model(model) for name, model in models.items()}
-    return {
-        "practice": list(map(codec.encode_kernel, practice)),
-        "networks": {
-            name: networks.encode(source, import_network(source, True), sample_inputs(source, 0))
-            for name, source in sources.items()
-        },
-    }
+DEVICE = absent_device("cuda:sm_90")
+_AWKWARD = 30  # Of each case.
+_CPU_KERNELS, _PER_KERNEL = 72, 12
 
 
-def to_build(work: dict, sampled: int) -> dict:
-    """The first choice for each kernel that is timed beside a peer, and random ones for others."""
-    rng, initialiser = random.Random(0), policy.trained_policy(shipped("gpu"), 0, "gpu")[1]
-    needed = [codec.decode_kernel(k) for own in work["networks"].values() for k in own["kernels"]]
-    needed += [check.product_kernel(*sizes) for sizes in check.PRODUCTS]
-    chosen = {kernel: initialiser(Space(kernel, DEVICE))[:1] for kernel in needed}
-    for kernel in map(codec.decode_kernel, rng.choices(work["practice"], k=sampled)):
-        chosen.setdefault(kernel, []).append(Space(kernel, DEVICE).sample(rng))
-    return chosen
+def awkward_kernels(count: int) -> list[Kernel]:
+    rng = random.Random(0)
+    return [space_for(case, DEVICE, rng).kernel for _ in range(count) for case in CASES]
 
 
-def write(folder: Path, work: dict, chosen: dict, build) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+def write(folder: Path, **work: Iterable[Kernel]) -> None:
+    """CPU bundles that are there already stay."""
     here, skip = Path(__file__).parent, shutil.ignore_patterns("__pycache__")
-    for package in (crosstune, platformdirs):
-        shutil.copytree(package.__path__[0], folder / package.__name__, ignore=skip)
-    shutil.copytree(here, folder / "benchmarks" / "gpu", ignore=skip)
+    sources = {package.__name__: package.__path__[0] for package in (crosstune, platformdirs)}
+    for name, source in (sources | {"benchmarks/gpu": here}).items():
+        shutil.rmtree(folder / name, ignore_errors=True)
+        shutil.copytree(source, folder / name, ignore=skip)
     shutil.copy(here.parent / "__init__.py", folder / "benchmarks")
     shutil.copy(here / "start.py", folder / "check.py")
-    listed = {k.key: list(map(codec.encode_candidate, own)) for k, own in chosen.items()}
-    (folder / check.WORK).write_text(json.dumps(work | {"prebuilt": listed}))
-    programs = list(dict.fromkeys((k, candidate) for k, own in chosen.items() for candidate in own))
-    sources = [CudaCompiler(DEVICE).source(*program) for program in programs]
-    with (
-        zipfile.ZipFile(folder / prebuilt.ARCHIVE, "w", zipfile.ZIP_DEFLATED) as archive,
-        ThreadPoolExecutor(usable_cores()) as pool,
-    ):
-        for program, code in zip(programs, pool.map(build, sources), strict=True):
-            archive.writestr(prebuilt.member(*program), code)
+    encoded = {name: list(map(codec.encode_kernel, kernels)) for name, kernels in work.items()}
+    (folder / WORK).write_text(json.dumps(encoded))
+
+
+def write_cpu_bundle(path: Path, target: str, threads: int, kernels: Sequence[Kernel]) -> None:
+    """For each kernel, candidates near its first choices and others from anywhere."""
+    device, rng = absent_device(target, threads), random.Random(threads)
+    initialiser = policy.trained_policy(shipped(), 0, "cpu").initialiser
+
+    def batches(runner: LiveRunner):
+        for kernel in kernels:
+            firsts = initialiser(space := Space(kernel, device))
+            others = sample_around(space, firsts[0], _PER_KERNEL, rng)
+            chosen = list(dict.fromkeys([*firsts, *others]))[: _PER_KERNEL + 2]
+            yield runner.library([(kernel, candidate) for candidate in chosen])
+
+    with LiveRunner(device) as runner, path.open("wb") as file:
+        write_bundle(file, runner.setup, runner.versions, batches(runner), None)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    if folder.exists() and not (folder / check.WORK).exists():
+    parser.add_argument(
+        "--cpu", metavar="TARGET", help="also build CPU candidates, for this target"
+    )
+    arguments = parser.parse_args()
+    if (folder := arguments.folder).exists() and not (folder / WORK).exists():
         sys.exit(f"{folder} is not from an earlier run, and would be replaced. Name another.")
-    models = {name: f"zoo:{name}" for name in ZOO}
-    work, compiler = describe(models, practice_kernels(DEVICE)), cuda_toolchain.compiler()
-    write(folder, work, to_build(work, _SAMPLED), lambda source: compiler.compile(source, _PTX))
-    name, wheel = numpy_wheel("3.12", "x86_64")
-    (folder / name).write_bytes(wheel)
+    write(folder, awkward=awkward_kernels(_AWKWARD), practice=gpu_practice_kernels(DEVICE))
+    for threads in cpu_threads.THREADS if arguments.cpu else ():
+        kernels = practice_kernels(absent_device(arguments.cpu))
+        chosen = random.Random(threads).sample(kernels, _CPU_KERNELS)
+        write_cpu_bundle(folder / cpu_threads.bundle_name(threads), arguments.cpu, threads, chosen)
     size = sum(path.stat().st_size for path in folder.rglob("*"))
     print(
         f"Wrote {folder}: {size / 2**20:.1f} MiB. Beside a GPU, run `python3 check.py OUT` in it."

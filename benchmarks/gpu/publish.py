@@ -28,6 +28,10 @@ def update(**parts: dict) -> None:
     RESULTS.write_text(json.dumps(read() | parts, indent=1) + "\n")
 
 
+def _error(row: dict) -> str:
+    return f"{row['error']:.1e} / {row['peer_error']:.1e}"
+
+
 def _products(check: dict) -> str:
     rows = [
         [name, f"{x['trials']}", f"{x['latency_s'] * 1e6:.1f}", f"{x['speedup']['cublas']:.2f}x"]
@@ -37,17 +41,29 @@ def _products(check: dict) -> str:
     return pages.table(header, rows)
 
 
-def _networks(check: dict) -> str:
+def _half_products(check: dict) -> str:
     rows = [
         [
-            *(name, f"{x['trials']}", f"{x['tuning_s']:.0f} s", f"{x['latency_s'] * 1e3:.3f}"),
-            *(f"{x['speedup'][peer]:.1f}x" for peer in ("eager", "graph")),
+            *(name, f"{x['trials']}", f"{x['latency_s'] * 1e6:.1f}"),
+            *(f"{x['speedup']:.2f}x", f"{x['search_gain']:.2f}x", _error(x)),
+        ]
+        for name, x in check["rows"].items()
+    ]
+    header = [f"Product on {check['gpu']}", "Trials", "Latency, µs", "Speed over cuBLAS"]
+    return pages.table([*header, "Speed over the first choice", "Error, ours / theirs"], rows)
+
+
+def _half_networks(check: dict) -> str:
+    rows = [
+        [
+            *(name, f"{x['trials']}", f"{x['elapsed_s']:.0f} s", f"{x['latency_s'] * 1e3:.3f}"),
+            *(f"{x['speedup']:.2f}x", x["peer"], f"{x['search_gain']:.2f}x", _error(x)),
         ]
         for name, x in check["rows"].items()
     ]
     header = [f"Model on {check['gpu']}", "Trials", "Tuning time", "Latency, ms"]
-    header += [f"Speed over eager PyTorch {check['torch']}", "Speed over PyTorch's CUDA graph"]
-    return pages.table(header, rows)
+    header += ["Speed over PyTorch", "Its faster form", "Speed over the first choices"]
+    return pages.table([*header, "Error, ours / theirs"], rows)
 
 
 def _ranking(part: dict) -> str:
@@ -57,30 +73,35 @@ def _ranking(part: dict) -> str:
 
 
 def page_text() -> str:
-    parts, tables = read(), {"products": _products, "networks": _networks, "ranking": _ranking}
-    return pages.filled(PAGE, {name: make(parts[name]) for name, make in tables.items()})
+    tables = {"products": _products, "ranking": _ranking}
+    tables |= {"float16 products": _half_products, "float16 networks": _half_networks}
+    parts = read()
+    return pages.filled(PAGE, {name: tables[name](parts[name]) for name in tables.keys() & parts})
+
+
+def _add_to_corpus(records: list[Record], folder: Path) -> None:
+    path = files.path_for(records[0].device.name, folder)
+    kept = list(parquet.read(path)) if path.exists() else []
+    seen = {(record.candidate, record.times_s) for record in kept}
+    files.write(path, [*kept, *(x for x in records if (x.candidate, x.times_s) not in seen)])
 
 
 def keep(out: Path) -> None:
-    from benchmarks.corpus.networks import practice_kernels
+    from benchmarks.corpus.networks import gpu_practice_kernels
 
     entries = list(read_log(out / "records.log.gz", Device("")))
-    if not entries or not all(isinstance(entry, Record) for entry in entries):
+    if not all(isinstance(entry, Record) for entry in entries):
         sys.exit(f"{out} has no whole records.log.gz.")
-    device = entries[0].device
-    practice, path = (
-        set(practice_kernels(device)),
-        files.path_for(device.name, files.FOLDERS["gpu"]),
-    )
-    kept = list(parquet.read(path)) if path.exists() else []
-    seen = {(record.candidate, record.times_s) for record in kept}
-    new = [x for x in entries if x.kernel in practice and (x.candidate, x.times_s) not in seen]
-    files.write(path, [*kept, *new])
+    if gpus := [x for x in entries if x.device.kind == "gpu"]:
+        practice = set(gpu_practice_kernels(gpus[0].device))
+        if own := [x for x in gpus if x.kernel in practice]:
+            _add_to_corpus(own, files.FOLDERS["gpu"])
+    if cpus := [x for x in entries if x.device.kind == "cpu"]:
+        _add_to_corpus(cpus, files.MANY_THREADS)
     summary = json.loads((out / "summary.json").read_text())
-    about = {name: summary[name] for name in ("gpu", "cuda", "torch")}
     for part in ("products", "networks"):
-        if summary["torch"] and summary["searched"] and part in summary:
-            update(**{part: about | {"rows": summary[part]}})
+        if rows := {name: x for name, x in summary.get(part, {}).items() if "fault" not in x}:
+            update(**{f"float16 {part}": {"gpu": summary["gpu"], "rows": rows}})
 
 
 if __name__ == "__main__":

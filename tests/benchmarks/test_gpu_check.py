@@ -1,76 +1,56 @@
 """All of `make gpu-check` that needs no GPU."""
 
 import json
+import os
 import random
 import subprocess
 import sys
-from pathlib import Path
 
-import numpy as np
-import onnx
-import pytest
+import torch
 
-from benchmarks.gpu import check, networks, prebuilt, prepare
-from benchmarks.outputs import first_mismatch
-from crosstune.check import reference
+from benchmarks.gpu import check, cpu_threads, peers, prepare
 from crosstune.commands import data
-from crosstune.compiler.objects import CudaCompiler
-from crosstune.frontend.source import open_model
-from tests.compiling import parse
+from crosstune.measure.host import host_device
+from tests.space import kernels
 from tests.space.gpu.kernels import deep
 
-MODEL = """(float[1,3,9,9] x) => (float[1,40] y) {
-    a = Conv(x, small)  b = Relu(a)  c = GlobalAveragePool(b)  d = Flatten(c)  y = MatMul(d, w) }"""
+
+def test_parts_run_and_save_past_one_that_fails(emulated, tmp_path, monkeypatch):
+    def broken(folder, seconds):
+        yield "first", {"latency_s": 1}
+        raise RuntimeError("no more")
+
+    monkeypatch.setitem(check.PARTS, "products", (broken, 0))
+    monkeypatch.setattr(cpu_threads, "THREADS", (1,))
+    folder, out, rng = tmp_path / "folder", tmp_path / "out", random.Random(0)
+    prepare.write(folder, awkward=[deep(rng), kernels.attention(rng)])
+    bundle = folder / cpu_threads.bundle_name(1)
+    prepare.write_cpu_bundle(bundle, host_device().isa, 1, [kernels.gather(rng)])
+
+    summary = check.run(folder, out, {"products": 0, "awkward": 60, "threads": 60})
+    assert summary == json.loads((out / "summary.json").read_text())
+    assert summary["products"]["first"] == {"latency_s": 1}
+    assert check.faults(summary) == ["products: RuntimeError('no more')"]
+    passed = {"candidates": 1, "wrong": 0}
+    assert summary["awkward"] == {"gpu_tiled": passed, "gpu_attention": passed}
+    monkeypatch.setenv("CROSSTUNE_HOME", str(tmp_path / "another"))
+    imported = data.import_logs([out / "records.log.gz"], None, None, None, lambda *_: None)
+    assert imported.records == summary["threads"]["1 threads"]["trials"] > 0
 
 
-def described(folder, columns=40):
-    model = parse(MODEL.replace("40", str(columns)), small=(8, 3, 3, 3), w=(8, columns))
-    onnx.save(model, folder / "small.onnx")
-    work = prepare.describe({"small": str(folder / "small.onnx")}, [deep(random.Random(0))])
-    return json.loads(json.dumps(work))
+def test_the_peers_bert_ignores_what_its_mask_hides():
+    bert, ids = peers.Bert(2, 32, 2).eval(), torch.arange(8)[None]
+    mask, other = (ids < 5).long(), torch.where(ids < 5, ids, 99)
+    (a, _), (b, _) = (bert(x, mask, 0 * ids) for x in (ids, other))
+    assert torch.allclose(a[:, :5], b[:, :5]) and not torch.allclose(a[:, 5:], b[:, 5:])
 
 
-def test_numpy_computes_a_portable_network_as_onnx_runtime_does(tmp_path):
-    portable = networks.decode(described(tmp_path, columns=5)["networks"]["small"])
-    expected = reference.onnxruntime_call(open_model(tmp_path / "small.onnx"), portable.inputs, 1)()
-    assert first_mismatch(["y"], networks.outputs_by_numpy(portable), expected) is None
-
-
-def test_a_large_weight_is_drawn_anew_with_its_spread(tmp_path):
-    data = described(tmp_path, columns=4000)["networks"]["small"]
-    weight = networks.decode(data).network.calls[-1].inputs[1].buffer.value
-    assert len(json.dumps(data)) < weight.size and weight.std() == pytest.approx(12**-0.5, 0.05)
-
-
-def test_the_check_runs_and_its_records_import(emulated, tmp_path, monkeypatch):
-    monkeypatch.setattr(check, "PRODUCTS", ((4, 16, 8),))
-    monkeypatch.setattr(prepare, "DEVICE", emulated)
-    work, folder, out = described(tmp_path), tmp_path / "folder", tmp_path / "out"
-    chosen = prepare.to_build(work, sampled=2)
-    prepare.write(folder, work, chosen, str.encode)
-    kernel, (candidate, *_) = next(iter(chosen.items()))
-    source = CudaCompiler(emulated).source(kernel, candidate)
-    assert prebuilt.Shelf(emulated, folder).build(kernel, candidate) == source.encode()
-
-    summary = check.run(folder, out, 1, list(check.PARTS), searches=False)
-    trials = sum(map(len, chosen.values()))
-    assert summary["statuses"] == {"ok": trials} and not check.faults(summary)
-    assert 0 < summary["networks"]["small"]["error"] < 1e-5
-    summary["networks"]["small"]["error"] = np.nan
-    assert check.faults(summary) == ["small is wrong"]
-    assert data.import_logs([out], None, None, None, lambda *_: None).records == trials
-    assert [x.device for x in data.stats()] == [emulated]
-
-
-def test_the_folder_needs_nothing_but_numpy_and_says_when_there_is_no_gpu(tmp_path):
-    prepare.write(tmp_path / "folder", {}, {}, None)
-    (packages := tmp_path / "packages").mkdir()
-    for path in Path(np.__path__[0]).parent.glob("numpy*"):
-        (packages / path.name).symlink_to(path)
+def test_the_folder_says_when_there_is_no_gpu(tmp_path):
+    prepare.write(tmp_path / "folder")
     result = subprocess.run(
-        [sys.executable, "-S", "check.py", "out"],
+        [sys.executable, "check.py", "out"],
         cwd=tmp_path / "folder",
-        env={"PYTHONPATH": str(packages), "CUDA_VISIBLE_DEVICES": ""},
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
     )

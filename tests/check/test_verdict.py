@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.outputs import first_mismatch
 from crosstune.check import verdict
-from crosstune.check.cases import given_case
+from crosstune.check.cases import given_cases
 from crosstune.check.reference import RUNTIME, Expected
 from crosstune.errors import MismatchError
 from crosstune.frontend.source import open_model
@@ -20,7 +20,7 @@ def case_of(tmp_path):
     def case_of(text, x, opset=17, **weights):
         onnx.save(parse(text, opset, **weights), tmp_path / "m.onnx")
         source = open_model(tmp_path / "m.onnx")
-        (case,) = given_case(source, {"x": np.asarray(x, F32)}, 1).cases
+        (case,) = given_cases(source, [{"x": np.asarray(x, F32)}], 1).cases
         return source, case, [output.copy() for output in case.expected.outputs]
 
     return case_of

@@ -146,10 +146,9 @@ def test_a_model_and_its_data_may_link_into_one_folder(tmp_path, external):
                 else_branch = b () => (float[2] e) { e = Relu(x) }> }""",
             ["control flow (If)", "unsupported operators (Det)", "tracing"],
         ),
-        ("(float16[2] x) => (float16[2] y) { y = Relu(x) }", ["(float16)", "Export it in float32"]),
         (
             "(float[2] x) => (float[2] y) { h = Cast<to=16>(x)  y = Cast<to=1>(h) }",
-            ["(bfloat16)"],
+            ["(bfloat16)", "Export it in float32"],
         ),
         (
             "(float[2] x) => (uint8[2] y) { y, s, z = DynamicQuantizeLinear(x) }",

@@ -13,6 +13,7 @@ from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import open_model
 from crosstune.frontend.zoo import ZOO
 from crosstune.knowledge import base as knowledge_base
+from crosstune.measure.host import absent_device
 from crosstune.space.candidates import Space
 
 
@@ -61,7 +62,8 @@ def test_it_has_seen_no_kernel_of_a_test_network_nor_one_of_the_same_shapes(name
         if name in ZOO:
             raise
         pytest.skip(str(error))
-    kernels, shipped = import_network(source, kind == "gpu").kernels, knowledge_base.shipped(kind)
+    device = absent_device("cuda:sm_90" if kind == "gpu" else "x86-64-v3")
+    kernels, shipped = import_network(source, device).kernels, knowledge_base.shipped(kind)
     assert kernels and not {kernel.key for kernel in kernels} & shipped.kernels
     assert not set(map(shapes, kernels)) & {shapes(x.kernel) for x in shipped.exemplars}
 

@@ -10,6 +10,7 @@ import pytest
 from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import open_model
 from crosstune.kernel.types import Kernel, Operand, Step
+from crosstune.measure.host import absent_device
 from crosstune.records.types import Device
 
 NETWORKS = json.loads(Path(__file__).with_name("keys.json").read_text())
@@ -58,5 +59,12 @@ def test_a_later_field_counts_only_where_it_differs_from_its_default():
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_network_has_the_kernels_that_it_had(name):
     model, _, gpu = name.partition("/")
-    network = import_network(open_model(f"zoo:{model}"), bool(gpu))
+    # From sm_80 on, the three kernels of an attention are one, which is the CPU's.
+    device = absent_device("cuda:sm_75") if gpu else None
+    network = import_network(open_model(f"zoo:{model}"), device)
     assert {kernel.key[:8] for kernel in network.kernels} == set(NETWORKS[name].split())
+
+
+def test_a_gpu_with_tensor_cores_has_no_kernel_that_is_new():
+    network = import_network(open_model("zoo:bert-tiny"), absent_device("cuda:sm_80"))
+    assert {kernel.key[:8] for kernel in network.kernels} == set(NETWORKS["bert-tiny"].split())

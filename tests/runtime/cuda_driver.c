@@ -8,10 +8,18 @@ typedef struct { void *to; const void *from; size_t size; } Move;
 static Move moves[64];
 static int shapes[64][3], count, capturing, depth, clock_ms, most_shared;
 int live; /* Handles that have not been given back. */
+int overlapped; /* Launches that were allowed to start early. */
+char order[64]; /* A letter for each step on the stream numbered 5. */
 
 #define CURRENT if (depth < 1) return CUDA_ERROR_INVALID_CONTEXT
 #define MAKE(out, size) { CURRENT; live++; return (*(void **)(out) = calloc(1, size)) ? 0 : 2; }
 #define FREE(handle) { CURRENT; live--; free((void *)(handle)); return 0; }
+
+static CUresult note(char letter, CUstream stream) {
+  CURRENT;
+  if (stream == (CUstream)5) order[strlen(order)] = letter;
+  return 0;
+}
 
 static CUresult move(void *to, const void *from, size_t size) {
   CURRENT;
@@ -22,6 +30,7 @@ static CUresult move(void *to, const void *from, size_t size) {
 
 CUresult cuInit(unsigned flags) { return flags; }
 CUresult cuGetErrorString(CUresult code, const char **text) { *text = "refused"; return 0; }
+CUresult cuDriverGetVersion(int *version) { *version = 12040; return 0; }
 CUresult cuDeviceGet(CUdevice *device, int number) { *device = 7; return number; }
 CUresult cuDeviceGetName(char *name, int size, CUdevice device) { strcpy(name, "Mock"); return 0; }
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {
@@ -71,6 +80,12 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstre
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream stream) {
   return move(to, (void *)from, size);
 }
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+  return note('m', stream) + move((void *)to, (void *)from, size);
+}
+CUresult cuEventRecord(CUevent event, CUstream stream) { return note('r', stream); }
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned f) { return note('w', stream); }
+CUresult cuEventSynchronize(CUevent event) { return note('s', (CUstream)5); }
 CUresult cuModuleGetFunction(CUfunction *out, CUmodule module, const char *name) {
   *out = (void *)module;
   return strcmp(name, "known") ? CUDA_ERROR_NOT_FOUND : 0;
@@ -87,6 +102,14 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned y, unsign
   shape[0] = blocks, shape[1] = threads, shape[2] = shared, clock_ms += 5;
   return move(*(void **)arguments[1], shape, sizeof shapes[0]);
 }
+CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **arguments,
+                          void **extra) {
+  overlapped += c->numAttrs == 1 &&
+                c->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
+                c->attrs->value.programmaticStreamSerializationAllowed;
+  return cuLaunchKernel(function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY,
+                        c->blockDimZ, c->sharedMemBytes, c->hStream, arguments, extra);
+}
 CUresult cuEventRecordWithFlags(CUevent event, CUstream stream, unsigned flags) {
   *(int *)event = clock_ms;
   return flags != CU_EVENT_RECORD_EXTERNAL;
@@ -99,5 +122,5 @@ CUresult cuEventElapsedTime(float *ms, CUevent start, CUevent end) {
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
   CURRENT;
   for (int i = 0; i < count; i++) memcpy(moves[i].to, moves[i].from, moves[i].size);
-  return 0;
+  return note('g', stream);
 }

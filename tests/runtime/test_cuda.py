@@ -12,6 +12,7 @@ import pytest
 from crosstune.errors import GpuError
 from crosstune.measure.host import absent_device, host_device
 from crosstune.runtime import cuda
+from crosstune.runtime.architectures import runs_on
 
 
 @pytest.fixture
@@ -26,6 +27,7 @@ def driver(nvcc, tmp_path, monkeypatch):
 
 def test_the_device_is_what_the_driver_tells(driver):
     assert host_device("cuda") == replace(absent_device("cuda:sm_86"), name="Mock")
+    assert cuda.Gpu().driver == "12.4"
 
 
 def test_a_graph_copies_launches_and_times_and_all_is_given_back(driver):
@@ -47,3 +49,38 @@ def test_a_graph_copies_launches_and_times_and_all_is_given_back(driver):
     del memory, host, module, back, run
     gc.collect()
     assert live.value == 0
+
+
+def test_a_launch_overlaps_only_a_kernel_and_only_if_its_code_waits(driver):
+    gpu, overlapped = cuda.Gpu(), ctypes.c_int.in_dll(driver, "overlapped")
+    memory, host, module = gpu.allocate(12), gpu.pinned(12).view(np.int32), gpu.load(b"code")
+    plain = cuda.GpuLaunch(gpu.function(module, "known"), 1, 32, 0, [0, memory.address])
+    early = plain._replace(blocks=7, threads=96, shared_bytes=512, overlaps=True)
+    back = cuda.Copy(host, memory.address, to_gpu=False)
+    gpu.graph([early, plain, back, early, early, back])()
+    assert overlapped.value == 1 and host.tolist() == [7, 96, 512]
+
+
+def test_work_on_a_stream_waits_for_the_work_before_it(driver):
+    gpu, source, result = cuda.Gpu(), np.arange(4), np.zeros(4, int)
+    queue, move = gpu.queue(), cuda.Move(result.ctypes.data, source.ctypes.data, 16)
+    queue.finish()
+    queue.put([move, gpu.graph([])], 5)
+    queue.put([move], 5)
+    queue.finish()
+    queue.put([move], 5)
+    assert (ctypes.c_char * 64).in_dll(driver, "order").value == b"mgrwmrsmr"
+    assert result.tolist() == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("built_for", "runs", "refused"),
+    [
+        ("sm_80", "sm_80 sm_86 sm_89", "sm_75 sm_87 sm_90"),
+        ("sm_86", "sm_86 sm_89", "sm_80 sm_87"),
+        ("sm_87", "sm_87", "sm_86 sm_89"),
+        ("sm_100", "sm_100 sm_103", "sm_90 sm_101 sm_110 sm_120"),
+    ],
+)
+def test_code_runs_on_later_gpus_of_its_generation_but_not_across_tegra(built_for, runs, refused):
+    assert [x for x in f"{runs} {refused}".split() if runs_on(built_for, x)] == runs.split()

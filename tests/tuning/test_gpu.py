@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import zipfile
 
 import numpy as np
@@ -10,9 +11,13 @@ import pytest
 
 import crosstune
 from crosstune.errors import GpuError
+from crosstune.measure.network_timer import PlacedCall
 from crosstune.records.store import Store
 from crosstune.report.results import tuning_summary
 from crosstune.runtime import cuda
+from crosstune.search.tournament import placed_calls
+from crosstune.sites.runner import LiveRunner
+from crosstune.space.candidates import Space
 from tests.compiling import Built, parse
 from tests.frontend.test_operators import GENERIC, NATIVE
 from tests.graph.test_random_graphs import assert_right, random_model
@@ -85,6 +90,13 @@ def test_another_generation_of_gpu_refuses_it(emulated, tmp_path, monkeypatch):
         crosstune.load(built.path)
 
 
+def test_an_older_driver_refuses_it(emulated, tmp_path, monkeypatch):
+    built = Built(parse(LAYER, w=(24, 12)), tmp_path, target="cuda")
+    monkeypatch.setattr(cuda.open_gpu(), "driver", "12.8")
+    with pytest.raises(crosstune.ArtifactError, match=r"a driver for CUDA 13.0.* is for 12.8"):
+        crosstune.load(built.path)
+
+
 @pytest.mark.parametrize(("name", "target"), [("resnet18", "sm_80"), ("bert-tiny", "sm_90")])
 def test_a_network_builds_unchecked_for_a_gpu_that_is_not_here(
     name, target, nvcc, no_gpu, tmp_path
@@ -113,3 +125,15 @@ def test_a_network_builds_unchecked_for_a_gpu_that_is_not_here(
 def test_a_target_that_cannot_be_met_is_refused(options, message, no_gpu, layer, tmp_path):
     with pytest.raises(crosstune.UsageError, match=message):
         crosstune.tune(layer, tmp_path / "out.ct", **options)
+
+
+def test_a_finalist_is_timed_in_the_whole_network_with_nothing_else_changed(emulated, tmp_path):
+    network = Built(parse(LAYER, w=(24, 12)), tmp_path, target="cuda").network
+    calls, arena_bytes = placed_calls(network)
+    rng, spaces = random.Random(0), {k: Space(k, emulated) for k in network.kernels}
+    first = [PlacedCall(k, spaces[k].sample(rng), places) for k, places in calls]
+    other = next(spaces[first[0].kernel].neighbours(first[0].candidate))
+    lineups = [first, [first[0]._replace(candidate=other), first[1]]]
+    with LiveRunner(emulated) as runner:
+        (a, b), (changed, same) = runner.time_networks(lineups, arena_bytes, 60)
+    assert a == b == same != changed

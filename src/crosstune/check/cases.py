@@ -41,18 +41,26 @@ class Cases(NamedTuple):
         return self.cases[0].expected.by
 
 
-def given_case(source: Source, inputs: Feed, threads: int) -> Cases:
-    varying, start = _varying_outputs(source), time.monotonic()
-    case = Case(GIVEN, inputs, Reference(source, threads)(inputs))
+def given_cases(source: Source, feeds: Sequence[Feed], threads: int) -> Cases:
+    varying, reference, start = (
+        _varying_outputs(source),
+        Reference(source, threads),
+        time.monotonic(),
+    )
+    cases = [Case(GIVEN, feeds[0], reference(feeds[0]))]
     first_s = time.monotonic() - start
-    for name, output in zip(source.output_names, case.expected.outputs, strict=True):
-        if name in varying and output.size and not _is_finite(output):
-            return Cases([case], f"output {name!r} is not finite on {GIVEN}", first_s)
-    return Cases([case], None, first_s)
+    cases += [Case(GIVEN, feed, reference(feed)) for feed in feeds[1:]]
+    for number, name in enumerate(source.output_names):
+        outputs = [case.expected.outputs[number] for case in cases]
+        if name in varying and outputs[0].size and not any(map(_is_finite, outputs)):
+            return Cases(cases, f"output {name!r} is not finite on {GIVEN}", first_s)
+    return Cases(cases, None, first_s)
 
 
-def generated_cases(source: Source, seed: int, threads: int, seconds: float) -> Cases:
-    """One of each kind that the reference accepts, and more while the outputs show nothing.
+def generated_cases(
+    source: Source, seed: int, threads: int, seconds: float, kinds: int = len(KINDS)
+) -> Cases:
+    """One of each of the first kinds that the reference accepts, and more while they show nothing.
 
     Once they show something, it stops early when the runs after the first have taken `seconds`.
     """
@@ -72,7 +80,7 @@ def generated_cases(source: Source, seed: int, threads: int, seconds: float) -> 
         first_s = first_s or time.monotonic() - start
         size_bytes += sum(x.nbytes for x in (*inputs.values(), *cases[-1].expected.outputs))
         blind_spot = _blind_spot(source.output_names, varying, cases)
-        enough = number >= len(KINDS) or seconds <= 0 or size_bytes > _MOST_BYTES
+        enough = number >= kinds or seconds <= 0 or size_bytes > _MOST_BYTES
         if enough and not blind_spot:
             break
     if not cases:

@@ -42,6 +42,7 @@ KINDS: dict[str, Draw] = {
     "a large mean": lambda rng, shape: 200 + _noise(rng, shape),
     "tiny values": lambda rng, shape: 1e-4 * _noise(rng, shape),
 }
+ORDINARY_KINDS = 3  # The first ones. The others have sizes that no half type is meant for.
 _OTHER_DOMAINS: list[Draw] = [
     *(KINDS[name] for name in ("positive values", "a large mean")),
     lambda rng, shape: 1.05 + rng.random(shape, np.float32),

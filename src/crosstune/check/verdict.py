@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crosstune.arrays import Array
-from crosstune.check import comparison, ties
+from crosstune.check import accuracy, comparison, ties
 from crosstune.check.cases import GIVEN, Case, Cases, within_domain
 from crosstune.check.reference import RUNTIME, open_part, part_of
 from crosstune.errors import MismatchError
@@ -66,7 +66,11 @@ def judge(source: Source, case: Case, actual: Sequence[Array]) -> str:
 def require_faithful(source: Source, case: Case, outputs: Sequence[Array], whose: str) -> None:
     """For a model that was translated into `source`, and itself gives these outputs."""
     try:
-        judge(source, case, outputs)
+        if source.precision == "float32":
+            judge(source, case, outputs)
+        else:
+            cases = Cases([case], None, 0)
+            accuracy.require_within(source, cases, [outputs], accuracy.USUAL_MAX_ERROR)
     except MismatchError as error:
         raise MismatchError(
             f"{source.name}: {whose} {error}. Its translation is not faithful."

@@ -21,6 +21,7 @@ def collect(
     shape: options.Shapes = None,
     threads: options.Threads = None,
     target: options.Target = None,
+    precision: options.Precision = None,
     on: options.On = None,
     learn: options.Learn = True,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the choice of candidates.")] = 0,
@@ -35,7 +36,7 @@ def collect(
     with placed(on, target, threads) as place:
         from crosstune.commands import collect as collect_command
 
-        kernels = collect_command.kernels_of(models or [], shapes, place.device)
+        kernels = collect_command.kernels_of(models or [], shapes, place.device, precision)
         result = collect_command.collect(
             kernels, place, time, most_trials=trials, seed=seed, learns=learn, on_progress=watcher
         )

@@ -30,6 +30,7 @@ def bundle(
     shape: options.Shapes = None,
     threads: options.Threads = None,
     target: options.Target = None,
+    precision: options.Precision = None,
     device: options.StoredDevice = None,
     python: Annotated[
         str | None, typer.Option(metavar="3.12", help="Pack NumPy too, for this version.")
@@ -43,6 +44,14 @@ def bundle(
 
     aim, watcher = bundle_command.device_for(target, threads, device), percentages("building")
     result = bundle_command.bundle(
-        models, shapes, out, aim, trials=trials, python=python, seed=seed, on_progress=watcher
+        models,
+        shapes,
+        out,
+        aim,
+        trials=trials,
+        python=python,
+        seed=seed,
+        on_progress=watcher,
+        precision=precision,
     )
     (options.print_json if as_json else report.print_bundle)(result)

@@ -64,6 +64,19 @@ def tune(
     ] = None,
     threads: options.Threads = None,
     target: options.Target = None,
+    precision: options.Precision = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(
+            help="Below float32, the bound on each output's relative error. Default: 0.02."
+        ),
+    ] = None,
+    calibrate: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PATH", help="Real inputs for that error: an .npz, or a folder of them."
+        ),
+    ] = None,
     on: options.On = None,
     device: options.StoredDevice = None,
     cost_model: Annotated[
@@ -95,6 +108,9 @@ def tune(
         on=on,
         device=device,
         inputs=inputs,
+        precision=precision,
+        max_error=max_error,
+        calibrate=calibrate,
     )
     with watch() as observer:
         result = run_tuning(model, out, settings, observer, options.STARTED)

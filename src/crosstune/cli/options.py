@@ -27,6 +27,10 @@ Target = Annotated[
     str | None,
     typer.Option(help="x86-64-v2, -v3 or -v4, aarch64, cuda or cuda:sm_90. Default: the CPU's."),
 ]
+Precision = Annotated[
+    str | None,
+    typer.Option(metavar="TYPE", help="On a GPU: tf32, float16 or bfloat16. Default: the file's."),
+]
 On = Annotated[
     str | None,
     typer.Option(metavar="PLACE", help="Where to measure: local, ssh://HOST or ray://HOST:PORT."),

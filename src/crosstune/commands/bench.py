@@ -13,7 +13,8 @@ from crosstune.errors import MismatchError, UsageError
 from crosstune.measure.compare import compare
 from crosstune.runtime import cpu, cuda
 from crosstune.runtime.artifact import read_artifact
-from crosstune.runtime.engines import GpuEngine
+from crosstune.runtime.gpu_engine import GpuEngine
+from crosstune.runtime.manifest import accuracy_of
 from crosstune.runtime.model import Model
 
 _ROUNDS = 15
@@ -38,19 +39,23 @@ class BenchResult:
     speedup: float | None
     checked_against: str | None
     by_shape: list[ShapeResult]
+    max_error: float | None  # The artifact's own, if it is below float32.
+    error: float | None  # Against the model, on generated inputs.
 
 
 def bench(path: Path, against: str | None = None) -> BenchResult:
     """`against` is the model that it was tuned from. Their outputs must match."""
     with read_artifact(path) as artifact:
         model, samples = Model(artifact, None), artifact.sample_inputs()
+        max_error = accuracy_of(artifact.manifest).max_error
     gpu = cuda.open_gpu().name if isinstance(model._engine, GpuEngine) else None
     threads = cpu.usable_cores() if gpu else model.threads
-    rows, by = [], None
+    rows, by, errors = [], None, []
     for shapes, inputs in zip(model.shapes, samples, strict=True):
         theirs = None
         if against:
-            inputs, by, theirs = _checked(path, model, against, inputs, threads)
+            inputs, by, error, theirs = _checked(path, model, against, inputs, threads, max_error)
+            errors += [] if error is None else [error]
         ours = partial(model.run, None, inputs)
         timed = compare({"ours": ours, "theirs": theirs} if theirs else {"ours": ours}, _ROUNDS)
         peer_s = timed.latency_s("theirs") if theirs else None
@@ -60,22 +65,43 @@ def bench(path: Path, against: str | None = None) -> BenchResult:
     theirs_s = sum(row.onnxruntime_latency_s or 0 for row in rows) or None
     parts = [row.latency_s / latency_s * row.speedup for row in rows if row.speedup]
     speedup = sum(parts) if len(parts) == len(rows) else None
-    return BenchResult(latency_s, cpu.processor_name(), gpu, threads, theirs_s, speedup, by, rows)
+    return BenchResult(
+        latency_s,
+        cpu.processor_name(),
+        gpu,
+        threads,
+        theirs_s,
+        speedup,
+        by,
+        rows,
+        max_error,
+        max(errors, default=None),
+    )
 
 
 def _checked(
-    path: Path, model: Model, against: str, samples: Mapping[str, Array], threads: int
-) -> tuple[dict[str, Array], str | None, Callable[[], object] | None]:
-    """Inputs that it matched on, whose outputs it matched, and ONNX Runtime's call."""
-    from crosstune.check import reference, verdict
+    path: Path,
+    model: Model,
+    against: str,
+    samples: Mapping[str, Array],
+    threads: int,
+    max_error: float | None,
+) -> tuple[dict[str, Array], str | None, float | None, Callable[[], object] | None]:
+    """The inputs that it matched on, whose outputs, to what error, and ONNX Runtime's call."""
+    from crosstune.check import accuracy, reference, verdict
     from crosstune.check.cases import generated_cases
+    from crosstune.check.inputs import KINDS, ORDINARY_KINDS
     from crosstune.frontend.source import open_model
 
     try:
         source = open_model(against, {name: x.shape for name, x in samples.items()}, samples)
-        cases = generated_cases(source, 0, threads, _CHECKING_S)
+        kinds = len(KINDS) if max_error is None else ORDINARY_KINDS
+        cases = generated_cases(source, 0, threads, _CHECKING_S, kinds)
         runs = (model.run(source.output_names, case.inputs) for case in cases.cases)
-        by = verdict.judge_all(source, cases, runs)
+        if max_error is None:
+            by, measured = verdict.judge_all(source, cases, runs), None
+        else:
+            by, measured = cases.by, accuracy.require_within(source, cases, runs, max_error)
     except UsageError as error:
         raise UsageError(
             f"{path} and {against} differ in their inputs or outputs. {error} Give --against "
@@ -87,4 +113,4 @@ def _checked(
         warnings.warn(f"{path} is not checked: {cases.blind_spot}.", stacklevel=1)
     inputs, timed = dict(cases.cases[0].inputs), cases.by == reference.RUNTIME
     call = reference.onnxruntime_call(source, inputs, threads) if timed else None
-    return inputs, None if cases.blind_spot else by, call
+    return inputs, None if cases.blind_spot else by, measured, call

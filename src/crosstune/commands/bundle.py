@@ -12,7 +12,7 @@ from pathlib import Path
 from crosstune.compiler.backends import BACKENDS
 from crosstune.destination import Destination
 from crosstune.errors import UsageError
-from crosstune.frontend.importer import import_network
+from crosstune.frontend.importer import import_uniform
 from crosstune.frontend.source import open_model
 from crosstune.kernel.types import Kernel, Shape
 from crosstune.knowledge.base import KnowledgeBase
@@ -63,6 +63,7 @@ def bundle(
     python: str | None,
     seed: int,
     on_progress: Callable[[float], None],
+    precision: str | None = None,
 ) -> BundleResult:
     """`python` is the version to pack NumPy for, if any."""
     if python and (not re.fullmatch(r"3\.\d\d", python) or python < "3.11"):
@@ -72,7 +73,7 @@ def bundle(
     calls: Counter[Kernel] = Counter()
     for source in [open_model(model, shapes) for model in models]:
         destination.refuse_if_same(source.path, "the model")
-        calls.update(import_network(source, gpu).kernels)
+        calls.update(import_uniform(source, device, precision).kernels)
     # Of the GPUs, only a Jetson's sits beside an Arm CPU as a rule.
     host = device.isa if not gpu else "aarch64" if device.isa == "sm_87" else "x86-64-v2"
     wheel = payload.numpy_wheel(python, INSTRUCTION_SETS[host].architecture) if python else None

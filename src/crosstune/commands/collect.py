@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from crosstune.errors import UsageError
-from crosstune.frontend.importer import import_network
+from crosstune.frontend.importer import import_uniform
 from crosstune.frontend.source import open_model
 from crosstune.kernel.types import Kernel, Shape
 from crosstune.knowledge.base import KnowledgeBase, learning_seconds, shipped
@@ -38,14 +38,17 @@ class CollectResult:
     interrupted: bool
 
 
-def kernels_of(models: Sequence[str], shapes: Mapping[str, Shape], device: Device) -> list[Kernel]:
+def kernels_of(
+    models: Sequence[str], shapes: Mapping[str, Shape], device: Device, precision: str | None = None
+) -> list[Kernel]:
     """With no models, those of the varied networks that the shipped knowledge base learnt from."""
     if not models:
-        if shapes:
-            raise UsageError("--shape fixes a model's input. Name the model too.")
+        if shapes or precision:
+            option = "--shape fixes a model's input" if shapes else "--precision is a model's"
+            raise UsageError(f"{option}. Name the model too.")
         return list(known_winners(shipped(device.kind).exemplars, device))
     sources = [open_model(model, shapes) for model in models]
-    networks = (import_network(source, device.kind == "gpu") for source in sources)
+    networks = (import_uniform(source, device, precision) for source in sources)
     return list(dict.fromkeys(kernel for network in networks for kernel in network.kernels))
 
 

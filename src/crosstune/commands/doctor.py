@@ -91,13 +91,16 @@ def _noise() -> tuple[str, str]:
     return WARNING, f"{text}. Stop other programs, or close candidates will be told apart by luck."
 
 
-def _gpu() -> tuple[str, str]:
+def examine_gpu() -> tuple[str, str]:
     if not (gpu := (machine := this_machine(with_gpu=True)).gpu):
         return OK, f"none: {machine.why_no_gpu}"
     try:
-        return OK, f"{gpu.name} ({gpu.isa}), with CUDA {cuda_toolchain.compiler().version}"
+        cuda_toolchain.check_fit(gpu, machine.driver)
     except CrosstuneError as error:
-        return WARNING, f"{gpu.name} ({gpu.isa}). {error}"
+        return WARNING, f"{gpu.name} ({gpu.isa}) cannot be tuned for. {error}"
+    versions = f"CUDA {cuda_toolchain.compiler().version} and a driver for {machine.driver}"
+    limit = "" if gpu.has_tensor_cores else ", in float32 only"
+    return OK, f"{gpu.name} ({gpu.isa}), with {versions}{limit}"
 
 
 _CHECKS: dict[str, Callable[[], tuple[str, str]]] = {
@@ -106,7 +109,7 @@ _CHECKS: dict[str, Callable[[], tuple[str, str]]] = {
     "store": _store,
     "threads": _threads,
     "noise": _noise,
-    "gpu": _gpu,
+    "gpu": examine_gpu,
 }
 
 

@@ -13,7 +13,7 @@ from crosstune.errors import UsageError
 from crosstune.files import replacing
 from crosstune.runtime.artifact import read_artifact
 from crosstune.runtime.cpu import INSTRUCTION_SETS
-from crosstune.runtime.engines import launches_of
+from crosstune.runtime.manifest import launches_of
 
 _MARK = "// Written by `crosstune export`."
 _FIXED = ("crosstune.hpp", "example.cpp")

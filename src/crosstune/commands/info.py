@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from crosstune.kernel.labels import Layer, layer_list
 from crosstune.measure.host import target_of
 from crosstune.records import codec
 from crosstune.runtime.artifact import read_artifact
+from crosstune.runtime.manifest import accuracy_of
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Info:
     trials: int
     crosstune: str
     format_version: int
+    precision: str  # These five are as in a `TuneResult`.
+    max_error: float | None
+    error: float | None
+    error_inputs: str | None
+    layers: tuple[Layer, ...]
 
 
 def info(path: Path) -> Info:
@@ -34,6 +41,7 @@ def info(path: Path) -> Info:
         artifact.verify()
         manifest = artifact.manifest
         device = codec.decode_device(manifest["device"])
+        kernels = [codec.decode_kernel(entry["kernel"]) for entry in manifest["kernels"]]
         return Info(
             manifest["model"],
             target_of(device),
@@ -48,4 +56,6 @@ def info(path: Path) -> Info:
             sum(kernel["trials"] for kernel in artifact.history().get("kernels", ())),
             manifest["crosstune"],
             manifest["version"],
+            *accuracy_of(manifest),
+            layer_list(kernels[c["kernel"]] for x in manifest["variants"] for c in x["calls"]),
         )

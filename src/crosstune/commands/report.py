@@ -21,6 +21,7 @@ from crosstune.runtime.artifact import read_artifact
 @dataclass(frozen=True)
 class KernelReport:
     name: str
+    precision: str
     calls: int
     trials: int
     time_s: float | None  # Of all its calls.
@@ -60,6 +61,7 @@ def report_data(path: Path) -> ReportData:
             kernels.append(
                 KernelReport(
                     kernel_label(kernel),
+                    kernel.precision,
                     calls[number],
                     own.get("trials", 0),
                     profile.kernels[number].time_s if profile else time_s,

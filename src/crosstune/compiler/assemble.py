@@ -14,7 +14,9 @@ from crosstune.graph.views import Buffer, View
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records import codec
 from crosstune.records.types import Candidate, Device
+from crosstune.runtime.architectures import overlaps_kernels
 from crosstune.runtime.artifact import ARENA, FIRST_INPUT, WEIGHTS, ArtifactWriter
+from crosstune.runtime.manifest import Accuracy
 from crosstune.space.candidates import phase_symbols, plan_for
 from crosstune.space.cpu.work import Work
 from crosstune.space.sketch import Demand, Packing, Phase, Program
@@ -42,6 +44,7 @@ def write_artifact(
     winners: Mapping[Kernel, Candidate],
     objects: Sequence[bytes],
     checked_against: str | None = None,
+    accuracy: Accuracy | None = None,
     history: Mapping[str, Any] | None = None,
 ) -> None:
     """`objects` holds the winners' code. It is published only if it matches `checked_against`."""
@@ -86,6 +89,10 @@ def write_artifact(
             "kernels": kernels,
             "variants": entries,
         }
+        if device.kind == "gpu":
+            manifest |= BACKENDS["gpu"].versions() | {"overlaps": overlaps_kernels(device.isa)}
+        if accuracy and accuracy.max_error:
+            manifest["accuracy"] = accuracy._asdict()
         kept = {
             (v, n): variant.samples[x.name]
             for v, variant in enumerate(variants)

@@ -16,8 +16,8 @@ class Backend(Protocol):
     compiler: type[CpuCompiler | CudaCompiler]
     most_builders: int
 
-    def check_tools(self, device: Device) -> None:
-        """Refuses at once what could not be built later."""
+    def check_tools(self, device: Device, driver: str | None = None) -> None:
+        """Refuses at once what could not be built later, or be loaded by a GPU's `driver`."""
 
     def versions(self) -> dict[str, str]:
         """Of the code generator, for the records."""
@@ -35,7 +35,7 @@ class Backend(Protocol):
 class CpuBackend(Backend):
     compiler, most_builders = CpuCompiler, 8
 
-    def check_tools(self, device: Device) -> None:
+    def check_tools(self, device: Device, driver: str | None = None) -> None:
         toolchain.compiler(device.isa)
 
     def versions(self) -> dict[str, str]:
@@ -52,8 +52,8 @@ class CpuBackend(Backend):
 class CudaBackend(Backend):
     compiler, most_builders = CudaCompiler, 24
 
-    def check_tools(self, device: Device) -> None:
-        cuda_toolchain.compiler()
+    def check_tools(self, device: Device, driver: str | None = None) -> None:
+        cuda_toolchain.check_fit(device, driver)
 
     def versions(self) -> dict[str, str]:
         return {"cuda": cuda_toolchain.compiler().version}

@@ -8,18 +8,23 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from crosstune.errors import CrosstuneError
 from crosstune.files import scratch_folder
+from crosstune.records.types import Device
+from crosstune.runtime.architectures import capability, driver_loads
+
+_OLDEST = "sm_75"
 
 
 class Compiler(NamedTuple):
     compile: Callable[[str, str], bytes]  # Source and sm_XY give a cubin; compute_XY gives PTX.
     version: str
+    architectures: Collection[str]  # That it can compile for.
 
 
 class CompileError(CrosstuneError):
@@ -37,16 +42,44 @@ def compiler() -> Compiler:
         except OSError:
             continue
         nvrtc.nvrtcVersion(*map(ctypes.byref, numbers := (ctypes.c_int(), ctypes.c_int())))
-        return Compiler(partial(_with_nvrtc, nvrtc), f"{numbers[0].value}.{numbers[1].value}")
+        nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count := ctypes.c_int()))
+        nvrtc.nvrtcGetSupportedArchs(known := (ctypes.c_int * count.value)())
+        version = f"{numbers[0].value}.{numbers[1].value}"
+        return Compiler(partial(_with_nvrtc, nvrtc), version, [f"sm_{n}" for n in known])
     if command := nvcc():
-        banner = subprocess.run([command, "--version"], capture_output=True, text=True).stdout
-        return Compiler(
-            partial(_with_nvcc, command), "".join(re.findall(r"release ([\d.]+)", banner))
+        banner, listed = (
+            subprocess.run([command, flag], capture_output=True, text=True).stdout
+            for flag in ("--version", "--list-gpu-code")
         )
+        version = "".join(re.findall(r"release ([\d.]+)", banner))
+        return Compiler(partial(_with_nvcc, command), version, listed.split())
     raise CompileError(
         "No CUDA compiler was found. Install crosstune's cuda extra or the CUDA toolkit, or set "
         "CUDA_HOME."
     )
+
+
+def check_fit(gpu: Device, driver: str | None) -> None:
+    """Refuses a GPU that the compiler does not know, and a driver that would not load its code."""
+    _, version, known = compiler()
+    if gpu.isa not in known:
+        remedy = (
+            f"crosstune needs {_OLDEST} or later."
+            if capability(gpu.isa) < capability(_OLDEST)
+            else "Install a CUDA toolkit that can, in place of the cuda extra."
+        )
+        raise CompileError(f"CUDA {version} cannot compile for {gpu.name} ({gpu.isa}). {remedy}")
+    if driver and not driver_loads(driver, version):
+        raise CompileError(
+            f"The driver of {gpu.name} is for CUDA {driver}, and cannot load code from CUDA "
+            f"{version}. Upgrade the driver, or install a toolkit of its version in place of the "
+            "cuda extra."
+        )
+
+
+def full_architecture(isa: str) -> str:
+    """`wgmma` needs code that is for sm_90 alone, and no other GPU is of that generation."""
+    return "sm_90a" if isa == "sm_90" else isa
 
 
 def _toolkit() -> Path:

@@ -32,4 +32,5 @@ class CudaCompiler:
         )
 
     def build(self, kernel: Kernel, candidate: Candidate) -> bytes:
-        return cuda_toolchain.compiler().compile(self.source(kernel, candidate), self._device.isa)
+        architecture = cuda_toolchain.full_architecture(self._device.isa)
+        return cuda_toolchain.compiler().compile(self.source(kernel, candidate), architecture)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from crosstune.errors import ModelError
+from crosstune.dtypes import PRECISIONS, loaded_as
+from crosstune.errors import ModelError, UsageError
 from crosstune.frontend.operators import CONVERTERS, definitions
 from crosstune.frontend.operators.call import Call
 from crosstune.frontend.operators.tensor import Tensor, constant
@@ -19,6 +20,8 @@ from crosstune.frontend.weights import load_tensor
 from crosstune.graph.lowering import lower
 from crosstune.graph.network import Network
 from crosstune.graph.nodes import Graph, Node
+from crosstune.graph.precision import narrowed
+from crosstune.records.types import Device
 
 # Shape arithmetic has to be a constant by the time that an operator reads it. These converters
 # make constants of constants. For the others, ONNX's evaluator does, which is slower.
@@ -26,16 +29,45 @@ _FOLD_THEMSELVES = """
     Add Cast Clip Concat Div Equal Gather Identity Mod Mul Pow ReduceL2 ReduceMean Reshape Shape
     Slice Sqrt Squeeze Sub Transpose Unsqueeze Where
 """
+_FLOAT16 = onnx.TensorProto.FLOAT16
 _FOLDING = frozenset(_FOLD_THEMSELVES.split())
 
 
-def import_network(source: Source, gpu: bool = False) -> Network:
-    """The model as calls of kernels."""
+def import_network(source: Source, device: Device | None = None) -> Network:
+    """The model as calls of kernels, by default a CPU's. Its layers are all in float32."""
+    if source.precision != "float32" and not (device and device.kind == "gpu"):
+        raise ModelError(
+            f"{source.name}: the model is not in float32 ({source.precision}). Export it in "
+            "float32, or tune it for a GPU."
+        )
     graph = import_graph(source)
+    types = [output.dtype for output in graph.outputs]
+    if source.precision == "float16":
+        declared = read_skeleton(source.path, source.name).graph.output
+        halves = {x.name for x in declared if x.type.tensor_type.elem_type == _FLOAT16}
+        pairs = zip(source.output_names, types, strict=True)
+        types = ["float16" if name in halves else dtype for name, dtype in pairs]
     try:
-        return lower(graph, gpu)
+        return lower(graph, device, types)
     except ModelError as error:
         raise ModelError(f"{source.name}: {error}") from None
+
+
+def lowest_precision(source: Source, device: Device, asked: str | None) -> str:
+    """That its layers may have. By default it is the file's own, where the device has that."""
+    if asked not in (None, *PRECISIONS):
+        raise UsageError(f"Unknown precision {asked!r}. Use one of {', '.join(PRECISIONS)}.")
+    if asked not in (None, "float32") and not device.has_tensor_cores:
+        raise UsageError(
+            f"{asked} needs a GPU of sm_80 or later, and {device.name} is {device.isa}. Leave "
+            "--precision out."
+        )
+    return asked or (source.precision if device.has_tensor_cores else "float32")
+
+
+def import_uniform(source: Source, device: Device, precision: str | None) -> Network:
+    """With every layer in the lowest precision."""
+    return narrowed(import_network(source, device), lowest_precision(source, device, precision))
 
 
 def import_graph(source: Source) -> Graph:
@@ -45,7 +77,8 @@ def import_graph(source: Source) -> Graph:
     nodes, needed = nodes_behind(model.graph, source.output_names)
     values = {x.name: _weight(source, x) for x in model.graph.initializer if x.name in needed}
     for number, spec in enumerate(source.inputs):
-        values[spec.name] = Tensor(Node("input", (), spec.shape, spec.dtype, {"number": number}))
+        attrs = {"number": number, "stored": spec.dtype}
+        values[spec.name] = Tensor(Node("input", (), spec.shape, loaded_as(spec.dtype), attrs))
         if spec.fixed is not None:
             values[spec.name] = constant(np.reshape(spec.fixed, spec.shape), spec.dtype)
 

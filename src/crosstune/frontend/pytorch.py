@@ -42,6 +42,21 @@ def _refusing(name: str, what: str) -> Iterator[None]:
         logging.disable(before)
 
 
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """On a GPU, PyTorch's convolutions use it unasked, which would fail a float32 check."""
+    backends: Any = torch.backends
+    settings = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul
+    before = [x.fp32_precision for x in settings]
+    try:
+        for x in settings:
+            x.fp32_precision = "ieee"
+        yield
+    finally:
+        for x, precision in zip(settings, before, strict=True):
+            x.fp32_precision = precision
+
+
 def open_module(module: Any, examples: Any, folder: Path) -> Export:
     """`examples` are a tensor, a tuple of arguments, or a dict of keyword arguments."""
     if isinstance(module, torch.export.ExportedProgram):
@@ -91,7 +106,8 @@ def _open_program(
         changed = [x.target for x in pure.graph_signature.output_specs if "MUTATION" in x.kind.name]
         if not changed:
             args, kwargs = tree_map_only(torch.Tensor, torch.clone, arguments)
-            expected, arrays = _arrays(program.module()(*args, **kwargs)), _arrays(arguments)
+            with _without_tf32():
+                expected, arrays = _arrays(program.module()(*args, **kwargs)), _arrays(arguments)
     if changed:
         raise ModelError(
             f"{name}: it changes {', '.join(map(str, changed))} in place, and a tuned model keeps "

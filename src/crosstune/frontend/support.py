@@ -19,9 +19,11 @@ def _names(text: str) -> frozenset[str]:
 _CONTROL_FLOW = _names("If Loop Scan")
 _VALUE_SHAPED = _names("Compress NonMaxSuppression NonZero Unique")
 _QUANTISED_MARKS = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention")
-_FULL_TYPES = {
+_TYPES = {
     getattr(TensorProto, name)
-    for name in _names("FLOAT DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64")
+    for name in _names(
+        "FLOAT FLOAT16 DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
+    )
 }
 
 _QUANTISED = ("is quantised", "Export it in float32, without quantisation.")
@@ -94,19 +96,24 @@ def _operator_faults(graph: onnx.GraphProto) -> Iterator[tuple[tuple[str, str], 
             yield _UNKNOWN, name
 
 
-def _type_faults(graph: onnx.GraphProto) -> Iterator[tuple[tuple[str, str], str]]:
+def tensor_types(graph: onnx.GraphProto) -> set[int]:
+    """ONNX's codes for those of its inputs, outputs, weights and casts."""
     types = {tensor.data_type for tensor in stored_tensors(graph)}
-    for value in (*graph.input, *graph.output):
-        if value.type.WhichOneof("value") not in ("tensor_type", None):
-            yield _CONTAINERS, value.name
-        elif value.type.tensor_type.elem_type:
-            types.add(value.type.tensor_type.elem_type)
+    ends = (value.type.tensor_type.elem_type for value in (*graph.input, *graph.output))
+    types.update(filter(None, ends))
     for node in graph.node:
         if node.op_type == "Cast":
             types.update(attribute.i for attribute in node.attribute if attribute.name == "to")
+    return types
+
+
+def _type_faults(graph: onnx.GraphProto) -> Iterator[tuple[tuple[str, str], str]]:
+    for value in (*graph.input, *graph.output):
+        if value.type.WhichOneof("value") not in ("tensor_type", None):
+            yield _CONTAINERS, value.name
     if graph.sparse_initializer:
         yield _NARROW, "sparse weights"
-    for code in sorted(types - _FULL_TYPES):
+    for code in sorted(tensor_types(graph) - _TYPES):
         known = code in TensorProto.DataType.values()
         name = TensorProto.DataType.Name(code).lower() if known else f"type {code}"
         yield _STRINGS if code == TensorProto.STRING else _NARROW, name

@@ -29,9 +29,9 @@ class _Split(NamedTuple):
         return ops.reshape(x, (*x.shape[: self.axis], *parts, *x.shape[self.axis + 1 :]))
 
 
-def find_attention(graph: Graph) -> Graph:
+def find_attention(graph: Graph, widest_head: float = math.inf) -> Graph:
     """A node's arguments are q, k and v, and then what its prologue loads."""
-    found = dict(filter(None, (_match(graph, node) for node in graph.nodes)))
+    found = dict(filter(None, (_match(graph, node, widest_head) for node in graph.nodes)))
     splits: dict[Node, _Split] = {}
 
     def rule(node: Node, new: Mapping[Node, Node]) -> Node | None:
@@ -62,7 +62,7 @@ def _is_product_of_activations(node: Node | None) -> bool:
     return node is not None and node.op == "matmul" and not has_weights(node)
 
 
-def _match(graph: Graph, first: Node) -> tuple[Node, Group] | None:
+def _match(graph: Graph, first: Node, widest_head: float) -> tuple[Node, Group] | None:
     """If this is the first product: the second one, and the group that makes the scores."""
     if not _is_product_of_activations(first):
         return None
@@ -72,7 +72,8 @@ def _match(graph: Graph, first: Node) -> tuple[Node, Group] | None:
         return None
     second = graph.only_user(softmax)
     if second and _is_product_of_activations(second) and second.args[1] is not softmax:
-        return second, scores
+        fits = max(first.args[0].shape[-1], second.shape[-1]) <= widest_head
+        return (second, scores) if fits else None
     return None
 
 

@@ -6,23 +6,31 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
+from crosstune.dtypes import loaded_as
 from crosstune.errors import ModelError
 from crosstune.graph import ops
 from crosstune.graph.attention import find_attention
 from crosstune.graph.fusion import Domain, Group, fuse
-from crosstune.graph.network import KernelCall, Network
+from crosstune.graph.network import KernelCall, Network, misalignment
 from crosstune.graph.nodes import VIEWS, Graph, Node, has_weights
 from crosstune.graph.programs import write_program
 from crosstune.graph.simplify import simplify
 from crosstune.graph.views import View, collapse
 from crosstune.kernel.types import Attribute, Kernel, Shape, Step
+from crosstune.records.types import Device
 
 _LONGEST_CHAIN = 16  # Of views and concats that a result is placed through.
 _MOST_GPU_ELEMENTS = 1 << 30  # Its kernels count in 32 bits.
+_WIDEST_GPU_HEAD = 256  # Of an attention that is one kernel, whose sums are in registers.
 
 
-def lower(graph: Graph, gpu: bool = False) -> Network:
-    graph = simplify(graph) if gpu else find_attention(simplify(graph))  # No GPU sketch has it.
+def lower(graph: Graph, device: Device | None = None, output_types: Sequence[str] = ()) -> Network:
+    """For a CPU by default. An output's type may be the half one that it is stored in."""
+    gpu, graph = device is not None and device.kind == "gpu", simplify(graph)
+    if not (device and gpu):
+        graph = find_attention(graph)
+    elif device.has_tensor_cores:
+        graph = find_attention(graph, _WIDEST_GPU_HEAD)
     for node in graph.nodes:
         if node.size == 0 and graph.users[node]:
             raise ModelError("it computes with an empty tensor. Use shapes without a 0 in them.")
@@ -31,18 +39,19 @@ def lower(graph: Graph, gpu: bool = False) -> Network:
                 f"it has a tensor of {node.size:,} elements, and on a GPU the most is "
                 f"{_MOST_GPU_ELEMENTS:,}. Use a smaller batch."
             )
-    outputs = tuple((output.shape, output.dtype) for output in graph.outputs)
-    return Network(_Lowering(graph, gpu).run(), outputs)
+    types = output_types or [output.dtype for output in graph.outputs]
+    outputs = tuple(zip((output.shape for output in graph.outputs), types, strict=True))
+    return Network(_Lowering(graph, gpu, types).run(), outputs)
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, gpu: bool) -> None:
+    def __init__(self, graph: Graph, gpu: bool, output_types: Sequence[str]) -> None:
         self._graph, self._gpu, self._groups = graph, gpu, fuse(graph, chains=not gpu)
         self._calls: list[KernelCall] = []
         self._views: dict[Node, View] = {}
         self._copies: dict[View, View] = {}
         self._outputs = [
-            View.whole("output", node.shape, node.dtype, number)
+            View.whole("output", node.shape, output_types[number], number)
             for number, node in enumerate(graph.outputs)
         ]
         self._places = dict(zip(graph.outputs, self._outputs, strict=True))
@@ -50,9 +59,8 @@ class _Lowering:
     def run(self) -> tuple[KernelCall, ...]:
         for node in self._graph.nodes:
             if node.op == "input":
-                self._views[node] = View.whole(
-                    "input", node.shape, node.dtype, node.attrs["number"]
-                )
+                dtype = node.attrs.get("stored", node.dtype)
+                self._views[node] = View.whole("input", node.shape, dtype, node.attrs["number"])
             elif node.op == "const":
                 value = node.attrs["value"]
                 self._views[node] = View.whole("constant", node.shape, node.dtype, value=value)
@@ -116,21 +124,21 @@ class _Lowering:
         index_sources: Shape = (),
         error: str = "",
     ) -> None:
-        # A GPU faults on a vector that is not aligned, so its kernel has to know. -1 is the output.
-        if self._gpu and (odd := [n for n, x in enumerate((output, *inputs), -1) if x.offset % 4]):
-            attrs = {**attrs, "misaligned": tuple(odd)}
+        attrs = {**attrs, **misalignment(inputs, output)} if self._gpu else attrs
         operands, settings = tuple(view.operand for view in inputs), tuple(sorted(attrs.items()))
         kernel = Kernel(op, operands, output.operand, settings, epilogue, prologue, flops)
         self._calls.append(KernelCall(kernel, tuple(inputs), output, index_sources, error))
 
     def _copy(self, source: View, to: View) -> None:
         if source != to and all(to.shape):
-            self._add_rows([source], to, (to.shape, ()), (Step("input", dtype=source.dtype),))
+            self._add_rows(
+                [source], to, (to.shape, ()), (Step("input", dtype=loaded_as(source.dtype)),)
+            )
 
     def _compact(self, view: View) -> View:
         """A dense copy at the start of an aligned buffer."""
         if view not in self._copies:
-            self._copies[view] = View.whole("arena", view.shape, view.dtype)
+            self._copies[view] = View.whole("arena", view.shape, loaded_as(view.dtype))
             self._copy(view, self._copies[view])
         return self._copies[view]
 
@@ -187,13 +195,10 @@ class _Lowering:
         self._add(op, inputs, output, attrs, epilogue, prologue, flops)
 
     def _along_queries(self, view: View) -> View:
-        """Attention's vectors run along the queries, so a mask that varies by query must too."""
-        if view.strides[-2] <= 1:
+        """On a CPU, attention's vectors run along the queries, so a mask's have to as well."""
+        if self._gpu or view.strides[-2] <= 1:
             return view
-        narrow = view
-        for axis, stride in enumerate(view.strides):
-            narrow = narrow if stride else narrow.sliced(axis, range(1))
-        return self._compact(narrow.swapped()).swapped().broadcast(view.shape)
+        return self._compact(view.distinct().swapped()).swapped().broadcast(view.shape)
 
     def _gather(self, node: Node) -> None:
         self._views[node] = self._place(node)

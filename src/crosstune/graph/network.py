@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from crosstune.arithmetic import round_up
+from crosstune.dtypes import HALVES
 from crosstune.graph.views import Buffer, View
 from crosstune.kernel.types import Kernel, Shape
 
@@ -21,6 +23,13 @@ class KernelCall:
     output: View
     index_sources: tuple[int, ...] = ()  # The model inputs behind a gather's indices.
     error: str = ""  # What a bad index means, if it is not just that.
+
+
+def misalignment(inputs: Sequence[View], output: View) -> dict[str, Shape]:
+    """A GPU faults on a vector that is not aligned, so its kernel has to know. -1 is the output."""
+    views = enumerate((output, *inputs), -1)
+    odd = tuple(n for n, x in views if x.offset % (8 if x.dtype in HALVES else 4))
+    return {"misaligned": odd} if odd else {}
 
 
 @dataclass(frozen=True)

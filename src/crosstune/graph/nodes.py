@@ -2,7 +2,7 @@
 
 | Operators                                 | Attributes                                       |
 |-------------------------------------------|--------------------------------------------------|
-| input, const                              | `number`; `value`                                |
+| input, const                              | `number`, and the type it is `stored` in; `value` |
 | reshape, broadcast, transpose, slice      | none; none; `order`; `axis` and `positions`      |
 | those of `kernel.steps.ELEMENTWISE`       | none; arguments have equal ranks and broadcast   |
 | sum, prod, max, min, softmax              | `axes`; reduced axes are kept, with extent 1     |

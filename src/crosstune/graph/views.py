@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from crosstune.arrays import Array
+from crosstune.dtypes import itemsize
 from crosstune.kernel.types import Operand, Shape
 
 
@@ -33,7 +34,7 @@ class View:
         cls, kind: str, shape: Shape, dtype: str, number: int = 0, value: Array | None = None
     ) -> View:
         """A dense view of a new buffer."""
-        buffer = Buffer(kind, math.prod(shape) * np.dtype(dtype).itemsize, number, value)
+        buffer = Buffer(kind, math.prod(shape) * itemsize(dtype), number, value)
         return cls(buffer, shape, Operand.dense(shape).strides, dtype)
 
     @property
@@ -42,7 +43,7 @@ class View:
 
     @property
     def offset_bytes(self) -> int:
-        return self.offset * np.dtype(self.dtype).itemsize
+        return self.offset * itemsize(self.dtype)
 
     @property
     def aligned(self) -> bool:
@@ -70,6 +71,17 @@ class View:
         """Without its axes of extent 1, or with just one if it has no others."""
         long = [axis for axis, extent in enumerate(self.shape) if extent > 1]
         return self.transposed(long) if long else self._with([1], [0])
+
+    def distinct(self) -> View:
+        """With each axis that it broadcasts along cut to one element."""
+        shape = [n if stride else 1 for n, stride in zip(self.shape, self.strides, strict=True)]
+        return self._with(shape, self.strides)
+
+    def constant_values(self) -> Array:
+        assert self.buffer.value is not None
+        flat = self.buffer.value.reshape(-1)[self.offset :]
+        strides = [stride * flat.strides[0] for stride in self.strides]
+        return np.lib.stride_tricks.as_strided(flat, self.shape, strides, writeable=False)
 
     def broadcast(self, shape: Shape) -> View:
         return self._with(shape, self.strides)

@@ -35,7 +35,7 @@ class SplitGraph:
     before: Callable[..., tuple[Sequence[torch.Tensor], Sequence[float], Sequence[Any]]]
     tensors: Forward  # From all of those, in that order.
     after: Forward  # From the arguments, and then the results of `tensors`.
-    results: int  # How many `tensors` has.
+    devices: Sequence[torch.device | None]  # Where each of those results belongs.
 
 
 class _Types(Interpreter):
@@ -45,10 +45,13 @@ class _Types(Interpreter):
         super().__init__(module)
         self.extra_traceback = False
         self.found: dict[Node, Any] = {}
+        self.devices: dict[Node, torch.device] = {}
 
     def run_node(self, n: Node) -> Any:
         value = super().run_node(n)
         self.found[n] = value.dtype if torch.is_tensor(value) else type(value)
+        if torch.is_tensor(value):
+            self.devices[n] = value.device
         return value
 
 
@@ -76,7 +79,7 @@ def split_graph(module: GraphModule, arguments: Sequence[Any]) -> SplitGraph:
         _part(module, inputs, [n for n in around if n in early], (tensors, fed, fixed)),
         _tensor_part(module, (tensors, fed, fixed), work, flexible, results),
         _part(module, [*inputs, *results], around, output.args[0]),
-        len(results),
+        [run.devices.get(node) for node in results],
     )
 
 

@@ -21,7 +21,16 @@ from crosstune.tuning.tune import tune
 
 __all__ = ["backend"]
 
-_OPTIONS = ("budget_s", "trials", "threads", "seed", "cost_model", "learn")
+_OPTIONS = (
+    "budget_s",
+    "trials",
+    "threads",
+    "seed",
+    "cost_model",
+    "learn",
+    "precision",
+    "max_error",
+)
 _USUAL_BUDGET_S = 60.0
 
 
@@ -87,7 +96,7 @@ class _CompiledGraph:
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments):
             raise UsageError("crosstune computes no gradients. Call it under torch.no_grad().")
         split = self._split or self._prepare(arguments)
-        if not (self._fed and split.results):  # It computes only constants and numbers.
+        if not (self._fed and split.devices):  # It computes only constants and numbers.
             return self._graph(*arguments)  # type: ignore[no-any-return]
         tensors, numbers, fixed = split.before(*arguments)
         shapes = tuple(tensors[place].shape for place in self._fed)
@@ -96,14 +105,22 @@ class _CompiledGraph:
         built = self._built.get(key)
         if built is None or built.watch.has_changed():
             built = self._built[key] = self._build(split, tensors, numbers, fixed)
-        arrays = [tensors[place].detach().numpy() for place in self._fed]
+        values = [x.detach() for x in map(tensors.__getitem__, self._fed)]
+        arrays = [x.contiguous() if x.is_cuda else x.numpy() for x in values]
         arrays += [np.array(number, np.float32) for number in numbers]
         feed = {x.name: array for x, array in zip(built.model.get_inputs(), arrays, strict=True)}
-        return split.after(*arguments, *map(torch.from_numpy, built.model.run(None, feed)))
+        pairs = zip(built.model.run(None, feed), split.devices, strict=True)
+        return split.after(*arguments, *(torch.as_tensor(x, device=on) for x, on in pairs))
 
     def _prepare(self, arguments: Sequence[Any]) -> SplitGraph:
-        if any(x.device.type != "cpu" for x in arguments if torch.is_tensor(x)):
-            raise UsageError("The crosstune back end takes tensors on the CPU.")
+        devices = {str(x.device) for x in arguments if torch.is_tensor(x)}
+        if others := sorted(devices - {"cpu", "cuda:0"}):
+            raise UsageError(
+                f"crosstune takes tensors on the CPU or on cuda:0, not on {others[0]}. "
+                "CUDA_VISIBLE_DEVICES chooses which GPU that is."
+            )
+        if "cuda:0" in devices:
+            self._options = {**self._options, "target": "cuda"}
         split = split_graph(self._graph, arguments)
         tensors, _, _ = split.before(*arguments)
         self._weights = [place for place, x in enumerate(tensors) if _is_weight(x)]

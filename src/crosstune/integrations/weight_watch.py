@@ -76,12 +76,17 @@ class _Sample:
     """All of a small tensor's values, and the same scattered few of a large one's."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._array = tensor.detach().view(_INTEGERS.get(tensor.itemsize, tensor.dtype)).numpy()
+        values = tensor.detach().view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
+        self._values = values if values.is_cuda else values.numpy()
         size, rng = tensor.numel(), np.random.default_rng(0)
         self._places = rng.integers(size, size=_SAMPLES) if size > _MOST_READ_WHOLE else None
 
     def read(self) -> bytes:
-        return (self._array if self._places is None else self._array.flat[self._places]).tobytes()
+        values, places = self._values, self._places
+        if isinstance(values, np.ndarray):
+            return (values if places is None else values.flat[places]).tobytes()
+        chosen = values if places is None else values.take(torch.from_numpy(places).cuda())
+        return bytes(chosen.cpu().numpy().tobytes())
 
 
 def _is_marked(tensor: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Where a sliding window lies on its input."""
+"""Where a sliding window lies on its input, and which kernels are products of matrices."""
 
 from __future__ import annotations
 
@@ -39,3 +39,15 @@ def window_axes(kernel: Kernel) -> tuple[WindowAxis, WindowAxis]:
     settings = (attrs[name] for name in ("window", "strides", "dilations", "pads"))
     vertical, horizontal = map(WindowAxis._make, zip(*sizes, *settings, strict=True))
     return vertical, horizontal
+
+
+def is_window(kernel: Kernel) -> bool:
+    """Whether it is a pooling or a depthwise convolution, which keep their channels apart."""
+    if kernel.op != "conv":
+        return kernel.op == "pool"
+    return bool(kernel.attr("groups") == kernel.inputs[0].shape[3] == kernel.output.shape[3])
+
+
+def factors(kernel: Kernel) -> int:
+    """How many of its first inputs are multiplied as matrices. A kernel with any is a layer."""
+    return 0 if is_window(kernel) else {"matmul": 2, "conv": 2, "attention": 3}.get(kernel.op, 0)

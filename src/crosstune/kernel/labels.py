@@ -2,7 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from crosstune.kernel.geometry import factors
 from crosstune.kernel.types import Kernel, Shape, Step
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    precision: str
+
+
+def layer_list(calls: Iterable[Kernel]) -> tuple[Layer, ...]:
+    products = (kernel for kernel in calls if factors(kernel) or kernel.op == "expand")
+    return tuple(Layer(kernel_label(kernel), kernel.precision) for kernel in products)
 
 
 def _dims(shape: Shape) -> str:

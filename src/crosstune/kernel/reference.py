@@ -13,6 +13,9 @@
 A window has `window`, `strides`, `dilations` and `pads` (top, left). The remaining inputs
 belong to the prologue and the epilogue.
 A convolution that is marked `exact` has to be computed as a plain sum of products.
+
+An operand of a half type is widened to float32 where it is read, and the output is rounded to its
+type. With a `precision`, the factors of the products are rounded to that.
 """
 
 from __future__ import annotations
@@ -22,16 +25,23 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from crosstune.arrays import Array
+from crosstune.kernel.geometry import factors
 from crosstune.kernel.steps import evaluate
 from crosstune.kernel.types import Kernel
+from crosstune.rounding import rounded, stored, widened
 
 
-def compute(kernel: Kernel, inputs: Sequence[Array]) -> Array:
+def compute(kernel: Kernel, arrays: Sequence[Array]) -> Array:
+    """The inputs and the result are as they are stored."""
+    inputs = [widened(array, x.dtype) for array, x in zip(arrays, kernel.inputs, strict=True)]
+    for number in range(factors(kernel)):
+        if kernel.inputs[number].dtype != kernel.precision:
+            inputs[number] = rounded(inputs[number], kernel.precision)
     if kernel.op == "rows":
         result = evaluate(kernel.epilogue, inputs, axes=kernel.attr("axes"))
     else:
         result = evaluate(kernel.epilogue, inputs, _anchor(kernel, inputs))
-    return np.broadcast_to(result, kernel.output.shape)
+    return np.broadcast_to(stored(result, kernel.output.dtype), kernel.output.shape)
 
 
 def _anchor(kernel: Kernel, inputs: Sequence[Array]) -> Array:
@@ -49,7 +59,8 @@ def _anchor(kernel: Kernel, inputs: Sequence[Array]) -> Array:
     if kernel.op == "attention":
         scores = evaluate(kernel.prologue, inputs, x @ np.swapaxes(inputs[1], -1, -2))
         weights = np.exp(scores - scores.max(-1, keepdims=True))
-        return np.asarray(weights / weights.sum(-1, keepdims=True) @ inputs[2])
+        shares = rounded(weights, kernel.precision) / weights.sum(-1, keepdims=True)
+        return np.asarray(shares @ inputs[2])
     if kernel.op == "gather":
         return np.take(x, inputs[1], axis=1)
     raise ValueError(f"no reference for {kernel.op} kernels")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
+from crosstune.dtypes import HALVES
 from crosstune.keys import key_of
 
 Shape = tuple[int, ...]
@@ -70,6 +71,11 @@ class Kernel:
         return dict(self.attrs)[name]
 
     @cached_property
+    def precision(self) -> str:
+        """What the factors of its products are rounded to. Sums are float32."""
+        return str(dict(self.attrs).get("precision", "float32"))
+
+    @cached_property
     def key(self) -> str:
         return key_of(self)
 
@@ -78,6 +84,7 @@ def operand_bytes(kernel: Kernel, constant: bool) -> int:
     """Bytes of the weights, or else of the activations and the output."""
     operands = [x for x in (*kernel.inputs, kernel.output) if x.constant == constant]
     return sum(
-        4 * math.prod(n for n, stride in zip(x.shape, x.strides, strict=True) if stride)
+        (2 if x.dtype in HALVES else 4)
+        * math.prod(n for n, stride in zip(x.shape, x.strides, strict=True) if stride)
         for x in operands
     )

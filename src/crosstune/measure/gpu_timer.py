@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
+import statistics
 import time
 from collections.abc import Sequence
 
 import numpy as np
 
+from crosstune.dtypes import itemsize, loaded_as
 from crosstune.kernel.types import Kernel, Operand
-from crosstune.measure.network_timer import MOST_ROUNDS, PlacedCall
+from crosstune.measure.network_timer import PlacedCall
 from crosstune.measure.testbed import MARGIN_BYTES, Testbeds
 from crosstune.measure.timer import Timing
-from crosstune.records.types import Candidate, Device
+from crosstune.records.types import Candidate, Choice, Device
 from crosstune.runtime import cuda
+from crosstune.runtime.architectures import overlaps_kernels
 from crosstune.runtime.cuda import Copy, GpuLaunch, Mark
 from crosstune.runtime.modules import Modules
 from crosstune.space.candidates import phase_symbols, plan_for
@@ -22,10 +27,13 @@ _ALIGNMENT = 256
 _BURST_S = 4e-4  # Long enough that the marks around it count for little.
 _MOST_CALLS = 48  # In a burst.
 _BURSTS = 3
+_ROUNDS = 9  # For one finalist.
+# Small values of either sign, whether they are read as float32 or as a half type.
+_FILLING = np.random.default_rng(0).integers(1 << 32, size=1 << 12) & 0x87FF87FF | 0x20002000
 
 
 def _padded(operand: Operand) -> int:
-    size = operand.span * np.dtype(operand.dtype).itemsize
+    size = operand.span * itemsize(operand.dtype)
     return size + -size % _ALIGNMENT
 
 
@@ -45,7 +53,7 @@ class GpuTimer:
             self._memory.pop(purpose, None)
             memory = self._gpu.allocate(size_bytes + 4)
             # Not zeros, on which a GPU draws less power and can run faster.
-            filling = np.full(size_bytes // 4 + 1, 1e-3, np.float32)
+            filling = np.resize(_FILLING.astype(np.uint32), size_bytes // 4 + 1)
             self._gpu.copy(Copy(filling, memory.address, to_gpu=True))
             self._memory[purpose] = memory, size_bytes
         return self._memory[purpose][0].address
@@ -58,7 +66,9 @@ class GpuTimer:
         symbols = phase_symbols(kernel, candidate, len(phases))
         return [
             GpuLaunch(
-                self._modules.function(symbol), phase.tasks, phase.threads, phase.shared_bytes, ()
+                self._modules.function(symbol),
+                *(phase.tasks, phase.threads, phase.shared_bytes, ()),
+                overlaps_kernels(self._device.isa),
             )
             for symbol, phase in zip(symbols, phases, strict=True)
         ]
@@ -91,7 +101,9 @@ class GpuTimer:
             return Timing(fault=fault)
 
         # Stand-in weights: each call reads the next stretch of a ring too large for the cache.
-        sizes = [_padded(x) * (x.constant and x.dtype == "float32") for x in kernel.inputs]
+        sizes = [
+            _padded(x) * (x.constant and loaded_as(x.dtype) == "float32") for x in kernel.inputs
+        ]
         sizes = [0] * len(sizes) if kernel.op == "gather" else sizes
         calls = min(max(int(_BURST_S / max(once_s, 1e-7)), 2), _MOST_CALLS)
         ring_bytes = max(4 * self._device.l2_bytes, 2 * sum(sizes))
@@ -113,24 +125,42 @@ class GpuTimer:
     def time_networks(
         self, code: bytes, lineups: Sequence[Sequence[PlacedCall]], arena_bytes: int, seconds: float
     ) -> list[list[float]]:
-        """Each call's median time, from running the lineups in alternation on made-up data."""
-        deadline = time.monotonic() + seconds
-        sizes = [[0, *(_padded(x) * x.constant for x in p.kernel.inputs)] for p in lineups[0]]
+        """For each call, the time of the first lineup with that call's kernel taken from this one.
+
+        Kernels overlap, and a mark between two would part them. So only whole networks are timed.
+        """
+        deadline, first = time.monotonic() + seconds, lineups[0]
+        sizes = [[0, *(_padded(x) * x.constant for x in p.kernel.inputs)] for p in first]
         common = self._common([(p.kernel, p.candidate) for lineup in lineups for p in lineup])
         arena = self._reserve("arena", arena_bytes)
         weights = self._reserve("weights", sum(map(sum, sizes)))
-        runs = []
-        for lineup in lineups:
-            starts = itertools.accumulate(itertools.chain(*sizes), initial=weights)
-            steps: list[cuda.Step] = [Mark()]
-            for kernel, candidate, offsets in lineup:
-                pairs = zip(offsets, starts, strict=False)
-                addresses = common + [start if at is None else arena + at for at, start in pairs]
-                phases = self._launches(code, kernel, candidate)
-                steps += [*(phase._replace(addresses=addresses) for phase in phases), Mark()]
-            runs.append(self._gpu.graph(steps))
-        rounds = [[run() for run in runs]]
-        while len(rounds) < MOST_ROUNDS and time.monotonic() < deadline:
-            rounds.append([run() for run in runs])
-        medians: list[list[float]] = np.median(rounds, axis=0).tolist()
-        return medians
+        starts = itertools.accumulate(itertools.chain(*sizes), initial=weights)
+        places = [
+            common
+            + [
+                start if at is None else arena + at
+                for at, start in zip(p.offsets, starts, strict=False)
+            ]
+            for p in first
+        ]
+        phases = functools.cache(functools.partial(self._launches, code))
+
+        def network(changed: Choice) -> cuda.Graph:
+            launches = [
+                phase._replace(addresses=addresses)
+                for p, addresses in zip(first, places, strict=True)
+                for phase in phases(*(changed if p.kernel == changed[0] else p[:2]))
+            ]
+            return self._gpu.graph([Mark(), *launches, Mark()])
+
+        base = network(first[0][:2])
+        gains_s = dict.fromkeys((p[:2] for p in first), 0.0)
+        for choice in dict.fromkeys(p[:2] for lineup in lineups for p in lineup):
+            if choice not in gains_s:
+                gains_s[choice] = -math.inf  # If the time is up, it loses.
+                if time.monotonic() < deadline:
+                    changed = network(choice)
+                    gaps_s = [base()[0] - changed()[0] for _ in range(_ROUNDS)]
+                    gains_s[choice] = statistics.median(gaps_s)
+        (base_s,) = base()
+        return [[min(base_s - gains_s[p[:2]], 2 * base_s) for p in lineup] for lineup in lineups]

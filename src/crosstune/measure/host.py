@@ -43,6 +43,7 @@ class Machine(NamedTuple):
     emulated: bool
     gpu: Device | None
     why_no_gpu: str
+    driver: str | None = None  # The version of CUDA that the GPU's is for.
 
     @property
     def cpu_targets(self) -> list[str]:
@@ -98,11 +99,12 @@ def this_machine(with_gpu: bool) -> Machine:
     """Looking for a GPU takes time, and some of its memory."""
     if sys.platform != "linux":
         raise UsageError("crosstune needs Linux.")
-    gpu, why_no_gpu = None, ""
+    gpu, why_no_gpu, driver = None, "", None
     try:
         if with_gpu:
             found = cuda.open_gpu()
             gpu = Device(found.name, "gpu", found.architecture, **found.properties)
+            driver = found.driver
     except GpuError as error:
         why_no_gpu = str(error)
     return Machine(
@@ -114,6 +116,7 @@ def this_machine(with_gpu: bool) -> Machine:
         cpu.is_emulated(),
         gpu,
         why_no_gpu,
+        driver,
     )
 
 

@@ -6,14 +6,15 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from crosstune.arrays import Array
+from crosstune.dtypes import HALVES, ROUNDING, itemsize
 from crosstune.kernel import reference
-from crosstune.kernel.steps import is_float
 from crosstune.kernel.types import Kernel, Operand
+from crosstune.rounding import numpy_type, stored, widened
 from crosstune.runtime.native import allocate
 from crosstune.space.sketch import Packing
 
 MARGIN_BYTES = 256
-_UNWRITTEN = 0xFF  # As a float32, a NaN.
+_UNWRITTEN = 0xFF  # As any float, a NaN.
 _ANCHOR_INPUTS = {"matmul": 2, "conv": 2, "expand": 3, "pool": 1, "attention": 3}
 _KEPT_PACKING_BYTES = 48 << 20
 _KEPT_TESTBED_BYTES = 400 << 20
@@ -26,21 +27,33 @@ def _view(memory: Array, operand: Operand) -> Array:
 
 def _fill(kernel: Kernel, number: int, rng: np.random.Generator) -> Array:
     operand = kernel.inputs[number]
-    memory = allocate(operand.span * np.dtype(operand.dtype).itemsize).view(operand.dtype)
+    memory = allocate(operand.span * itemsize(operand.dtype)).view(numpy_type(operand.dtype))
     if kernel.op == "gather" and number == 1:
         memory[:] = rng.integers(0, kernel.inputs[0].shape[1], operand.span)
-    elif operand.dtype != "float32":
+    elif operand.dtype not in ("float32", *HALVES):
         memory[:] = rng.integers(0, 2, operand.span)
     else:
-        rng.random(dtype=np.float32, out=memory)
+        values = rng.random(operand.span, np.float32)
         if number >= _ANCHOR_INPUTS.get(kernel.op, 0):
-            memory += 0.25  # Positive, in case it is a divisor or goes under a root.
+            values += 0.25  # Positive, in case it is a divisor or goes under a root.
         else:
             # Weights are scaled so that sums stay near 1, where activation functions bend.
             depth = operand.span / operand.shape[-1] if operand.constant and number else 1
-            memory -= 0.5
-            memory *= 3 / depth**0.5
+            values -= 0.5
+            values *= 3 / depth**0.5
+        memory[:] = stored(values, operand.dtype)
     return memory
+
+
+def _tolerance(kernel: Kernel, expected: Array) -> Array:
+    """A sum that differs in its last places may round to the next value of a half type.
+
+    Attention rounds its weights before it knows their scale, so every one of those may.
+    """
+    size = np.abs(np.nan_to_num(expected, nan=0, posinf=0, neginf=0))
+    relative = 1e-4 + 2 * ROUNDING.get(kernel.output.dtype, 0)
+    of_scale = 5e-5 + 4 * ROUNDING[kernel.precision] * (kernel.op == "attention")
+    return np.asarray(relative * size + of_scale * size.max())
 
 
 class Testbed:
@@ -49,14 +62,13 @@ class Testbed:
         self.kernel = kernel
         self.inputs = [_fill(kernel, number, rng) for number in range(len(kernel.inputs))]
         self._views = [_view(*pair) for pair in zip(self.inputs, kernel.inputs, strict=True)]
-        self._expected = np.array(reference.compute(kernel, self._views), kernel.output.dtype)
-        output_bytes = kernel.output.span * self._expected.itemsize
-        self.guarded = allocate(output_bytes + 2 * MARGIN_BYTES)
-        self.output = self.guarded[MARGIN_BYTES:-MARGIN_BYTES].view(kernel.output.dtype)
+        dtype = kernel.output.dtype
+        self._expected = widened(np.array(reference.compute(kernel, self._views)), dtype)
+        self.guarded = allocate(kernel.output.span * itemsize(dtype) + 2 * MARGIN_BYTES)
+        self.output = self.guarded[MARGIN_BYTES:-MARGIN_BYTES].view(numpy_type(dtype))
         self._packed: dict[tuple[int, Packing], Array] = {}
-        if is_float(kernel.output.dtype):
-            size = np.abs(np.nan_to_num(self._expected, nan=0, posinf=0, neginf=0))
-            self._tolerance = 1e-4 * size + 5e-5 * size.max()
+        if self._expected.dtype.kind == "f":
+            self._tolerance = _tolerance(kernel, self._expected)
 
     @property
     def nbytes(self) -> int:
@@ -75,8 +87,9 @@ class Testbed:
 
     def fault(self) -> str | None:
         """What is wrong with the output since it was cleared, if anything."""
-        actual, expected = _view(self.output, self.kernel.output), self._expected
-        if is_float(self.kernel.output.dtype):
+        written, expected = _view(self.output, self.kernel.output), self._expected
+        actual = widened(written, self.kernel.output.dtype)
+        if expected.dtype.kind == "f":
             with np.errstate(invalid="ignore"):
                 right = np.abs(actual - expected) <= self._tolerance
             if not right.all():
@@ -86,8 +99,8 @@ class Testbed:
         if not right.all():
             at = tuple(int(i) for i in np.argwhere(~right)[0])
             return f"output {at} is {actual[at]}, not {expected[at]}"
-        unsigned = f"u{actual.itemsize}"
-        actual.view(unsigned)[...] = np.iinfo(unsigned).max
+        unsigned = f"u{written.itemsize}"
+        written.view(unsigned)[...] = np.iinfo(unsigned).max
         return None if self.guarded.min() == _UNWRITTEN else "it wrote outside its output"
 
 

@@ -39,6 +39,11 @@ class Device:
         """float32 values in one vector."""
         return self.vector_bits // 32
 
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Of the kind that the sketches use, which sm_80 brought."""
+        return self.isa.startswith("sm_") and int(self.isa[3:]) >= 80
+
     @cached_property
     def key(self) -> str:
         return key_of(self)

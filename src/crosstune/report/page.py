@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, tostring
 
 from crosstune.report.charts import Axis, Chart, linear_axis, log_axis, tag
-from crosstune.report.results import clock, duration
+from crosstune.report.results import check_sentence, clock, duration
 
 if TYPE_CHECKING:
     from crosstune.commands.report import KernelReport, ReportData
@@ -23,7 +23,11 @@ def page(data: ReportData) -> str:
     threads = f", threads: {info.threads}" if info.threads else ""
     facts = f"Tuned in {clock(data.elapsed_s)}, on {info.trials:,} trials. "
     by, shapes = info.checked_against, len(info.variants)
-    facts += f"Its outputs matched those of {by}." if by else "It is NOT CHECKED."
+    facts += (
+        check_sentence(by, info.error, info.max_error, info.error_inputs)
+        if by
+        else "It is NOT CHECKED."
+    )
     facts += f" A run takes {duration(data.profile.latency_s)}." if data.profile else ""
     facts += f" Times are summed over its {shapes} sets of shapes." if shapes > 1 else ""
     sections = {
@@ -136,6 +140,9 @@ def _kernels(data: ReportData) -> list[Element]:
         if k.time_s:
             bar = tag("span", class_="bar", style=f"width: {8 * k.time_s / max(times_s):.2f}em")
             cells = [duration(k.time_s), tag("span", bar, f"{k.time_s / sum(times_s):.1%}")]
-        rows.append([k.name, str(k.calls), str(k.trials), *cells, _schedule(k)])
+        rows.append([k.name, k.precision, str(k.calls), str(k.trials), *cells, _schedule(k)])
     how = "Timed just now, inside whole runs." if data.profile else "As timed alone, in tuning."
-    return [tag("p", how), _table(["Kernel", "Calls", "Trials", "Time", "Share", "Schedule"], rows)]
+    return [
+        tag("p", how),
+        _table(["Kernel", "Precision", "Calls", "Trials", "Time", "Share", "Schedule"], rows),
+    ]

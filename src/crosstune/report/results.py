@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from crosstune.commands.bench import BenchResult, ShapeResult
     from crosstune.commands.info import Info
     from crosstune.commands.profile import Profile
+    from crosstune.kernel.labels import Layer
     from crosstune.tuning.result import TuneResult
 
 _NO_RATIO = "the timings are too noisy or too few for a ratio"
@@ -67,8 +70,23 @@ def _latency_line(
     return printable(line)
 
 
+def check_sentence(by: str | None, error: float | None, bound: float | None, on: str | None) -> str:
+    if error is None:
+        return f"Its outputs match those of {by}."
+    return (
+        f"Its outputs are within {error:.2g} of those of {by}, in relative L2 error on {on} "
+        f"inputs. The bound is {bound:g}."
+    )
+
+
+def precision_counts(layers: Sequence[Layer]) -> str:
+    counts = Counter(layer.precision for layer in layers).most_common()
+    return ", ".join(f"{count} in {precision}" for precision, count in counts) or "none"
+
+
 def bench_summary(result: BenchResult) -> str:
-    lines = [f"Its outputs match those of {result.checked_against}."] * bool(result.checked_against)
+    found = result.checked_against, result.error, result.max_error, "generated"
+    lines = [check_sentence(*found)] if result.checked_against else []
     for row in result.by_shape:
         shapes = " ".join(f"{name}={format_shape(x)}" for name, x in row.shapes.items())
         label = f"{printable(shapes)}: " if len(result.by_shape) > 1 else ""
@@ -83,11 +101,15 @@ def tuning_summary(result: TuneResult) -> str:
         f" {path} after {result.elapsed_s:.0f} s, with {result.trials} new trials and "
         f"{result.trials_reused} reused."
     )
+    if result.max_error:
+        start += f" Layers: {precision_counts(result.layers)}."
     if result.checked_against or result.blind_spot:
         untimed = "A stand-in for the device ran it, so it has no measured speed."
         what = "a run" if result.shapes == 1 else f"for a run at each of {result.shapes} shapes"
         speed = untimed if result.latency_s is None else _latency_line(result, result, what)
-        check = f"Its outputs match those of {result.checked_against}."
+        check = check_sentence(
+            result.checked_against, result.error, result.max_error, result.error_inputs
+        )
         if result.blind_spot:
             check = (
                 f"It is NOT CHECKED, because {printable(result.blind_spot)}. Give real --inputs."
@@ -103,6 +125,13 @@ def print_info(info: Info) -> None:
     threads = f", {_threads(info.threads)}" if info.threads else ""
     rows = [("model", info.model), ("tuned for", f"{info.device}: {info.target}{threads}")]
     rows.append(("checked", f"against {info.checked_against}" if info.checked_against else "NO"))
+    if info.max_error:
+        measured = f"{info.error:.2g} on {info.error_inputs} inputs" if info.error_inputs else None
+        rows.append(("error", f"{measured or 'not measured'}, with a bound of {info.max_error:g}"))
+        rows.append(("layers", precision_counts(info.layers)))
+        for number, layer in enumerate(info.layers, 1):
+            if layer.precision != info.precision:
+                rows.append((f"layer {number}", f"{layer.name}: {layer.precision}"))
     for side in ("input", "output"):
         for same in zip(*(variant[f"{side}s"] for variant in info.variants), strict=True):
             shapes = (f"{x['shape']}" + (f" = {x['fixed']}" if "fixed" in x else "") for x in same)

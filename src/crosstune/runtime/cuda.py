@@ -6,9 +6,10 @@ import ctypes
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import byref, c_float, c_int, c_size_t, c_void_p
+from ctypes import byref, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ _NOT_FOUND, _OUT_OF_MEMORY = 500, 2
 _NON_BLOCKING = _EXTERNAL_EVENT = 1
 _RELAXED_CAPTURE = 2  # The garbage collector may free memory meanwhile.
 _MOST_DYNAMIC_SHARED = 8
+_PROGRAMMATIC_SERIALIZATION = 6
+_NO_TIMING = 2
 _ATTRIBUTES = {
     "threads": 1,
     "warp_size": 10,
@@ -40,6 +43,7 @@ class GpuLaunch(NamedTuple):
     threads: int
     shared_bytes: int
     addresses: Sequence[int]  # Of the status word, the scratch memory, the output and the inputs.
+    overlaps: bool = False  # It may start while the kernel before it runs, and waits by itself.
 
 
 class Copy(NamedTuple):
@@ -50,11 +54,29 @@ class Copy(NamedTuple):
     to_gpu: bool
 
 
+class Move(NamedTuple):
+    """Within the GPU's memory."""
+
+    to: int
+    source: int
+    size_bytes: int
+
+
 class Mark(NamedTuple):
     """A reading of the GPU's clock."""
 
 
-Step = GpuLaunch | Copy | Mark
+class _LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_uint64), ("value", c_int * 16))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("sizes", c_uint * 7),  # Of the grid, of a block, and of its shared memory.
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_LaunchAttribute)),
+        ("count", c_uint),
+    )
 
 
 class Handle(c_void_p):
@@ -87,6 +109,8 @@ class Gpu:
             self._check("cuDeviceGetAttribute", byref(value := c_int()), number, device)
             return value.value
 
+        self._check("cuDriverGetVersion", byref(version := c_int()))
+        self.driver = f"{version.value // 1000}.{version.value % 1000 // 10}"  # Of CUDA.
         self.name = name.value.decode()
         self.architecture = f"sm_{attribute(_MAJOR)}{attribute(_MINOR)}"
         self.properties = {key: attribute(number) for key, number in _ATTRIBUTES.items()}
@@ -147,24 +171,32 @@ class Gpu:
             found = self._check("cuModuleGetFunction", *arguments, allowed=_NOT_FOUND)
         return function if found else None
 
-    def _enqueue(self, step: GpuLaunch | Copy, stream: Handle | None) -> None:
-        if isinstance(step, Copy):
+    def _enqueue(self, step: Work, stream: c_void_p | None) -> None:
+        if isinstance(step, Graph):
+            self._check("cuGraphLaunch", step.handle, stream)
+        elif isinstance(step, Move):
+            ends = c_void_p(step.to), c_void_p(step.source)
+            self._check("cuMemcpyDtoDAsync_v2", *ends, c_size_t(step.size_bytes), stream)
+        else:
             ends = c_void_p(step.array.ctypes.data), c_void_p(step.address)
             name = "cuMemcpyHtoDAsync_v2" if step.to_gpu else "cuMemcpyDtoHAsync_v2"
             to, source = reversed(ends) if step.to_gpu else ends
             self._check(name, to, source, c_size_t(step.array.nbytes), stream)
-            return
+
+    def _launch(self, step: GpuLaunch, stream: Handle, follows_kernel: bool) -> None:
         self._check("cuFuncSetAttribute", step.function, _MOST_DYNAMIC_SHARED, step.shared_bytes)
         values = np.array(step.addresses, np.uint64)
         places = (c_void_p * len(values))(*(values.ctypes.data + 8 * n for n in range(len(values))))
-        shape = step.blocks, 1, 1, step.threads, 1, 1, step.shared_bytes
-        self._check("cuLaunchKernel", step.function, *shape, stream, places, None)
+        sizes = step.blocks, 1, 1, step.threads, 1, 1, step.shared_bytes
+        if step.overlaps and follows_kernel:
+            early = _LaunchAttribute(_PROGRAMMATIC_SERIALIZATION, (1,))
+            config = _LaunchConfig(sizes, stream.address, ctypes.pointer(early), 1)
+            self._check("cuLaunchKernelEx", byref(config), step.function, places, None)
+        else:
+            self._check("cuLaunchKernel", step.function, *sizes, stream, places, None)
 
-    def graph(self, steps: Sequence[Step]) -> Callable[[], list[float]]:
-        """A call that runs the steps in turn, and gives the seconds from each mark to the next.
-
-        It costs one launch, however many steps there are. The caller keeps their memory and code.
-        """
+    def graph(self, steps: Sequence[Step]) -> Graph:
+        """The caller keeps the steps' memory and code."""
         stream = self._create("cuStreamCreate", "cuStreamDestroy_v2", _NON_BLOCKING)
         marks = [x for x in steps if isinstance(x, Mark)]
         events = [self._create("cuEventCreate", "cuEventDestroy_v2", 0) for _ in marks]
@@ -172,25 +204,66 @@ class Gpu:
         with self._current():
             self._check("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
             try:
-                for step in steps:
+                for before, step in itertools.pairwise([Mark(), *steps]):
                     if isinstance(step, Mark):
                         self._check("cuEventRecordWithFlags", next(unused), stream, _EXTERNAL_EVENT)
+                    elif isinstance(step, GpuLaunch):
+                        self._launch(step, stream, isinstance(before, GpuLaunch))
                     else:
                         self._enqueue(step, stream)
             finally:
                 self._driver.cuStreamEndCapture(stream, byref(captured))
                 weakref.finalize(captured, self._destroy, "cuGraphDestroy", captured.address)
         making = "cuGraphInstantiateWithFlags", "cuGraphExecDestroy"
-        graph = self._create(*making, captured, ctypes.c_uint64(0))
+        return Graph(self, self._create(*making, captured, c_uint64(0)), stream, events)
 
-        def seconds(start: Handle, end: Handle) -> float:
-            self._check("cuEventElapsedTime", byref(milliseconds := c_float()), start, end)
-            return milliseconds.value / 1e3
+    def queue(self) -> Queue:
+        return Queue(self, self._create("cuEventCreate", "cuEventDestroy_v2", _NO_TIMING))
 
-        def run() -> list[float]:
-            with self._current():
-                self._check("cuGraphLaunch", graph, stream)
-                self._check("cuStreamSynchronize", stream)
-                return list(itertools.starmap(seconds, itertools.pairwise(events)))
 
-        return run
+@dataclass(frozen=True)
+class Graph:
+    """Steps that cost one launch, however many they are."""
+
+    gpu: Gpu
+    handle: Handle
+    stream: Handle
+    events: Sequence[Handle]
+
+    def __call__(self) -> list[float]:
+        """Runs them to the end, and gives the seconds from each mark to the next."""
+        with self.gpu._current():
+            self.gpu._enqueue(self, self.stream)
+            self.gpu._check("cuStreamSynchronize", self.stream)
+            return list(itertools.starmap(self._seconds, itertools.pairwise(self.events)))
+
+    def _seconds(self, start: Handle, end: Handle) -> float:
+        self.gpu._check("cuEventElapsedTime", byref(milliseconds := c_float()), start, end)
+        return milliseconds.value / 1e3
+
+
+class Queue:
+    """Work on other libraries' streams, which runs in the order that it was put here."""
+
+    def __init__(self, gpu: Gpu, event: Handle) -> None:
+        self._gpu, self._end, self._is_busy = gpu, event, False
+
+    def put(self, steps: Sequence[Work], stream: int) -> None:
+        gpu, handle = self._gpu, c_void_p(stream)
+        with gpu._current():
+            if self._is_busy:
+                gpu._check("cuStreamWaitEvent", handle, self._end, 0)
+            for step in steps:
+                gpu._enqueue(step, handle)
+            gpu._check("cuEventRecord", self._end, handle)
+        self._is_busy = True
+
+    def finish(self) -> None:
+        if self._is_busy:
+            with self._gpu._current():
+                self._gpu._check("cuEventSynchronize", self._end)
+            self._is_busy = False
+
+
+Step = GpuLaunch | Copy | Mark  # Of a graph.
+Work = Copy | Move | Graph

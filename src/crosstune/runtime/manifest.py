@@ -7,15 +7,38 @@ or a tuple of one form for each item. Fields that no form names are allowed.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from crosstune.dtypes import PRECISIONS, itemsize
+from crosstune.rounding import numpy_type
 from crosstune.runtime.cpu import MOST_THREADS
 
 _LAST_RANK = 10_000  # Far more candidates than are ever timed together.
+
+
+class Accuracy(NamedTuple):
+    """A manifest's "accuracy". It has none where every element was checked in float32."""
+
+    precision: str = "float32"  # The lowest that a layer may have.
+    max_error: float | None = None
+    error: float | None = None  # The worst output's relative L2 error, if it was measured.
+    error_inputs: str | None = None  # What that was on: "real" or "generated".
+
+
+def accuracy_of(manifest: Mapping[str, Any]) -> Accuracy:
+    found = manifest.get("accuracy")
+    return Accuracy(*(found[name] for name in Accuracy._fields)) if found else Accuracy()
+
+
+def launches_of(
+    manifest: Mapping[str, Any], variant: Mapping[str, Any]
+) -> Iterator[tuple[dict[str, Any], list[Any]]]:
+    """Each phase of each of the variant's calls, beside that call."""
+    for call in variant["calls"]:
+        for phase in manifest["kernels"][call["kernel"]]["phases"]:
+            yield call, phase
 
 
 def _count(value: Any) -> bool:
@@ -35,7 +58,7 @@ def _one_to(most: float) -> Callable[[Any], bool]:
 
 
 def _dtype(value: Any) -> bool:
-    return isinstance(value, str) and np.dtype(value).kind in "biuf"
+    return isinstance(value, str) and numpy_type(value).kind in "biuf"
 
 
 def _symbol(value: Any) -> bool:
@@ -64,6 +87,16 @@ _MANIFEST = {
     "kernels": [_KERNEL],
     "variants": [{"inputs": [_TENSOR], "outputs": [_TENSOR], "calls": [_CALL]}],
 }
+_OPTIONAL = {
+    "cuda": lambda value: isinstance(value, str) and value.partition(".")[0].isdigit(),
+    "overlaps": bool,
+    "accuracy": {
+        "precision": lambda value: value in PRECISIONS,
+        "max_error": _positive,
+        "error": lambda value: value in (None, 0) or _positive(value),
+        "error_inputs": lambda value: value in (None, "real", "generated"),
+    },
+}
 _HISTORY = {
     "elapsed_s": _positive,
     "timeline": [(_positive, _count, _positive)],
@@ -81,7 +114,8 @@ _HISTORY = {
 
 def check_manifest(manifest: Mapping[str, Any], weight_bytes: int) -> None:
     """Raises a ValueError that names the field at fault."""
-    _check(manifest, _MANIFEST, "manifest")
+    present = {name: form for name, form in _OPTIONAL.items() if name in manifest}
+    _check(manifest, _MANIFEST | present, "manifest")
     kernels, variants = manifest["kernels"], manifest["variants"]
     form = _GPU_KERNEL if manifest["target"].startswith("sm_") else _CPU_KERNEL
     _check(kernels, [form], "manifest.kernels")
@@ -99,7 +133,7 @@ def check_manifest(manifest: Mapping[str, Any], weight_bytes: int) -> None:
                 _require(len(x["fixed"]) == math.prod(x["shape"]), f"{where}.inputs.fixed")
         sizes = [weight_bytes, manifest["arena_bytes"]]
         for x in (*variant["inputs"], *variant["outputs"]):
-            sizes.append(math.prod(x["shape"]) * np.dtype(x["dtype"]).itemsize)
+            sizes.append(math.prod(x["shape"]) * itemsize(x["dtype"]))
         for place, call in enumerate(variant["calls"]):
             _check_call(call, kernels[call["kernel"]]["kernel"], sizes, f"{where}.calls[{place}]")
 
@@ -126,7 +160,7 @@ def _check_call(
 def _span_bytes(operand: Mapping[str, Any]) -> int:
     axes = zip(operand["shape"], operand["strides"], strict=True)
     last = sum((extent - 1) * stride for extent, stride in axes if stride > 0)
-    return (last + 1) * np.dtype(operand["dtype"]).itemsize if all(operand["shape"]) else 0
+    return (last + 1) * itemsize(operand["dtype"]) if all(operand["shape"]) else 0
 
 
 def _check(value: Any, form: Any, where: str) -> None:

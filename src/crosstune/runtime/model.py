@@ -12,9 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosstune.errors import UsageError
-from crosstune.runtime import cpu
+from crosstune.runtime import cpu, dlpack
 from crosstune.runtime.artifact import ArtifactReader, read_artifact
-from crosstune.runtime.engines import launches_of, open_engine
+from crosstune.runtime.engines import open_engine
+from crosstune.runtime.gpu_engine import GpuEngine
+from crosstune.runtime.manifest import launches_of
 
 
 class TensorInfo(NamedTuple):
@@ -80,19 +82,43 @@ class Model:
     def get_outputs(self) -> list[TensorInfo]:
         return list(self._outputs)
 
-    def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, NDArray[Any]]
-    ) -> list[NDArray[Any]]:
-        """The named outputs, or all of them for None, as ONNX Runtime's `run` gives them."""
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """The named outputs, or all of them for None, as ONNX Runtime's `run` gives them.
+
+        The inputs are NumPy arrays. A GPU's model also takes CUDA tensors, and then gives tensors
+        of the same library, in order with that library's current stream.
+        """
         wanted = self._wanted(output_names) if output_names else None
-        inputs = self._checked(input_feed)
-        variant = self._variants[number := self._chosen(inputs)]
-        outputs = [np.empty(spec.shape, spec.dtype) for spec in variant.outputs]
-        with self._lock:
-            failed = self._engine.run(number, inputs, outputs)
+        values, engine = self._values(input_feed), self._engine
+        if isinstance(engine, GpuEngine) and (caller := dlpack.caller_of(values)):
+            number, outputs, failed = self._run_on_stream(engine, caller, values)
+        else:
+            inputs = [self._array(*pair) for pair in enumerate(values)]
+            number = self._chosen(inputs)
+            outputs = [np.empty(x.shape, x.dtype) for x in self._variants[number].outputs]
+            with self._lock:
+                failed = engine.run(number, inputs, outputs)
         if failed >= 0:
-            raise UsageError(variant.launch_calls[failed]["index_error"])
+            raise UsageError(self._variants[number].launch_calls[failed]["index_error"])
         return outputs if wanted is None else [outputs[number] for number in wanted]
+
+    def _run_on_stream(
+        self, engine: GpuEngine, caller: dlpack.Caller, values: Sequence[Any]
+    ) -> tuple[int, list[Any], int]:
+        """The variant, its outputs, and the launch that failed."""
+        inputs: list[Any] = []
+        with self._lock:
+            for place, (spec, value) in enumerate(zip(self._inputs, values, strict=True)):
+                if not dlpack.is_foreign(value):
+                    inputs.append(self._array(place, value))
+                    continue
+                if (tensor := caller.borrow(spec.name, value)).dtype != spec.dtype:
+                    raise _wrong_type(spec, tensor.dtype)
+                decides = place in self._variants[0].fixed
+                inputs.append(engine.download(tensor, caller.stream) if decides else tensor)
+            number = self._chosen(inputs)
+            outputs = list(map(caller.hand_over, engine.start(number, inputs, caller.stream)))
+            return number, outputs, engine.failed_launch(number)
 
     def _chosen(self, arrays: Sequence[NDArray[Any]]) -> int:
         shapes = [array.shape for array in arrays]
@@ -117,20 +143,28 @@ class Model:
             raise UsageError(f"Outputs {names!r} were asked for. Pass None or some of {known}.")
         return [self._output_numbers[name] for name in names]
 
-    def _checked(self, feed: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+    def _values(self, feed: Mapping[str, Any]) -> list[Any]:
+        """In the order of the model's inputs."""
         specs = self._inputs
         if not isinstance(feed, Mapping):
             raise UsageError(f"Pass the inputs as a dict of {[spec.name for spec in specs]}.")
         if len(feed) != len(specs) or any(spec.name not in feed for spec in specs):
             names = [spec.name for spec in specs]
             raise UsageError(f"The model takes the inputs {names}, but was given {list(feed)}.")
-        arrays = []
-        for (name, _, _), dtype in zip(specs, self._input_types, strict=True):
-            array = feed[name]
-            if not isinstance(array, np.ndarray | np.generic):
-                raise UsageError(f"Input {name!r} is a {type(array).__name__}. Pass a NumPy array.")
-            if array.dtype != dtype:
-                raise UsageError(f"Input {name!r} is {array.dtype}. Convert it to {dtype}.")
-            ready = isinstance(array, np.ndarray) and array.flags.c_contiguous
-            arrays.append(array if ready and array.flags.aligned else np.array(array, order="C"))
-        return arrays
+        return [feed[spec.name] for spec in specs]
+
+    def _array(self, place: int, value: Any) -> NDArray[Any]:
+        spec = self._inputs[place]
+        if not isinstance(value, np.ndarray | np.generic):
+            also = ", or a CUDA tensor" * isinstance(self._engine, GpuEngine)
+            raise UsageError(
+                f"Input {spec.name!r} is a {type(value).__name__}. Pass a NumPy array{also}."
+            )
+        if value.dtype != self._input_types[place]:
+            raise _wrong_type(spec, value.dtype)
+        ready = isinstance(value, np.ndarray) and value.flags.c_contiguous and value.flags.aligned
+        return value if ready else np.array(value, order="C")  # type: ignore[return-value]
+
+
+def _wrong_type(spec: TensorInfo, dtype: object) -> UsageError:
+    return UsageError(f"Input {spec.name!r} is {dtype}. Convert it to {spec.dtype}.")

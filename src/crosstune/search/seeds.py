@@ -30,6 +30,7 @@ def _profile(kernel: Kernel, device: Device) -> list[float]:
         (math.prod(weights.shape[:2]) if len(weights.shape) == 4 else 1, 2.0),
         (math.prod(strides) if isinstance(strides, tuple) else 1, 2.0),
         (1 + len(kernel.epilogue), 0.3),
+        (1 if kernel.precision == "float32" else 8 if kernel.precision == "tf32" else 16, 3.0),
         (device.vector_bits, 6.0),
         (device.threads, 1.5),
         (device.l2_bytes, 0.5),

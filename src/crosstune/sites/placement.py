@@ -75,7 +75,8 @@ def placed(
                     "real one. With --trials 0 it still checks a model."
                 )
             placement = Placement(site, wanted or device, machine, real)
-        BACKENDS[placement.device.kind].check_tools(placement.device)
+        driver = placement.machine.driver if placement.machine else None
+        BACKENDS[placement.device.kind].check_tools(placement.device, driver)
         yield placement
 
 

@@ -8,6 +8,7 @@ import random
 from collections.abc import Iterator
 from functools import partial
 
+from crosstune.dtypes import HALVES
 from crosstune.kernel.types import Kernel
 from crosstune.records.types import Candidate, Device, Features
 from crosstune.space.cpu.attention import Attention
@@ -20,7 +21,7 @@ from crosstune.space.cpu.matmul import Matmul
 from crosstune.space.cpu.rows import Rows
 from crosstune.space.cpu.window import SlidingWindow
 from crosstune.space.cpu.winograd import WinogradConv
-from crosstune.space.gpu import gather, generic, pointwise, rows, tiled, window
+from crosstune.space.gpu import attention, gather, generic, pointwise, rows, tensor, tiled, window
 from crosstune.space.sketch import Decisions, Sketch
 
 SKETCHES: dict[str, tuple[type[Sketch], ...]] = {  # By `Device.kind`.
@@ -29,8 +30,8 @@ SKETCHES: dict[str, tuple[type[Sketch], ...]] = {  # By `Device.kind`.
         *(Attention, Rows, Gather, Generic),
     ),
     "gpu": (
-        *(tiled.Tiled, window.Window, rows.Rows, pointwise.Pointwise),
-        *(gather.Gather, generic.Generic),
+        *(tiled.Tiled, tensor.Tensor, tensor.Warpgroup, attention.Attention, window.Window),
+        *(rows.Rows, pointwise.Pointwise, gather.Gather, generic.Generic),
     ),
 }
 _BY_NAME = {sketch.name: sketch for own in SKETCHES.values() for sketch in own}
@@ -46,10 +47,17 @@ def phase_symbols(kernel: Kernel, candidate: Candidate, phases: int) -> list[str
     return [f"{candidate.sketch}_{digest[:16]}_{phase}" for phase in range(phases)]
 
 
+def _has_types(kernel: Kernel, device: Device) -> bool:
+    """Any GPU can load and store float16. All else below float32 comes with tensor cores."""
+    narrow = {kernel.precision, *(x.dtype for x in (*kernel.inputs, kernel.output))}
+    narrow &= {"tf32", *HALVES}
+    return device.has_tensor_cores or narrow <= ({"float16"} if device.kind == "gpu" else set())
+
+
 class Space:
     def __init__(self, kernel: Kernel, device: Device) -> None:
         self.kernel, self.device = kernel, device
-        own = SKETCHES.get(device.kind, ())
+        own = SKETCHES.get(device.kind, ()) if _has_types(kernel, device) else ()
         applicable = ((sketch.name, sketch.choices(kernel, device)) for sketch in own)
         self._choices = {name: choices for name, choices in applicable if choices}
         self.sketches = tuple(self._choices)

@@ -5,40 +5,31 @@ from __future__ import annotations
 import contextlib
 import itertools
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from crosstune.arrays import Array
-from crosstune.check import locate, verdict
-from crosstune.check.cases import Cases
-from crosstune.compiler.assemble import Variant, write_artifact
-from crosstune.destination import Destination
+from crosstune.check import accuracy, locate, verdict
+from crosstune.check.cases import GIVEN, Cases
+from crosstune.compiler.assemble import Variant
 from crosstune.errors import MismatchError
 from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import Source
 from crosstune.frontend.support import describe_node
 from crosstune.kernel.types import Kernel
-from crosstune.measure.agent import Feed, ModelRun, run_once
-from crosstune.records.types import Candidate
-from crosstune.runtime.model import Model, load
-from crosstune.search.initialisers import by_estimate
+from crosstune.runtime.manifest import Accuracy
+from crosstune.runtime.model import Model
 from crosstune.search.task import Task
-from crosstune.sites.placement import Placement
-from crosstune.sites.runner import LiveRunner
-from crosstune.space.candidates import Space
+from crosstune.tuning.drafts import LESS_EXACT, Drafts, Winners
 from crosstune.tuning.history import History
 
-# The sketches that round differently enough to carry a sensitive model out of tolerance.
-_LESS_EXACT = ("winograd",)
 _TIMING_S = 1.0  # On another machine.
-
-Winners = Mapping[Kernel, Candidate]
 
 
 class CheckedModel(NamedTuple):
-    checked_against: str | None = None
+    checked_against: str | None
+    accuracy: Accuracy
     model: Model | None = None  # If this machine is the device.
     latency_s: float | None = None  # If another one is.
 
@@ -53,9 +44,8 @@ class ArtifactBuilder:
     """Raises MismatchError for a model that is wrong."""
 
     checks: Sequence[Check]  # One for each set of shapes.
-    place: Placement
-    runner: LiveRunner
-    destination: Destination
+    wanted: Accuracy
+    drafts: Drafts
     history: History
 
     def try_out(self, tasks: Mapping[Kernel, Task]) -> None:
@@ -65,86 +55,82 @@ class ArtifactBuilder:
         checked = self._build(tasks, publish=True)
         if self.blind_spot:
             warnings.warn(
-                f"{self.destination.path} is not checked: {self.blind_spot}. Tune it again with "
-                "--inputs, and real inputs that give ordinary outputs.",
+                f"{self.drafts.destination.path} is not checked: {self.blind_spot}. Tune it again "
+                "with --inputs, and real inputs that give ordinary outputs.",
                 stacklevel=1,
             )
         return checked
 
     @property
     def blind_spot(self) -> str | None:
-        spots = (check.cases.blind_spot for check in self.checks if self.place.machine)
+        spots = (check.cases.blind_spot for check in self.checks if self.drafts.place.machine)
         return next(filter(None, spots), None)
 
     def _build(self, tasks: Mapping[Kernel, Task], publish: bool) -> CheckedModel:
-        inexact = any(task.leader().sketch in _LESS_EXACT for task in tasks.values())
+        inexact = any(task.leader().sketch in LESS_EXACT for task in tasks.values())
         try:
             if inexact:
                 with contextlib.suppress(verdict.Mismatch):
                     return self._attempt(_leaders(tasks, ()), publish)
-            winners = _leaders(tasks, _LESS_EXACT)
+            winners = _leaders(tasks, LESS_EXACT)
             return self._attempt(winners, publish)
         except verdict.Mismatch as failure:
             raise MismatchError(
                 f"{failure.source.name}: {failure}.{self._culprit(failure, winners)} "
-                f"{self.destination.path} was not written. Run this model in ONNX Runtime, or "
-                "export it without the operator that is at fault."
+                f"{self.drafts.destination.path} was not written. Run this model in ONNX Runtime, "
+                "or export it without the operator that is at fault."
             ) from None
 
     def _attempt(self, winners: Winners, publish: bool) -> CheckedModel:
         variants, history = [check.variant for check in self.checks], self.history.data(winners)
-        provable = self.place.machine and not self.blind_spot
-        by = self.checks[0].cases.by if provable else None
-        with self._drafted(variants, winners, by, history) as draft:
-            checked = self._check(draft, by, publish) if self.place.machine else CheckedModel()
-            if publish and checked.checked_against == by:
-                self.destination.publish(draft)
-        if publish and checked.checked_against != by:  # The manifest has to name whose it matched.
-            with self._drafted(variants, winners, checked.checked_against, history) as draft:
-                self.destination.publish(draft)
+        drafts, runs = self.drafts, self.drafts.place.machine
+        by = self.checks[0].cases.by if runs and not self.blind_spot else None
+        claimed = CheckedModel(by, self.wanted)
+        with drafts.written(variants, winners, *claimed[:2], history) as draft:
+            checked = self._check(draft, by, publish) if runs else claimed
+            if publish and checked[:2] == claimed[:2]:
+                drafts.destination.publish(draft)
+        if publish and checked[:2] != claimed[:2]:  # The manifest has to say what was found.
+            with drafts.written(variants, winners, *checked[:2], history) as draft:
+                drafts.destination.publish(draft)
         return checked
 
-    @contextlib.contextmanager
-    def _drafted(
-        self, variants: Sequence[Variant], winners: Winners, *about: Any
-    ) -> Iterator[IO[bytes]]:
-        objects = self.runner.objects(winners)
-        with self.destination.draft() as draft:
-            write_artifact(draft, variants, self.place.device, winners, objects, *about)
-            draft.flush()
-            yield draft
-
     def _check(self, draft: IO[bytes], by: str | None, timed: bool) -> CheckedModel:
-        model, runs = self._run(draft, [case.inputs for x in self.checks for case in x.cases.cases])
-        results = (run.fault or run.outputs for run in runs)
+        feeds = [case.inputs for x in self.checks for case in x.cases.cases]
+        model, runs = self.drafts.run(draft, feeds)
+        results, found, real = (run.fault or run.outputs for run in runs), self.wanted, True
         for variant, cases in self.checks:
-            matched = verdict.judge_all(
-                variant.source, cases, itertools.islice(results, len(cases.cases))
-            )
-            by = matched if by and matched == verdict.FLOAT64 else by
-        if model or not (timed and self.place.real):
-            return CheckedModel(by, model if self.place.real else None)
-        _, runs = self._run(draft, [x.cases.cases[0].inputs for x in self.checks], _TIMING_S)
-        return CheckedModel(by, None, sum(run.latency_s or 0 for run in runs))
+            own = itertools.islice(results, len(cases.cases))
+            if found.max_error is None:
+                matched = verdict.judge_all(variant.source, cases, own)
+                by = matched if by and matched == verdict.FLOAT64 else by
+            else:
+                error = max(self._error(variant.source, cases, list(own)), found.error or 0.0)
+                real = real and cases.cases[0].kind == GIVEN
+                found = found._replace(error=error, error_inputs="real" if real else "generated")
+        is_device = self.drafts.place.real
+        if model or not (timed and is_device):
+            return CheckedModel(by, found, model if is_device else None)
+        _, runs = self.drafts.run(draft, [x.cases.cases[0].inputs for x in self.checks], _TIMING_S)
+        return CheckedModel(by, found, None, sum(run.latency_s or 0 for run in runs))
 
-    def _run(
-        self, draft: IO[bytes], feeds: Sequence[Feed], timing_s: float | None = None
-    ) -> tuple[Model | None, Iterable[ModelRun]]:
-        if self.place.is_local:
-            model = load(Path(f"/proc/self/fd/{draft.fileno()}"))
-            return model, (run_once(model, feed) for feed in feeds)
-        draft.seek(0)
-        return None, self.runner.run_model(draft.read(), feeds, timing_s)
+    def _error(self, source: Source, cases: Cases, runs: list[Sequence[Array] | str]) -> float:
+        assert self.wanted.max_error
+        try:
+            return accuracy.require_within(source, cases, runs, self.wanted.max_error)
+        except MismatchError as failure:
+            raise MismatchError(
+                f"{source.name}: {failure}. {self.drafts.destination.path} was not written. Give "
+                "--calibrate more inputs like those that it will meet, or raise --max-error."
+            ) from None
 
     def _culprit(self, failure: verdict.Mismatch, winners: Winners) -> str:
         """A sentence that names the first node that is wrong."""
-        device, inputs = self.place.device, failure.case.inputs
+        device, inputs = self.drafts.place.device, failure.case.inputs
 
         def run(part: Source) -> Sequence[Array]:
-            network = import_network(part, device.kind == "gpu")
-            own = {k: winners.get(k) or _first_choice(Space(k, device)) for k in network.kernels}
-            with self._drafted([Variant(part, network, inputs)], own) as draft:
-                (result,) = self._run(draft, [inputs])[1]
+            variant = Variant(part, import_network(part, device), inputs)
+            (result,) = self.drafts.run_untuned(variant, [inputs], winners)
             if result.fault:
                 raise MismatchError(result.fault)
             return result.outputs
@@ -157,9 +143,3 @@ class ArtifactBuilder:
 
 def _leaders(tasks: Mapping[Kernel, Task], barred: Collection[str]) -> Winners:
     return {kernel: task.leader(barred) for kernel, task in tasks.items()}
-
-
-def _first_choice(space: Space) -> Candidate:
-    return next(
-        candidate for candidate in by_estimate(space) if candidate.sketch not in _LESS_EXACT
-    )

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from crosstune.kernel.labels import Layer
+
 
 @dataclass(frozen=True)
 class TuneResult:
@@ -26,3 +28,8 @@ class TuneResult:
     interrupted: bool  # Ctrl-C ended the search early.
     learned: bool  # The knowledge base has new weights from this run.
     blind_spot: str | None = None  # Why the inputs showed nothing, if that left it unchecked.
+    precision: str = "float32"  # The lowest that a layer was allowed.
+    max_error: float | None = None  # None where every element was checked in float32.
+    error: float | None = None  # The worst output's relative L2 error.
+    error_inputs: str | None = None  # What that was measured on: "real" or "generated".
+    layers: tuple[Layer, ...] = ()  # Each product, in the order of a run.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 from crosstune.arrays import Array
@@ -13,6 +13,7 @@ from crosstune.errors import UsageError
 
 Inputs: TypeAlias = Mapping[str, Array] | str | os.PathLike[str]
 
+Calibration: TypeAlias = Iterable[Mapping[str, Array]] | Inputs
 Shapes = Mapping[str, Sequence[int]]
 
 
@@ -42,6 +43,9 @@ class Settings:
     device: str | None = None
     inputs: Inputs | Sequence[Inputs] | None = None
     example_inputs: Any = None
+    precision: str | None = None
+    max_error: float | None = None
+    calibrate: Calibration | None = None
 
     def __post_init__(self) -> None:
         if not all(map(_are_shapes, listed(self.shapes))):
@@ -49,3 +53,7 @@ class Settings:
         for name, count in (("Trials", self.trials or 0), ("The seed", self.seed)):
             if not isinstance(count, Integral) or count < 0:
                 raise UsageError(f"{name} must be a whole number, 0 or more: {count!r}.")
+        if (bound := self.max_error) is not None and not (
+            isinstance(bound, Real) and 0 < bound < 1
+        ):
+            raise UsageError(f"The error bound must lie between 0 and 1, such as 0.01: {bound!r}.")

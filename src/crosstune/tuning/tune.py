@@ -12,7 +12,7 @@ from crosstune.destination import Destination
 from crosstune.tuning.budget import Budget
 from crosstune.tuning.progress import Observer
 from crosstune.tuning.result import TuneResult
-from crosstune.tuning.settings import Inputs, Settings, Shapes, listed
+from crosstune.tuning.settings import Calibration, Inputs, Settings, Shapes, listed
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -35,6 +35,9 @@ def tune(
     device: str | None = None,
     inputs: Inputs | Sequence[Inputs] | None = None,
     example_inputs: Any = None,
+    precision: str | None = None,
+    max_error: float | None = None,
+    calibrate: Calibration | None = None,
 ) -> TuneResult:
     """Tunes `model` and writes it to `out`, if it matches ONNX Runtime.
 
@@ -52,6 +55,10 @@ def tune(
     there, such as `aarch64`, and the result then says that it is not checked. Or `device` names
     one whose records are in the store.
 
+    On a GPU, `precision` is the lowest that a layer may use: `tf32`, `float16` or `bfloat16`. It
+    defaults to the file's own. `max_error` then bounds each output's relative L2 error. `calibrate`
+    has real inputs to measure that on: an .npz file, a folder of them, or any iterable of feeds.
+
     Ctrl-C ends the search and writes the best model so far. Every refusal is a `CrosstuneError`,
     and leaves `out` as it was.
     """
@@ -68,6 +75,9 @@ def tune(
         device=device,
         inputs=inputs,
         example_inputs=example_inputs,
+        precision=precision,
+        max_error=max_error,
+        calibrate=calibrate,
     )
     return run_tuning(model, out, settings, lambda progress: None, time.monotonic())
 
@@ -89,7 +99,7 @@ def run_tuning(
     destination, times = Destination(out), settings.trials != 0
     for path, what in (
         (model, "the model"),
-        *((x, "the file of inputs") for x in listed(settings.inputs)),
+        *((x, "the file of inputs") for x in (*listed(settings.inputs), settings.calibrate)),
     ):
         if isinstance(path, str | os.PathLike) and Path(path).exists():
             destination.refuse_if_same(Path(path), what)

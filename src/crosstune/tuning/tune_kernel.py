@@ -130,7 +130,7 @@ def _check_translation(
     arguments: Sequence[tuple[te.Tensor, Array]],
     results: Sequence[te.Tensor],
 ) -> None:
-    (case,) = cases.given_case(source, feed, 1).cases  # First, since only it checks indices.
+    (case,) = cases.given_cases(source, [feed], 1).cases  # First, as only it checks indices.
     function = tvm.compile(te.create_prim_func([*(x for x, _ in arguments), *results]), "llvm")
     outputs = [tvm.runtime.empty(shape_of(x), x.dtype) for x in results]
     function(*(tvm.runtime.tensor(array) for _, array in arguments), *outputs)

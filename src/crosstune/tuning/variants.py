@@ -43,9 +43,8 @@ def opened(model: Any, settings: Settings) -> Iterator[list[Opened]]:
             source, inputs, outputs = pytorch.open_file(Path(model), examples, folder)
         else:
             source, inputs, outputs = pytorch.open_module(model, examples, folder)
-        verdict.require_faithful(
-            source, cases.given_case(source, inputs, 1).cases[0], outputs, "PyTorch's"
-        )
+        (case,) = cases.given_cases(source, [inputs], 1).cases
+        verdict.require_faithful(source, case, outputs, "PyTorch's")
         yield [(source, inputs)]
 
 

@@ -22,11 +22,12 @@ def _bytes_at(address, size):
 class Pocl:
     """What `cuda.Gpu` offers. An address is one of this process's own."""
 
-    name, architecture = "PoCL", "sm_90"
+    name, architecture, driver = "PoCL", "sm_90", "13.0"
 
     def __init__(self, cl, device):
         self._cl, self._context = cl, cl.Context([device])
         self._queue = cl.CommandQueue(self._context)
+        self.waiting = []  # Steps, each with its stream.
         self.properties = {"threads": 1024, "warp_size": 32, "registers": 65536, "cores": 4}
         self.properties |= {"l1_bytes": 100 << 10, "l2_bytes": 1 << 20, "shared_bytes": 99 << 10}
 
@@ -44,7 +45,9 @@ class Pocl:
 
     def load(self, code):
         program = self._cl.Program(self._context, code.decode())
-        return program.build("-w -cl-std=CL3.0", cache_dir=False)
+        # PoCL 3's optimiser miscompiles nests of loops with barriers, which warps' code has.
+        optimising = " -cl-opt-disable" * (b"= WARP_NUMBER()" in code)
+        return program.build(f"-w -cl-std=CL3.0{optimising}", cache_dir=False)
 
     def function(self, module, symbol):
         return self._cl.Kernel(module, symbol)
@@ -54,6 +57,9 @@ class Pocl:
             step.function.set_arg(number, self._cl.SVM(_bytes_at(address or 8, 1)))
         sizes = (step.blocks * step.threads,), (step.threads,)
         self._cl.enqueue_nd_range_kernel(self._queue, step.function, *sizes).wait()
+
+    def queue(self):
+        return Queue(self)
 
     def graph(self, steps):
         def run():
@@ -66,6 +72,24 @@ class Pocl:
             return [end - start for start, end in itertools.pairwise(marks)]
 
         return run
+
+
+class Queue:
+    """As on a GPU, work is done later than it is put here: when something waits for it."""
+
+    def __init__(self, gpu):
+        self._gpu = gpu
+
+    def put(self, steps, stream):
+        self._gpu.waiting += [(step, stream) for step in steps]
+
+    def finish(self):
+        while self._gpu.waiting:
+            step, _ = self._gpu.waiting.pop(0)
+            if isinstance(step, cuda.Move):
+                ctypes.memmove(*step)
+            else:
+                self._gpu.copy(step) if isinstance(step, cuda.Copy) else step()
 
 
 @cache
@@ -95,8 +119,8 @@ class EmulatedTimer(GpuTimer):
 class EmulatedBackend(CudaBackend):
     compiler, most_builders = SourceCompiler, 1
 
-    def check_tools(self, device):
+    def check_tools(self, device, driver=None):
         pass
 
     def versions(self):
-        return {"emulated": "PoCL"}
+        return {"cuda": "13.0"}

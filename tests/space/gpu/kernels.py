@@ -1,7 +1,11 @@
 """Random kernels of awkward sizes, with the GPU sketch that each is for."""
 
+import math
 from dataclasses import replace
 
+from crosstune.arithmetic import round_up
+from crosstune.dtypes import HALVES, PRECISIONS
+from crosstune.kernel.geometry import factors
 from crosstune.kernel.types import Kernel, Operand
 from crosstune.space.candidates import Space
 from tests.space import kernels
@@ -31,6 +35,51 @@ def _in_vectors(make):
     return made
 
 
+def _stored(rng, operand, precision, usually):
+    """In the precision's own type or in float32, which a half type's kernel rounds as it reads."""
+    narrow = operand.dtype == "float32" and precision in HALVES and rng.random() < usually
+    return replace(operand, dtype=precision) if narrow else operand
+
+
+def _by_filter(weights):
+    """As the graph lays weights out: each column's depth in one padded line."""
+    *window, columns = weights.shape
+    pitch = round_up(math.prod(window), 8)
+    return replace(weights, strides=(*Operand.dense(tuple(window)).strides, pitch * (columns > 1)))
+
+
+def _narrowed(make, precisions=("tf32", *HALVES)):
+    def made(rng):
+        kernel, precision = make(rng), rng.choice(precisions)
+        count = factors(kernel)
+        inputs = [
+            _stored(rng, x, precision, 0.85 if n < count else 0.5)
+            for n, x in enumerate(kernel.inputs)
+        ]
+        if count == 2 and inputs[1].constant and rng.random() < 0.8:
+            inputs[1] = _by_filter(inputs[1])
+        attrs = (*kernel.attrs, ("precision", precision)) if count else kernel.attrs
+        output = _stored(rng, kernel.output, precision, 0.7)
+        return replace(kernel, inputs=tuple(inputs), output=output, attrs=attrs)
+
+    return made
+
+
+def tall(rng):
+    """With the rows for a warpgroup, and lines in whole vectors or just short of them."""
+    m, n, k = rng.choice((33, 64, 130)), rng.choice((8, 40, 64, 99)), rng.choice((24, 61, 128, 400))
+    steps, operands = kernels.epilogue(rng, (m, n), 2)
+    inputs = Operand((m, k), (round_up(k, 8), 1)), Operand.dense((k, n), constant=True), *operands
+    return Kernel("matmul", inputs, Operand.dense((m, n)), epilogue=steps)
+
+
+def transposed(rng):
+    """Both factors are dense across the depth."""
+    m, n, k = rng.choice((8, 36, 72)), rng.choice((6, 24, 64)), rng.choice((5, 32, 70))
+    inputs = Operand((2, m, k), (m * k, 1, m)), Operand.dense((2, k, n))
+    return Kernel("matmul", inputs, Operand.dense((2, m, n)))
+
+
 CASES = {
     "matmul": ("gpu_tiled", kernels.matmul),
     "deep": ("gpu_tiled", deep),
@@ -42,6 +91,20 @@ CASES = {
     "rows": ("gpu_rows", kernels.rows),
     "pointwise": ("gpu_pointwise", kernels.rows),
     "gather": ("gpu_gather", kernels.gather),
+    "tensor matmul": ("gpu_tensor", _narrowed(kernels.matmul)),
+    "tensor deep": ("gpu_tensor", _narrowed(deep)),
+    "tensor batched": ("gpu_tensor", _narrowed(kernels.batched)),
+    "tensor transposed": ("gpu_tensor", _narrowed(transposed)),
+    "tensor conv": ("gpu_tensor", _narrowed(kernels.direct)),
+    "tensor dense conv": ("gpu_tensor", _narrowed(_in_vectors(kernels.direct))),
+    "warpgroup": ("gpu_warpgroup", _narrowed(tall)),
+    "warpgroup conv": ("gpu_warpgroup", _narrowed(_in_vectors(kernels.direct))),
+    "attention": ("gpu_attention", kernels.attention),
+    "half attention": ("gpu_attention", _narrowed(kernels.attention)),
+    "dense attention": ("gpu_attention", _narrowed(_in_vectors(kernels.attention), PRECISIONS)),
+    "half window": ("gpu_window", _narrowed(_in_vectors(kernels.window), HALVES)),
+    "half rows": ("gpu_rows", _narrowed(kernels.rows, HALVES)),
+    "half pointwise": ("gpu_pointwise", _narrowed(_in_vectors(kernels.rows), HALVES)),
 }
 
 
@@ -50,3 +113,9 @@ def space_for(case, device, rng):
     while sketch not in (space := Space(make(rng), device)).sketches:
         pass
     return space
+
+
+def sampled(case, device, rng):
+    """A space, and a candidate of the case's own sketch."""
+    space = space_for(case, device, rng)
+    return space, space.sample(rng, CASES[case][0])

@@ -18,28 +18,35 @@ from crosstune.measure.host import absent_device
 from crosstune.runtime import cuda
 from crosstune.space.candidates import SKETCHES, Space, phase_symbols, plan_for
 from tests.space.cpu.guarded import guarded
-from tests.space.gpu.kernels import CASES, space_for
+from tests.space.gpu.kernels import CASES, sampled, space_for
 
 EXAMPLES = int(os.environ.get("SKETCH_EXAMPLES", 4))
+
+
+def in_whole_vectors(array):
+    """A GPU's operands start at a vector's boundary. What pads them out is NaN as any float."""
+    padding = np.full(-array.nbytes % 16, 0xFF, np.uint8)
+    return np.concatenate([array.view(np.uint8), padding]).view(array.dtype)
 
 
 @pytest.mark.parametrize("seed", range(EXAMPLES))
 @pytest.mark.parametrize("case", CASES)
 def test_any_candidate_is_right(case, seed, emulated):
     rng, gpu = random.Random(f"{case} {seed}"), cuda.open_gpu()
-    space = space_for(case, emulated, rng)
-    kernel, candidate = space.kernel, space.sample(rng)
+    space, candidate = sampled(case, emulated, rng)
+    kernel = space.kernel
     program, bed = plan_for(kernel, emulated, candidate).program(), testbed.Testbed(kernel)
     module = gpu.load(CudaCompiler(emulated).source(kernel, candidate).encode())
     symbols = phase_symbols(kernel, candidate, len(program.phases))
     for at_end in (True, False):
         bed.clear_output()
         scratch = np.full(max(program.shared_floats, 4), np.nan, np.float32)
-        arrays = [guarded(x, at_end) for x in (np.zeros(1, "i"), scratch, bed.output, *bed.inputs)]
+        arrays = np.zeros(1, "i"), scratch, bed.output, *bed.inputs
+        arrays = [guarded(in_whole_vectors(x), at_end) for x in arrays]
         for symbol, phase in zip(symbols, program.phases, strict=True):
             shape, addresses = (phase.tasks, phase.threads, 0), [x.ctypes.data for x in arrays]
             gpu.launch(cuda.GpuLaunch(gpu.function(module, symbol), *shape, addresses))
-        bed.output[:] = arrays[2]
+        bed.guarded[testbed.MARGIN_BYTES :][: arrays[2].nbytes] = arrays[2].view(np.uint8)
         assert (bed.fault(), arrays[0][0]) == (None, 0), f"{kernel}\n{candidate}"
 
 
@@ -51,7 +58,7 @@ def test_every_sketch_is_covered():
 @pytest.mark.parametrize("case", CASES)
 def test_every_move_keeps_within_the_devices_limits_and_has_features(case):
     rng = random.Random(1)
-    device = replace(absent_device("cuda:sm_80"), shared_bytes=24 << 10, threads=512)
+    device = replace(absent_device("cuda:sm_90"), shared_bytes=24 << 10, threads=512)
     for _ in range(15):
         space = space_for(case, device, rng)
         a, b = space.sample(rng), space.sample(rng)

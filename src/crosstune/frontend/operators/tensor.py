@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstune.dtypes import HALVES, loaded_as
 from crosstune.frontend.limits import check_size
 from crosstune.frontend.refusal import Refusal
 from crosstune.graph import ops
 from crosstune.graph.nodes import Node
 from crosstune.kernel.types import Shape
+from crosstune.rounding import rounded
 
 _OF_FLOATS = frozenset(
     {"sqrt", "power", "remainder", "floor", "ceil", "round", "log", "log1p", "exp", "expm1"}
@@ -95,7 +97,10 @@ class Tensor:
         return apply("equal", self, other)
 
     def cast(self, dtype: str) -> Tensor:
-        return Tensor(ops.elementwise("cast", self.node, dtype=dtype))
+        """Values of a half type are held in float32, and only constants are rounded to it."""
+        if dtype in HALVES and self.is_constant:
+            return constant(rounded(self.value, dtype))
+        return Tensor(ops.elementwise("cast", self.node, dtype=loaded_as(dtype)))
 
     def reshape(self, *shape: int) -> Tensor:
         known = math.prod(extent for extent in shape if extent != -1) or 1
@@ -180,7 +185,8 @@ Value = Tensor | NDArray[Any] | float
 
 
 def constant(value: Any, dtype: str | None = None) -> Tensor:
-    return Tensor(ops.const(value, dtype))
+    array = np.asarray(value, dtype)
+    return Tensor(ops.const(array.astype(np.float32) if array.dtype == np.float16 else array))
 
 
 def made(shape: Sequence[int], dtype: str, make: Callable[[], Node]) -> Tensor:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from crosstune.kernel.steps import is_float
 from crosstune.kernel.types import Shape, Step
 from crosstune.space.gpu.writer import C_TYPES, CodeWriter
+
+Place = Callable[[Shape], str]  # An element's offset in an operand that has the given strides.
+Loaded = Mapping[int, Sequence[str]]  # Values of a kernel's inputs, by their numbers.
 
 _FORMS = {
     "add": "{0} + {1}",
@@ -84,20 +87,32 @@ def write_step(s: CodeWriter, step: Step, args: Sequence[str]) -> str:
     return s.let(C_TYPES[step.dtype], expression(step.op, args, step.dtype))
 
 
-def finish(s: CodeWriter, anchors: Sequence[str], place: Callable[[Shape], str]) -> None:
-    """Applies the kernel's epilogue to adjacent results, and stores them.
+def loaded_inputs(program: Sequence[Step]) -> list[int]:
+    """The numbers of the kernel's inputs that it reads."""
+    return list(dict.fromkeys(int(step.value) for step in program if step.op == "input"))
 
-    `place` gives the first one's offset in an operand that has the given strides.
-    """
-    kernel, width = s.kernel, len(anchors)
+
+def evaluate(
+    s: CodeWriter, program: Sequence[Step], anchors: Sequence[str], inputs: Loaded
+) -> Sequence[str]:
+    """An elementwise program's results for several elements."""
     values: list[Sequence[str]] = []
-    for step in kernel.epilogue:
+    for step in program:
         if step.op == "anchor":
             values.append(anchors)
         elif step.op == "input":
-            number = int(step.value)
-            values.append(s.load(number, place(kernel.inputs[number].strides), width))
+            values.append(inputs[int(step.value)])
         else:
-            lanes = ([values[arg][lane] for arg in step.args] for lane in range(width))
+            lanes = ([values[arg][lane] for arg in step.args] for lane in range(len(anchors)))
             values.append([write_step(s, step, args) for args in lanes])
-    s.store(place(kernel.output.strides), values[-1] if values else anchors)
+    return values[-1] if values else anchors
+
+
+def finish(s: CodeWriter, anchors: Sequence[str], place: Place) -> None:
+    """Applies the kernel's epilogue to adjacent results, and stores them."""
+    kernel = s.kernel
+    inputs = {
+        number: s.load(number, place(kernel.inputs[number].strides), len(anchors))
+        for number in loaded_inputs(kernel.epilogue)
+    }
+    s.store(place(kernel.output.strides), evaluate(s, kernel.epilogue, anchors, inputs))

@@ -10,12 +10,17 @@ import functools
 import math
 
 from crosstune.kernel.geometry import window_axes
-from crosstune.kernel.types import Kernel, Shape
-from crosstune.space.gpu.writer import CodeWriter, all_of, dot, in_fours, offset, unravel
+from crosstune.kernel.types import Kernel, Operand, Shape
+from crosstune.space.gpu.writer import CodeWriter, all_of, dot, in_vectors, offset, unravel
 
 
-def is_depthwise(kernel: Kernel) -> bool:
-    return bool(kernel.attr("groups") == kernel.inputs[0].shape[3] == kernel.output.shape[3])
+def run_length(x: Operand, axis: int, *extents: int) -> int:
+    """How many elements along an axis lie side by side, at offsets that are multiples of that.
+
+    It is a power of two up to 8, and divides the `extents` too.
+    """
+    others = (stride for n, stride in enumerate(x.strides) if n != axis % len(x.strides))
+    return math.gcd(8, *others, *extents) if x.strides[axis] == 1 else 1
 
 
 class MatrixProduct:
@@ -27,13 +32,24 @@ class MatrixProduct:
         self._batch, self._rows = shape[: self._split], shape[self._split : -1]
         self.batches, self.rows = math.prod(self._batch), math.prod(self._rows)
         self.columns, self.depth = shape[-1], b.shape[-2]
-        self.widths = 4 if in_fours(kernel, 0) else 1, 4 if in_fours(kernel, 1) else 1
+        self.widths = 4 if in_vectors(kernel, 0) else 1, 4 if in_vectors(kernel, 1) else 1
         # Whether an operand's neighbours in memory lie along the depth.
         self.along_depth = (
             self.rows == 1 or a.strides[-1] <= a.strides[-2],
             self.columns == 1 or b.strides[-2] < b.strides[-1],
         )
         self.address_instructions = 4  # For one copy of the left operand.
+        # Each operand's `run_length` in that direction. A run keeps within one axis of the rows.
+        self.runs = (
+            run_length(a, -1)
+            if self.along_depth[0]
+            else run_length(a, -2, self._rows[-1] * (len(self._rows) > 1)),
+            run_length(b, -2 if self.along_depth[1] else -1),
+        )
+
+    @property
+    def outputs(self) -> int:
+        return self.batches * self.rows * self.columns
 
     def left(self, s: CodeWriter, batch: str, row: str, k: str) -> tuple[str, str]:
         """The offset, and the condition on which the element is not padding."""
@@ -60,11 +76,16 @@ class Convolution(MatrixProduct):
         self.batches, self.rows = kernel.attr("groups"), math.prod(self._rows)
         self.columns, self.depth = shape[3] // self.batches, math.prod(self._window)
         self.widths = (
-            4 if in_fours(kernel, 0) and self._window[2] % 4 == 0 else 1,
-            4 if in_fours(kernel, 1) and self.columns % 4 == 0 else 1,
+            4 if in_vectors(kernel, 0) and self._window[2] % 4 == 0 else 1,
+            4 if in_vectors(kernel, 1) and self.columns % 4 == 0 else 1,
         )
-        self.along_depth = x.strides[3] <= x.strides[2] or x.shape[2] == 1, False
+        by_filter = weights.strides[:3] == Operand.dense(self._window).strides
+        self.along_depth = x.strides[3] <= x.strides[2] or x.shape[2] == 1, by_filter
         self.address_instructions = 12
+        self.runs = (
+            run_length(x, 3, self._window[2]) if self.along_depth[0] else 1,
+            math.gcd(8, weights.strides[3]) if by_filter else run_length(weights, 3, self.columns),
+        )
 
     def left(self, s: CodeWriter, batch: str, row: str, k: str) -> tuple[str, str]:
         image, *pixel = unravel(row, self._rows)

@@ -123,9 +123,9 @@ class _Writer:
         )
         if plan.held:
             s.add(*(f"{C_TYPES[self.steps[i].dtype]} held{i}[{plan.turns}];" for i in plan.loaded))
-            with self._sweep():
-                for number in plan.loaded:
-                    s.add(f"held{number}[turn] = {self._load(self.steps[number])};")
+            self._hold(constant=True)
+            s.await_inputs()
+            self._hold(constant=False)
         for number, step in enumerate(self.steps):
             if step.op in steps.REDUCTIONS:
                 self.fixed[number] = self._reduce(f"total{number}", step)
@@ -138,6 +138,12 @@ class _Writer:
         else:
             with self._sweep(), s.when(exists, "inside"):
                 s.store(self._place(output.strides), [self._value(last, dict(self.fixed))])
+
+    def _hold(self, constant: bool) -> None:
+        with self._sweep():
+            for number in self.plan.loaded:
+                if self.plan.kernel.inputs[int(self.steps[number].value)].constant == constant:
+                    self.s.add(f"held{number}[turn] = {self._load(self.steps[number])};")
 
     @contextmanager
     def _sweep(self) -> Iterator[None]:

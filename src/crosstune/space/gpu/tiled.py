@@ -17,10 +17,12 @@ from functools import partial
 
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
+from crosstune.kernel.geometry import factors
 from crosstune.kernel.types import Kernel
 from crosstune.records.types import Device, Primitive
 from crosstune.space.gpu import tiled_code
-from crosstune.space.gpu.product import is_depthwise, product_of
+from crosstune.space.gpu.product import product_of
+from crosstune.space.gpu.splits import splits_fit, summing_cycles, with_splits
 from crosstune.space.gpu.tiling import BlockTiling
 from crosstune.space.gpu.work import WARP, GpuWork, fits, up_to
 from crosstune.space.sketch import Choices, Phase, Program, Sketch
@@ -28,8 +30,6 @@ from crosstune.space.sketch import Choices, Phase, Program, Sketch
 _MOST_COPIES = 24  # By one thread in one round. Each keeps an address in registers.
 _MOST_SUMS = 96
 _LARGEST_BODY = 1600  # Multiply-adds. More takes long to compile, and misses the cache.
-_MOST_PARTIALS = 1 << 23
-_SUMMING_THREADS = 128
 
 
 class Tiled(BlockTiling, Sketch):
@@ -38,7 +38,7 @@ class Tiled(BlockTiling, Sketch):
 
     @staticmethod
     def choices(kernel: Kernel, device: Device) -> Choices | None:
-        if kernel.op != "matmul" and (kernel.op != "conv" or is_depthwise(kernel)):
+        if factors(kernel) != 2 or kernel.precision != "float32":
             return None
         p = product_of(kernel)
         splits = 1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 24, 32, 64
@@ -64,8 +64,7 @@ class Tiled(BlockTiling, Sketch):
             and self.unroll <= self.slice_depth
             and self.unroll * self.sums <= _LARGEST_BODY
             and self.stages <= self.rounds + 1
-            and (self.splits - 1) * self.rounds * self.depth < p.depth
-            and (self.splits == 1 or self.splits * self.outputs <= _MOST_PARTIALS)
+            and splits_fit(p, self.splits, self.rounds * self.depth)
             and self.depth < 2 * max(p.depth, 4)
             and (least or (self.rows < 2 * p.rows and self.columns < 2 * p.columns))
             and (self.thread_columns > 1 or p.columns < 16 or self.thread_rows == 1)
@@ -112,7 +111,7 @@ class Tiled(BlockTiling, Sketch):
             blocks=self.blocks,
             threads=self.threads,
             instructions=self.rounds * per_round + ending + 4 * copying + 40,
-            useful_instructions=self.outputs * p.depth,
+            useful_instructions=p.outputs * p.depth,
             registers=self.registers,
             shared_bytes=self.shared_bytes,
             shared_cycles=self.rounds * (read_cycles + staged / self.threads) + 2 * self.sums,
@@ -121,8 +120,7 @@ class Tiled(BlockTiling, Sketch):
             + ceil_div(results, 4) * bool(finishing),
             traffic_bytes=4 * (self.rounds * moved + self.rows * self.columns),
             weight_bytes=4 * p.batches * p.depth * p.columns * self.kernel.inputs[1].constant,
-            later_cycles=(self.splits > 1)
-            * (900 + 20 * self.splits + self.splits * self.outputs / (7 * self.device.cores)),
+            later_cycles=summing_cycles(p, self.splits, self.device),
             more={
                 "register_tile": self.sums,
                 "block_depth": self.depth,
@@ -154,9 +152,4 @@ class Tiled(BlockTiling, Sketch):
     def program(self) -> Program:
         multiply = partial(tiled_code.multiply, self)
         main = Phase(self.blocks, multiply, self.threads, self.shared_bytes)
-        if self.splits == 1:
-            return Program((main,))
-        blocks = ceil_div(self.outputs // self.result_width, _SUMMING_THREADS)
-        summing = partial(tiled_code.sum_splits, self, _SUMMING_THREADS)
-        phases = main, Phase(blocks, summing, _SUMMING_THREADS)
-        return Program(phases, shared_floats=self.splits * self.outputs)
+        return with_splits(main, self.product, self.splits)

@@ -10,6 +10,7 @@ from functools import partial
 
 from crosstune.arithmetic import ceil_div
 from crosstune.space.gpu.elementwise import finish
+from crosstune.space.gpu.splits import store_partial, total
 from crosstune.space.gpu.tiling import BlockTiling
 from crosstune.space.gpu.writer import CodeWriter, all_of, unravel
 
@@ -83,7 +84,7 @@ def _copy_left(t: BlockTiling, s: CodeWriter) -> None:
         at, unpadded = t.product.left(s, "batch", "row", "k")
         valid = s.let("bool", all_of(_within(t, "row"), _within(t, "k"), unpadded))
         to = f"shared + filling + {i} * {t.left_pitch} + {j}"
-        s.add(f"if ({exists}) copy{t.widths[0]}({to}, in0 + ({valid} ? {at} : 0), {valid});")
+        _copy(t, s, 0, exists, to, at, valid)
 
 
 def _copy_right(t: BlockTiling, s: CodeWriter) -> None:
@@ -93,7 +94,18 @@ def _copy_right(t: BlockTiling, s: CodeWriter) -> None:
         at = t.product.right("batch", "k", "column")
         valid = s.let("bool", all_of(_within(t, "column"), _within(t, "k")))
         to = f"shared + filling + {t.rows * t.left_pitch} + {j} * {t.columns} + {i}"
-        s.add(f"if ({exists}) copy{t.widths[1]}({to}, in1 + ({valid} ? {at} : 0), {valid});")
+        _copy(t, s, 1, exists, to, at, valid)
+
+
+def _copy(
+    t: BlockTiling, s: CodeWriter, side: int, exists: str, to: str, at: str, valid: str
+) -> None:
+    with s.when(exists):
+        if t.kernel.inputs[side].dtype == "float32":
+            s.add(f"copy{t.widths[side]}({to}, in{side} + ({valid} ? {at} : 0), {valid});")
+        else:
+            values = s.load(side, f"({valid} ? {at} : 0)", t.widths[side])
+            s.store_at(to, [f"{valid} ? {x} : 0.0f" for x in values], "LOCAL")
 
 
 def _accumulate(t: BlockTiling, s: CodeWriter) -> None:
@@ -137,24 +149,8 @@ def _sum_slices(t: BlockTiling, s: CodeWriter) -> None:
         exists = pieces % t.threads != 0 and f"piece < {pieces}"
         with s.when(exists, _within(t, "row"), _within(t, "column")):
             first, apart = f"shared + i * {t.sum_pitch} + j", t.rows * t.sum_pitch
-            totals = _total(s, first, apart, t.slices, width, "LOCAL")
+            totals = total(s, first, apart, t.slices, width, "LOCAL")
             if t.splits == 1:
                 finish(s, totals, partial(p.result, "batch", "row", "column"))
             else:
-                at = f"((split * {p.batches} + batch) * {p.rows} + row) * {p.columns} + column"
-                s.store_at(f"scratch + {at}", totals)
-
-
-def sum_splits(t: BlockTiling, threads: int, s: CodeWriter) -> None:
-    p, width = t.product, t.result_width
-    batch, row, column = unravel("at", (p.batches, p.rows, p.columns))
-    s.add(f"const unsigned at = (block * {threads} + thread) * {width};")
-    with s.when(f"at < {t.outputs}"):
-        s.add(f"const unsigned batch = {batch}, row = {row}, column = {column};")
-        totals = _total(s, "scratch + at", t.outputs, t.splits, width, "GLOBAL")
-        finish(s, totals, partial(p.result, "batch", "row", "column"))
-
-
-def _total(s: CodeWriter, first: str, apart: int, count: int, width: int, space: str) -> list[str]:
-    parts = [s.load_at(f"{first} + {n * apart}", width, space) for n in range(count)]
-    return [s.let("float", " + ".join(lane)) for lane in zip(*parts, strict=True)]
+                store_partial(s, p, totals)

@@ -27,7 +27,6 @@ class BlockTiling:
         tiles = ceil_div(p.columns, self.columns), ceil_div(p.rows, self.rows)
         self.grid = self.splits, p.batches, *tiles
         self.blocks = self.splits * p.batches * tiles[0] * tiles[1]
-        self.outputs = p.batches * p.rows * p.columns
 
         # An odd count of vectors in a row puts adjacent rows in different banks.
         self.left_pitch = 4 * (self.depth // 4 | 1)

@@ -14,17 +14,17 @@ from functools import partial
 
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
-from crosstune.kernel.geometry import window_axes
+from crosstune.kernel.geometry import is_window, window_axes
 from crosstune.kernel.types import Kernel
 from crosstune.records.types import Device, Primitive
 from crosstune.space.gpu.elementwise import expression, finish, literal
-from crosstune.space.gpu.product import is_depthwise
 from crosstune.space.gpu.work import INDEX_REGISTERS, GpuWork, fits, up_to
-from crosstune.space.gpu.writer import CodeWriter, all_of, dot, in_fours, unravel
+from crosstune.space.gpu.writer import CodeWriter, all_of, dot, in_vectors, unravel
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 _LONGEST_UNROLLED = 9  # Taps along one axis.
 _LARGEST_BODY = 900  # Updates.
+_MOST_WEIGHTS = 100  # In an unrolled body. The compiler loads them all first, and would spill.
 
 
 class Window(Sketch):
@@ -33,7 +33,7 @@ class Window(Sketch):
 
     @staticmethod
     def choices(kernel: Kernel, device: Device) -> Choices | None:
-        if kernel.op != "pool" and not (kernel.op == "conv" and is_depthwise(kernel)):
+        if not is_window(kernel):
             return None
         _, height, width, channels = kernel.output.shape
         return {
@@ -72,7 +72,7 @@ class Window(Sketch):
         kernel, taps = self.kernel, math.prod(axis.taps for axis in self.axes)
         pairs = zip(self.axes, self.tile, strict=True)
         inputs = math.prod(min(axis.reach(n), axis.taps * n) for axis, n in pairs)
-        loads = inputs * (1 if in_fours(kernel, 0) else self.lanes) + taps * (kernel.op == "conv")
+        loads = inputs * (1 if in_vectors(kernel, 0) else self.lanes) + taps * (kernel.op == "conv")
         finishing = 2 * steps.vector_ops(kernel.epilogue) + 2
         return GpuWork(
             blocks=self.blocks,
@@ -108,7 +108,8 @@ class Window(Sketch):
             *(f"float {name} = {neutral};" for names in sums.values() for name in names),
         )
         down, across = self.axes
-        with s.loop("r", down.taps, self.unrolled[0]), s.loop("t", across.taps, self.unrolled[1]):
+        unrolled = self.unrolled[0] if math.prod(self.unrolled) * self.lanes <= _MOST_WEIGHTS else 1
+        with s.loop("r", down.taps, unrolled), s.loop("t", across.taps, self.unrolled[1]):
             if kernel.op == "conv":
                 at = dot(("r", "t", "0", "channel"), kernel.inputs[1].strides)
                 weights = s.load(1, at, self.lanes)

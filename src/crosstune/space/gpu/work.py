@@ -14,6 +14,7 @@ from crosstune.records.types import Device
 
 WARP = 32
 INDEX_REGISTERS = 24
+MMA_CYCLES = 7  # For which one `mma.sync` keeps a tensor core.
 
 # A nominal GPU. The estimate only has to order candidates roughly; measurements correct it.
 _CYCLES_PER_US = 1700
@@ -39,6 +40,7 @@ class GpuWork:
     registers: int = INDEX_REGISTERS
     shared_bytes: int = 0
     shared_cycles: float = 0  # For which its warp has the shared memory to itself.
+    tensor_cycles: float = 0  # For which its warp has a tensor core to itself.
     waits: float = 1  # Trips to memory that cannot overlap.
     traffic_bytes: float = 0  # Of one block, to and from L2.
     weight_bytes: float = 0  # Read from memory: a network's weights are cold.
@@ -72,9 +74,11 @@ class GpuWork:
         )
         traffic = self.traffic_bytes * queued / _L2_BYTES_PER_CYCLE
         memory = self.weight_bytes / (_MEMORY_BYTES_PER_CYCLE * device.cores)
-        limits = issue, shared, latency, traffic, memory, queued * _BLOCK_CYCLES
+        tensor = self.tensor_cycles * waves * math.ceil(warps * together / _SCHEDULERS)
+        limits = issue, shared, tensor, latency, traffic, memory, queued * _BLOCK_CYCLES
         cycles = math.hypot(*limits) + self.later_cycles
         cycles += _LAUNCH_CYCLES * (2 if self.later_cycles else 1)
+        named |= {"tensor_share": tensor / cycles} if tensor else {}
         return named | {
             "estimate_us": cycles / _CYCLES_PER_US,
             "issue_share": issue / cycles,

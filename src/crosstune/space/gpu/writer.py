@@ -2,6 +2,7 @@
 
 A phase takes a status word, the scratch memory that lasts between phases, the output and then the
 inputs. Its body knows `block`, `thread` and the floats of `shared`. Indices are 32 bits wide.
+A value of a half type is widened to a float where it is loaded, and rounded where it is stored.
 """
 
 from __future__ import annotations
@@ -12,12 +13,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from importlib import resources
 
+from crosstune.dtypes import HALVES, itemsize, loaded_as
 from crosstune.kernel.types import Kernel, Operand, Shape
 from crosstune.space.sketch import Program
 
 C_TYPES = {
     "float32": "float",
     "float64": "double",
+    **dict.fromkeys(HALVES, "unsigned short"),
     "bool": "unsigned char",
     "int8": "signed char",
     "uint8": "unsigned char",
@@ -29,13 +32,16 @@ C_TYPES = {
     "uint64": "unsigned long",
 }
 OUTPUT = -1  # Among the numbers of a kernel's inputs.
+VECTOR_BYTES = 16
+_AWAIT = "AWAIT_INPUTS();"
 
 
 def program_source(program: Program, kernel: Kernel, symbols: Sequence[str]) -> str:
     parameters = ["GLOBAL int *status", "GLOBAL float *scratch"]
     parameters.append(f"GLOBAL {C_TYPES[kernel.output.dtype]} *__restrict__ out")
+    # With __restrict__, a load may move up past AWAIT_INPUTS. So only weights have it.
     parameters += [
-        f"const GLOBAL {C_TYPES[x.dtype]} *__restrict__ in{number}"
+        f"const GLOBAL {C_TYPES[x.dtype]} *{'__restrict__ ' * x.constant}in{number}"
         for number, x in enumerate(kernel.inputs)
     ]
     parts = [(resources.files(__package__) / "prelude.h").read_text()]
@@ -44,6 +50,8 @@ def program_source(program: Program, kernel: Kernel, symbols: Sequence[str]) -> 
         with source.scope(f"KERNEL({phase.threads}) {symbol}({', '.join(parameters)})"):
             source.add(f"BEGIN({phase.threads}, {max(phase.shared_bytes // 4, 1)});")
             phase.emit(source)
+        if not source.has_awaited:
+            source.lines.insert(2, f"  {_AWAIT}")
         parts += [*source.helpers, *source.lines]
     return "\n".join(parts) + "\n"
 
@@ -52,17 +60,28 @@ def operand_of(kernel: Kernel, number: int) -> Operand:
     return kernel.output if number == OUTPUT else kernel.inputs[number]
 
 
-def in_fours(kernel: Kernel, number: int) -> bool:
-    """Whether an operand's last axis can be accessed as aligned vectors of four floats."""
-    operand = operand_of(kernel, number)
+def is_aligned(kernel: Kernel, number: int) -> bool:
+    """Whether an operand starts where a vector may."""
     misaligned = dict(kernel.attrs).get("misaligned", ())
     assert isinstance(misaligned, tuple)
+    return number not in misaligned
+
+
+def in_vectors(kernel: Kernel, number: int, width: int = 4) -> bool:
+    """Whether an operand's last axis can be accessed as aligned vectors of that many floats."""
+    operand = operand_of(kernel, number)
     return (
-        operand.dtype == "float32"
-        and number not in misaligned
+        operand.dtype in ("float32", *HALVES)
+        and width * itemsize(operand.dtype) <= VECTOR_BYTES
+        and is_aligned(kernel, number)
         and operand.strides[-1] == 1
-        and not any(n % 4 for n in (operand.shape[-1], *operand.strides[:-1]))
+        and not any(n % width for n in (operand.shape[-1], *operand.strides[:-1]))
     )
+
+
+def value_type(dtype: str) -> str:
+    """The C type of a loaded element."""
+    return C_TYPES[loaded_as(dtype)]
 
 
 def offset(flat: str, shape: Shape, strides: Sequence[int]) -> str:
@@ -102,11 +121,17 @@ class CodeWriter:
         self.kernel = kernel
         self.lines: list[str] = []
         self.helpers: list[str] = []  # Definitions that go before the function.
+        self.has_awaited = False
         self._depth = 0
         self._numbers = itertools.count()
 
     def add(self, *lines: str) -> None:
         self.lines += ["  " * self._depth + line for line in lines]
+
+    def await_inputs(self) -> None:
+        """Only weights may be read before this. A phase that never calls it waits at its start."""
+        self.add(_AWAIT)
+        self.has_awaited = True
 
     def let(self, c_type: str, value: str, name: str = "v") -> str:
         name = f"{name}{next(self._numbers)}"
@@ -129,32 +154,57 @@ class CodeWriter:
         self.add(f"#pragma unroll {min(unroll, count) or count}")
         return self.scope(f"for (unsigned {name} = 0; {name} < {count}; ++{name})")
 
+    def warp_loop(self, name: str, count: int, unroll: int = 0) -> AbstractContextManager[None]:
+        """A `loop` that may hold instructions which a whole warp runs together."""
+        self.add(f"UNROLL({min(unroll, count) or count})")
+        return self.scope(f"for (unsigned {name} = 0; {name} < {count}; ++{name})")
+
     def load_at(self, pointer: str, width: int, space: str = "GLOBAL") -> list[str]:
-        """One float, or an aligned vector of four."""
+        """One float, or aligned vectors of four."""
         if width == 1:
             return [self.let("float", f"*({pointer})")]
-        vector = self.let("float4", f"*(const {space} float4 *)({pointer})")
-        return [f"{vector}.{lane}" for lane in "xyzw"]
+        starts = (f"*(const {space} float4 *)({pointer} + {at})" for at in range(0, width, 4))
+        vectors = [self.let("float4", start) for start in starts]
+        return [f"{vector}.{lane}" for vector in vectors for lane in "xyzw"]
 
     def store_at(self, pointer: str, values: Sequence[str], space: str = "GLOBAL") -> None:
         if len(values) == 1:
             self.add(f"*({pointer}) = {values[0]};")
-        else:
-            self.add(f"*({space} float4 *)({pointer}) = make_float4({', '.join(values)});")
+            return
+        for at in range(0, len(values), 4):
+            vector = f"make_float4({', '.join(values[at : at + 4])})"
+            self.add(f"*({space} float4 *)({pointer} + {at}) = {vector};")
+
+    def _vector_width(self, number: int, width: int) -> int:
+        return next((n for n in (8, 4) if n <= width and in_vectors(self.kernel, number, n)), 1)
 
     def load(self, number: int, at: str, width: int = 1) -> list[str]:
         """`width` elements along an input's last axis, from a position that is a multiple of it."""
-        operand = self.kernel.inputs[number]
-        if width == 4 and in_fours(self.kernel, number):
-            return self.load_at(f"in{number} + ({at})", 4)
-        c_type, stride = C_TYPES[operand.dtype], operand.strides[-1]
-        if not stride:
-            return [self.let(c_type, f"in{number}[{at}]")] * width
-        return [self.let(c_type, f"in{number}[{at} + {lane * stride}]") for lane in range(width)]
+        operand, step = self.kernel.inputs[number], self._vector_width(number, width)
+        if not (stride := operand.strides[-1]):
+            return self._loaded(f"in{number} + ({at})", operand.dtype, 1) * width
+        pointers = (f"in{number} + ({at} + {lane * stride})" for lane in range(0, width, step))
+        return [x for pointer in pointers for x in self._loaded(pointer, operand.dtype, step)]
+
+    def _loaded(self, pointer: str, dtype: str, width: int) -> list[str]:
+        if width == 1:
+            value = f"from_{dtype}(*({pointer}))" if dtype in HALVES else f"*({pointer})"
+            return [self.let(value_type(dtype), value)]
+        if dtype not in HALVES:
+            return self.load_at(pointer, width)
+        pairs = self.let(f"uint{width // 2}", f"*(const GLOBAL uint{width // 2} *)({pointer})")
+        halves = (f"{pairs}.{x} >> {shift}" for x in "xyzw"[: width // 2] for shift in (0, 16))
+        return [self.let("float", f"from_{dtype}({half})") for half in halves]
 
     def store(self, at: str, values: Sequence[str]) -> None:
-        if len(values) == 4 and in_fours(self.kernel, OUTPUT):
-            self.store_at(f"out + ({at})", values)
-        else:
-            stride = self.kernel.output.strides[-1]
-            self.add(*(f"out[{at} + {lane * stride}] = {x};" for lane, x in enumerate(values)))
+        output, step = self.kernel.output, self._vector_width(OUTPUT, len(values))
+        for lane in range(0, len(values), step):
+            pointer, own = f"out + ({at} + {lane * output.strides[-1]})", values[lane : lane + step]
+            if output.dtype not in HALVES:
+                self.store_at(pointer, own)
+            elif step == 1:
+                self.add(f"*({pointer}) = to_{output.dtype}({own[0]}, 0.0f);")
+            else:
+                pairs = (f"to_{output.dtype}({own[n]}, {own[n + 1]})" for n in range(0, step, 2))
+                vector = f"uint{step // 2}"
+                self.add(f"*(GLOBAL {vector} *)({pointer}) = make_{vector}({', '.join(pairs)});")

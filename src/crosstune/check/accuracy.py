@@ -1,0 +1,61 @@
+"""The check below float32, where no element is exact: each output's relative L2 error."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from crosstune.arrays import Array
+from crosstune.check import comparison
+from crosstune.check.cases import Cases
+from crosstune.errors import MismatchError
+from crosstune.frontend.source import Source
+
+USUAL_MAX_ERROR = 0.02
+
+Outputs = Sequence[Array]
+
+
+def relative_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:
+    """Of one output, over several runs. For integers, it is the share of elements that differ."""
+    wrong = whole = 0.0
+    for ours, theirs in zip(actual, expected, strict=True):
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            return math.inf
+        if theirs.dtype.kind != "f":
+            wrong, whole = wrong + np.count_nonzero(ours != theirs), whole + theirs.size
+            continue
+        truth = theirs.astype(np.float64)
+        gaps, sizes = comparison.distance(ours, truth), comparison.finite_sizes(truth)
+        # A mask's -1e9 would hide any error in the rest.
+        counted = (sizes <= comparison.scale_of(truth)) | (gaps > 0)
+        wrong, whole = wrong + np.sum(gaps**2), whole + np.sum(sizes**2, where=counted)
+    share = float(wrong / whole) if whole else math.inf if wrong else 0.0
+    return math.sqrt(share) if expected[0].dtype.kind == "f" else share
+
+
+def errors(runs: Iterable[Outputs], expected: Iterable[Outputs]) -> list[float]:
+    """Each output's."""
+    sides = zip(*runs, strict=True), zip(*expected, strict=True)
+    return [relative_error(*pair) for pair in zip(*sides, strict=True)]
+
+
+def require_within(
+    source: Source, cases: Cases, runs: Iterable[Outputs | str], max_error: float
+) -> float:
+    """The largest of the outputs' errors. A text in a run's place says why that failed."""
+    outputs = []
+    for run in runs:
+        if isinstance(run, str):
+            raise MismatchError(f"it fails on inputs that {cases.by} accepts ({run})")
+        outputs.append(run)
+    found = errors(outputs, (case.expected.outputs for case in cases.cases))
+    for name, error in zip(source.output_names, found, strict=True):
+        if error > max_error:
+            raise MismatchError(
+                f"output {name!r} has a relative error of {error:.2g} against that of {cases.by}, "
+                f"and the bound is {max_error:g}"
+            )
+    return max(found, default=0.0)

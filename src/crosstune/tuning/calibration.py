@@ -1,0 +1,81 @@
+"""The inputs that precisions are chosen on, and the other ones that the result is checked on."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from crosstune.arrays import read_arrays
+from crosstune.check.cases import Cases, generated_cases, given_cases
+from crosstune.check.inputs import ORDINARY_KINDS
+from crosstune.check.reference import Feed
+from crosstune.errors import UsageError
+from crosstune.frontend.shapes import format_shape
+from crosstune.frontend.source import Source
+from crosstune.tuning.settings import Calibration
+
+_MOST_FEEDS = 256
+
+
+class Split(NamedTuple):
+    choosing: Cases
+    checking: Cases
+
+
+def read_feeds(calibrate: Calibration | None, sources: Sequence[Source]) -> list[list[Feed]]:
+    """For each set of shapes, the feeds that have them."""
+    own: list[list[Feed]] = [[] for _ in sources]
+    if calibrate is None:
+        return own
+    for label, feed in itertools.islice(_labelled(calibrate), _MOST_FEEDS):
+        if not isinstance(feed, Mapping) or not all(
+            isinstance(x, np.ndarray | np.generic) for x in feed.values()
+        ):
+            raise UsageError(f"{label} is not a dict of NumPy arrays by name.")
+        fitting = (feeds for source, feeds in zip(sources, own, strict=True) if _fits(feed, source))
+        if (feeds := next(fitting, None)) is None:
+            has = ", ".join(f"{name} {x.dtype} {format_shape(x.shape)}" for name, x in feed.items())
+            takes = ", ".join(
+                f"{x.name} {x.dtype} {format_shape(x.shape)}" for x in sources[0].inputs
+            )
+            raise UsageError(f"{label} has {has or 'no arrays'}, and the model takes {takes}.")
+        feeds.append({name: np.array(x, order="C") for name, x in feed.items()})
+    if not any(own):
+        raise UsageError("--calibrate holds no inputs. Give an .npz file, or a folder of them.")
+    return own
+
+
+def _labelled(calibrate: Calibration) -> Iterable[tuple[str, Any]]:
+    if isinstance(calibrate, str | os.PathLike):
+        paths = sorted(path.glob("*.npz")) if (path := Path(calibrate)).is_dir() else [path]
+        return ((str(path), read_arrays(path)) for path in paths)
+    feeds = calibrate if isinstance(calibrate, Iterable) else [calibrate]
+    feeds = [calibrate] if isinstance(calibrate, Mapping) else feeds
+    return ((f"Feed {number} of calibrate", feed) for number, feed in enumerate(feeds))
+
+
+def _fits(feed: Feed, source: Source) -> bool:
+    return feed.keys() == {x.name for x in source.inputs} and all(
+        (feed[x.name].shape, feed[x.name].dtype.name) == (x.shape, x.dtype)
+        and (x.fixed is None or x.fixed == tuple(feed[x.name].ravel().tolist()))
+        for x in source.inputs
+    )
+
+
+def split(
+    source: Source, feeds: Sequence[Feed], given: Feed | None, seed: int, threads: int
+) -> Split:
+    """Every second feed is held back, with the `given` one. Generated ones fill an empty side."""
+
+    def cases(real: Sequence[Feed], seed: int) -> Cases:
+        if real:
+            return given_cases(source, real, threads)
+        return generated_cases(source, seed, threads, np.inf, ORDINARY_KINDS)
+
+    held_back = [*([] if given is None else [given]), *feeds[1::2]]
+    return Split(cases(feeds[::2], seed + 1), cases(held_back, seed))
