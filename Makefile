@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup lint test demo bench bench-search bench-tuning bench-remote bench-exports conformance study corpus knowledge gpu-check wheel-check
+.PHONY: setup lint test demo bench bench-precision bench-float32 bench-search bench-tuning bench-remote bench-exports conformance study corpus knowledge gpu-check wheel-check
 
 setup: .venv/.installed
 
@@ -29,9 +29,18 @@ demo: setup
 	$(BIN)/crosstune tune hf:Xenova/all-MiniLM-L6-v2 -o build/minilm.ct --budget 2m \
 		--shape input_ids=1x128
 
-# MODEL names some of the cases in benchmarks/cases.py. Without it, the missing ones are run.
+# Each runs the cases that this CPU has no result for, unless some are named.
+bench: $(if $(MODEL),,bench-precision) $(if $(CASE),,bench-float32)
+
+# CASE names some of those in benchmarks/precision, such as file:resnet18.
+bench-precision: setup
+	test -d /usr/share/backgrounds/mate || apt-get install -y -qq --no-install-recommends mate-backgrounds
+	$(BIN)/python -m benchmarks.precision $(CASE)
+	$(BIN)/python -m benchmarks.precision.publish
+
+# MODEL names some of the cases in benchmarks/cases.py.
 BUDGET ?= 5m
-bench: setup
+bench-float32: setup
 	$(BIN)/python -m benchmarks.latency --budget $(BUDGET) $(MODEL)
 	$(BIN)/python -m benchmarks.publish
 

@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -32,21 +33,23 @@ ROUNDS = 25
 PEERS = ("onnxruntime", "openvino")
 
 
-def openvino_call(source: Source, inputs: dict, threads: int):
+def openvino_run(source: Source, threads: int, precision: str | None = "f32"):
+    """With no `precision` it is as it comes, which is bfloat16 where the CPU has that."""
     sys.modules["openvino_telemetry"] = None  # Or it reports usage.
     import openvino
 
     core = openvino.Core()
     model = core.read_model(source.path)
     model.reshape({spec.name: list(spec.shape) for spec in source.inputs})
-    config = {
-        "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",  # It would use bfloat16 where the CPU has that.
-        "PERFORMANCE_HINT": "LATENCY",
-    }
+    config = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    config |= {"INFERENCE_PRECISION_HINT": precision} if precision else {}
     request = core.compile_model(model, "CPU", config).create_infer_request()
     # Sharing spares it a copy at each end, which is its fastest way to be called.
-    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)
+    return partial(request.infer, share_inputs=True, share_outputs=True)
+
+
+def openvino_call(source: Source, inputs: dict, threads: int):
+    return partial(openvino_run(source, threads), inputs)
 
 
 def resident_bytes(process: psutil.Process) -> int:

@@ -2,7 +2,7 @@
 # Unpacks Debian's AArch64 Python into build/arm64, for qemu-user. It installs nothing.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)/build/arm64
-test -x "$root/python" && exit
+grep -qs cortex-a76 "$root/python" && exit
 mkdir -p "$root/apt/lists/partial"
 cd "$root/apt"
 apt=(apt-get -qq -oAPT::Architecture=arm64 -oAPT::Architectures=arm64 -oAPT::Sandbox::User="$(id -un)"
@@ -16,7 +16,7 @@ cd "$root" && rm -r apt
 cat >python <<SCRIPT
 #!/bin/sh
 export PYTHONHOME="$root/usr" PYTHONNOUSERSITE=1
-exec qemu-aarch64 -cpu cortex-a72 -L "$root" -0 "$root/python" "$root/usr/bin/python3" "\$@"
+exec qemu-aarch64 -cpu cortex-a76 -L "$root" -0 "$root/python" "$root/usr/bin/python3" "\$@"
 SCRIPT
 test -e lib || ln -s usr/lib lib
 chmod +x python

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import zipfile
 import zlib
@@ -16,11 +17,24 @@ from crosstune.errors import UsageError
 Array = NDArray[Any]
 
 
+@functools.cache
+def array_type(dtype: str) -> np.dtype[Any]:
+    """That of a model's inputs and outputs. For bfloat16 it is the one that ONNX uses."""
+    if dtype != "bfloat16":
+        return np.dtype(dtype)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise UsageError("The model has bfloat16 tensors. Run `pip install ml_dtypes`.") from None
+    found: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return found
+
+
 def read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
     try:
         with zipfile.ZipFile(path) as archive:
             return {
-                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
+                name.removesuffix(".npy"): _typed(np.lib.format.read_array(archive.open(name)))
                 for name in archive.namelist()
             }
     except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
@@ -29,6 +43,11 @@ def read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
             f"{path}: it cannot be read as arrays ({reason}). Write it with "
             "numpy.savez(path, NAME=array), with one array of numbers for each input."
         ) from None
+
+
+def _typed(array: Array) -> Array:
+    """NumPy saves a bfloat16 as two bytes of no type."""
+    return array.view(array_type("bfloat16")) if array.dtype.str == "|V2" else array
 
 
 def write_arrays(file: IO[bytes], arrays: Mapping[str, Array]) -> None:

@@ -3,7 +3,8 @@
 HALVES = ("float16", "bfloat16")
 # The largest relative error of one rounding.
 ROUNDING = {"float32": 2**-24, "tf32": 2**-11, "float16": 2**-11, "bfloat16": 2**-8}
-PRECISIONS = tuple(ROUNDING)
+PRECISIONS = (*ROUNDING, "int8")
+BYTES = {"uint8": (0, 255), "int8": (-128, 127)}  # The 8-bit types, and their ranges.
 
 
 def itemsize(dtype: str) -> int:

@@ -19,5 +19,6 @@ def _hashed_fields(value: Any) -> dict[str, Any]:
     return {
         field.name: getattr(value, field.name)
         for number, field in enumerate(dataclasses.fields(value))
-        if number < value.ORIGINAL_FIELDS or getattr(value, field.name) != field.default
+        if number < value.ORIGINAL_FIELDS
+        or (field.compare and getattr(value, field.name) != field.default)
     }

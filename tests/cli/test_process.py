@@ -82,5 +82,5 @@ def test_paths_and_names_are_shown_as_text(tmp_path):
     ):
         shown = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).output
         assert "a\\x1b]0;b\\n" in shown and "\x1b" not in shown
-    fields = dict.fromkeys(TuneResult.__annotations__, 0) | {"path": folder}
+    fields = dict.fromkeys(TuneResult.__annotations__, 0) | {"path": folder, "layers": ()}
     assert tuning_summary(TuneResult(**fields)).isprintable()

@@ -68,6 +68,17 @@ def test_only_the_float32_export_and_its_data_are_fetched(hub, files, fetched):
     assert hub.fetched == fetched
 
 
+def test_a_file_may_be_named(hub, monkeypatch):
+    source = open_model("hf:owner/name/onnx/model_quantized.onnx")
+    assert hub.fetched == ["onnx/model_quantized.onnx", "onnx/weights.bin"]
+    assert source.path == hub.folder / hub.fetched[0]
+    missing = errors.RemoteEntryNotFoundError("404", response=MagicMock())
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", MagicMock(side_effect=missing))
+    hub.files = ["README.md", "net.onnx"]
+    with pytest.raises(ModelError, match=r"no such file. Its ONNX files are: net\.onnx\.$"):
+        open_model("hf:owner/name/other.onnx")
+
+
 def test_a_cached_model_opens_offline(hub):
     hub.files = ["model.onnx"]
     source = open_model("hf:owner/name")
@@ -92,7 +103,7 @@ def test_unusable_repositories_are_refused(hub, files, error, cause):
         open_model("hf:owner/name")
 
 
-@pytest.mark.parametrize("spec", ["hf:", "hf:name", "hf:a/b/c", "hf:../b"])
+@pytest.mark.parametrize("spec", ["hf:", "hf:name", "hf:a/b/c", "hf:../b", "hf:a/b/../c.onnx"])
 def test_malformed_names_are_refused(hub, spec):
     with pytest.raises(ModelError, match="Write hf:OWNER/NAME"):
         open_model(spec)

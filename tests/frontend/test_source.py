@@ -147,12 +147,12 @@ def test_a_model_and_its_data_may_link_into_one_folder(tmp_path, external):
             ["control flow (If)", "unsupported operators (Det)", "tracing"],
         ),
         (
-            "(float[2] x) => (float[2] y) { h = Cast<to=16>(x)  y = Cast<to=1>(h) }",
-            ["(bfloat16)", "Export it in float32"],
+            "(float[2] x) => (float[2] y) { h = Cast<to=17>(x)  y = Cast<to=1>(h) }",
+            ["(float8e4m3fn)", "Export it in float32"],
         ),
         (
-            "(float[2] x) => (uint8[2] y) { y, s, z = DynamicQuantizeLinear(x) }",
-            ["quantised (DynamicQuantizeLinear)", "without quantisation"],
+            "(float[2] x) => (float[2] y) { y = com.microsoft.MatMulNBits(x, x, x) }",
+            ["quantisation that is not supported (com.microsoft.MatMulNBits)", "8-bit"],
         ),
         ("(string[2] x) => (string[2] y) { y = Identity(x) }", ["uses strings"]),
         (

@@ -60,7 +60,7 @@ def test_a_later_field_counts_only_where_it_differs_from_its_default():
 def test_a_network_has_the_kernels_that_it_had(name):
     model, _, gpu = name.partition("/")
     # From sm_80 on, the three kernels of an attention are one, which is the CPU's.
-    device = absent_device("cuda:sm_75") if gpu else None
+    device = absent_device("cuda:sm_75" if gpu else "x86-64-v4+bf16+vnni")
     network = import_network(open_model(f"zoo:{model}"), device)
     assert {kernel.key[:8] for kernel in network.kernels} == set(NETWORKS[name].split())
 

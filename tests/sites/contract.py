@@ -72,7 +72,7 @@ class Contract:
         built = Built(parse(text, table=(3, 8)), tmp_path)
         artifact = built.path.read_bytes()
         feeds = [{"at": np.array([0, 9])}, built.inputs]
-        bad, (outputs, latency_s, fault) = runner.run_model(artifact, feeds, 0.1)
+        bad, (outputs, latency_s, fault, _) = runner.run_model(artifact, feeds, 0.1)
         assert np.array_equal(outputs, built.model.run(None, built.inputs))
         assert latency_s > 0 and not fault
         assert "out of range" in bad.fault

@@ -9,6 +9,7 @@ import random
 import shutil
 import subprocess
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -16,6 +17,7 @@ import pytest
 
 import crosstune
 from crosstune.commands import bundle
+from crosstune.commands.info import info
 from crosstune.measure.host import absent_device
 from crosstune.records.store import Store
 from crosstune.report.results import tuning_summary
@@ -23,7 +25,9 @@ from crosstune.sites.placement import placed
 from crosstune.sites.runner import LiveRunner, Trial
 from tests.compiling import parse
 from tests.needs import require
+from tests.space import narrow
 from tests.space.kernels import MAKERS, space_for
+from tests.tuning.quantizing import quantized
 
 PYTHON = Path(__file__).parents[2] / "build" / "arm64" / "python"
 EXAMPLES = int(os.environ.get("SKETCH_EXAMPLES", 5))
@@ -51,10 +55,33 @@ def runner(board):
 @pytest.mark.parametrize("sketch", MAKERS)
 def test_any_candidate_is_right(sketch, runner):
     rng = random.Random(sketch)
-    spaces = [space_for(sketch, runner.setup.device, rng) for _ in range(EXAMPLES)]
+    device = runner.setup.device
+    assert_right([space_for(sketch, device, rng) for _ in range(EXAMPLES)], sketch, rng, runner)
+
+
+@pytest.mark.parametrize(("sketch", "precision"), [x for x in narrow.CASES if x[1] != "bfloat16"])
+def test_any_narrow_candidate_is_right(sketch, precision, runner):
+    """Bytes are multiplied both with the dot product and without."""
+    rng, device = random.Random(sketch), runner.setup.device
+    assert device.extensions == ("dotprod",)
+    devices = [device, replace(device, extensions=())] * (EXAMPLES // 2)
+    devices = devices[: EXAMPLES // 4] if precision == "halves" else devices
+    spaces = [narrow.space_for(sketch, precision, own, rng) for own in devices]
+    assert_right(spaces, sketch, rng, runner)
+
+
+def assert_right(spaces, sketch, rng, runner):
     trials = [Trial(space.features(space.sample(rng, sketch)), 0.0) for space in spaces]
     outcomes = [(x.status, x.detail) for x in runner.measure(trials, lambda: False)]
-    assert outcomes == [("ok", "")] * EXAMPLES
+    assert spaces and outcomes == [("ok", "")] * len(spaces)
+
+
+@pytest.mark.parametrize("target", ["aarch64", "aarch64+dotprod"])
+def test_a_quantised_file_matches(target, board, tmp_path):
+    quantized(tmp_path, "convnet", "QDQ", "us", True)
+    options = {"on": board, "target": target, "trials": 0}
+    result = crosstune.tune(tmp_path / "int8.onnx", tmp_path / "out.ct", **options)
+    assert result.checked and info(result.path).target == target
 
 
 def test_a_network_matches_and_no_emulated_time_is_stored_or_told(board, tmp_path):

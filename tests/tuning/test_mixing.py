@@ -9,9 +9,12 @@ from crosstune.tuning import mixing
 
 
 class Layers:
+    ladder, lowest_is_fastest = ("bfloat16", "tf32", "float32"), True
+
     def __init__(self, losses, savings_s):
         """Each layer's loss in bfloat16, and the time that this saves it. tf32 saves half."""
         self.losses, self.savings_s, self.runs = losses, savings_s, 0
+        self.layers = range(len(losses))
 
     def error(self, precisions):
         self.runs += 1
@@ -28,7 +31,7 @@ class Layers:
         return sum(self.latencies_s(p)[n] for n, p in precisions.items())
 
     def chosen(self, max_error, seconds=1e9):
-        return mixing.choose(range(len(self.losses)), "bfloat16", max_error, self, seconds)
+        return mixing.choose(self, max_error, seconds)
 
 
 def test_one_run_is_enough_if_every_layer_may_be_narrow():
@@ -39,7 +42,7 @@ def test_one_run_is_enough_if_every_layer_may_be_narrow():
 @pytest.mark.parametrize("max_error", [0.05, 0.02, 0.008, 1e-9])
 def test_it_is_the_fastest_mix_within_the_bound(max_error):
     layers = Layers([0.01, 0.01, 0.5, 0.001, 0.03], [50, 2, 10, 1, 20])
-    mixes = (dict(enumerate(x)) for x in itertools.product(mixing.ladder("bfloat16"), repeat=5))
+    mixes = (dict(enumerate(x)) for x in itertools.product(layers.ladder, repeat=5))
     fastest = min((x for x in mixes if layers.error(x) <= 0.8 * max_error), key=layers.total_s)
     chosen = layers.chosen(max_error)
     assert layers.error(chosen) <= 0.8 * max_error
@@ -50,6 +53,12 @@ def test_a_layer_that_gains_nothing_is_wide_once_there_is_a_choice():
     assert list(Layers([1e-6, 1, 1e-6], [-1, 1, 1]).chosen(0.01).values()) == [
         *("float32", "float32", "bfloat16")
     ]
+
+
+def test_where_float32_may_win_it_stays_even_with_error_to_spare():
+    layers = Layers([1e-6] * 3, [1, -1, 1])
+    layers.lowest_is_fastest = False
+    assert list(layers.chosen(0.01).values()) == ["bfloat16", "float32", "bfloat16"]
 
 
 def test_with_no_time_layers_are_measured_in_groups():

@@ -151,9 +151,10 @@ def test_the_bound_is_checked_on_real_inputs_that_chose_nothing(emulated, tmp_pa
     [
         ({"precision": "half"}, "Unknown precision 'half'. Use one of float32, tf32"),
         ({"precision": "tf32", "target": "cuda:sm_75"}, "tf32 needs a GPU of sm_80 or later"),
-        ({"precision": "float16", "target": None}, "float16 needs a GPU"),
-        ({"max_error": 0.01}, "are for precisions below float32"),
-        ({"calibrate": feeds(2)}, "are for precisions below float32"),
+        ({"precision": "int8"}, "int8 is for CPUs"),
+        ({"precision": "int8", "target": "aarch64"}, "Quantising has to run the model"),
+        ({"max_error": 0.01}, "are for a float model that is run below float32"),
+        ({"calibrate": feeds(2)}, "are for a float model that is run below float32"),
         ({"precision": "tf32", "max_error": 3}, "between 0 and 1"),
         ({"precision": "tf32", "max_error": float("nan")}, "between 0 and 1"),
         ({"precision": "tf32", "calibrate": []}, "holds no inputs"),
@@ -170,12 +171,6 @@ def test_options_that_cannot_be_met_are_refused(options, message, nvcc, tmp_path
     with pytest.raises(crosstune.UsageError, match=message):
         crosstune.tune(saved(tmp_path), tmp_path / "out.ct", **options)
     assert not (tmp_path / "out.ct").exists()
-
-
-def test_a_cpu_refuses_a_float16_file(tmp_path):
-    onnx.save(in_float16(CHAIN, **dict.fromkeys(("w1", "w2", "w3"), (16, 16))), tmp_path / "m.onnx")
-    with pytest.raises(crosstune.ModelError, match=r"\(float16\). Export it in float32, or tune"):
-        crosstune.tune(tmp_path / "m.onnx", tmp_path / "out.ct", trials=0)
 
 
 def test_with_no_gpu_every_layer_is_narrow_and_the_error_unknown(nvcc, tmp_path):

@@ -92,7 +92,7 @@ def test_an_unfaithful_translation_is_refused(monkeypatch):
         (lambda: te.compute((12,), lambda i: te.sum(A[i, K], K, i >= K)), {}, "`where`"),
         (lambda: topi.argmax(A, 1), {}, "one result"),
         (lambda: topi.exp(te.placeholder((te.var("n"),))), {}, "fixed sizes"),
-        (lambda: topi.exp(te.placeholder((3,), "float16")), {}, "float16"),
+        (lambda: topi.exp(te.placeholder((3,), "float64")), {}, "float64"),
     ],
 )
 def test_what_cannot_be_tuned_is_refused(make, options, message):

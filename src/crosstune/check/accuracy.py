@@ -10,18 +10,21 @@ import numpy as np
 from crosstune.arrays import Array
 from crosstune.check import comparison
 from crosstune.check.cases import Cases
+from crosstune.check.widened import as_numbers
 from crosstune.errors import MismatchError
 from crosstune.frontend.source import Source
 
-USUAL_MAX_ERROR = 0.02
-
 Outputs = Sequence[Array]
+
+
+def usual_max_error(precision: str) -> float:
+    return 0.1 if precision == "int8" else 0.02
 
 
 def relative_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:
     """Of one output, over several runs. For integers, it is the share of elements that differ."""
     wrong = whole = 0.0
-    for ours, theirs in zip(actual, expected, strict=True):
+    for ours, theirs in zip(map(as_numbers, actual), map(as_numbers, expected), strict=True):
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return math.inf
         if theirs.dtype.kind != "f":

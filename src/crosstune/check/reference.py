@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 
 from crosstune.arrays import Array
+from crosstune.check.widened import as_numbers, widen
 from crosstune.check.without_telemetry import onnxruntime
 from crosstune.errors import ModelError
 from crosstune.frontend.importer import nodes_behind
@@ -39,12 +40,21 @@ class Expected(NamedTuple):
     by: str
 
 
-def open_session(model: Any, threads: int, optimised: bool, weights: Feed | None = None) -> Run:
-    """`model` is a path or a file's bytes. `weights` stand in for its external data."""
+def open_session(
+    model: Any, threads: int, optimised: bool, weights: Feed | None = None, exact: bool = False
+) -> Run:
+    """`model` is a path or a file's bytes. `weights` stand in for its external data.
+
+    Without VNNI its sums of bytes saturate. `exact` prevents that, by a rewrite of the optimiser's.
+    """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     if not optimised:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if exact:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        for name in ("x64quantprecision", "disable_quant_qdq", "disable_double_qdq_remover"):
+            options.add_session_config_entry(f"session.{name}", "1")
     held = {
         name: onnxruntime.OrtValue.ortvalue_from_numpy(x) for name, x in (weights or {}).items()
     }
@@ -53,6 +63,12 @@ def open_session(model: Any, threads: int, optimised: bool, weights: Feed | None
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     session.weights = held  # It does not copy them.
     return lambda feed: session.run(None, feed)
+
+
+def _open_whole(source: Source, threads: int) -> Run:
+    if source.precision == "bfloat16":
+        return open_part(source, part_of(source), RUNTIME)
+    return open_session(source.path, threads, optimised=True)
 
 
 def _refusal(source: Source, error: Exception) -> ModelError:
@@ -67,7 +83,7 @@ def _refusal(source: Source, error: Exception) -> ModelError:
 def onnxruntime_call(source: Source, inputs: Feed, threads: int) -> Callable[[], list[Array]]:
     """A function that runs the model on these inputs. It holds a copy of the weights."""
     try:
-        run = open_session(source.path, threads, optimised=True)
+        run = _open_whole(source, threads)
         run(inputs)
     except Exception as error:  # Its exceptions have no common base.
         raise _refusal(source, error) from error
@@ -88,7 +104,7 @@ class Reference:
 
     def __call__(self, inputs: Feed) -> Expected:
         try:
-            self._run = self._run or open_session(self._source.path, self._threads, optimised=True)
+            self._run = self._run or _open_whole(self._source, self._threads)
             return Expected(self._run(inputs), self._by)
         except Exception as error:
             if self._by == RUNTIME and _LACKS.search(str(error)):
@@ -115,6 +131,8 @@ def open_part(source: Source, part: onnx.ModelProto, by: str) -> Run:
     """Runs it node by node as it is written, with no optimiser."""
     model, weights = onnx.ModelProto(), {}
     model.CopyFrom(part)
+    if source.precision == "bfloat16":
+        widen(model, source.path.parent)
     initializers = {tensor.name for tensor in model.graph.initializer}
     for tensor in stored_tensors(model.graph):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
@@ -124,8 +142,11 @@ def open_part(source: Source, part: onnx.ModelProto, by: str) -> Run:
             else:
                 tensor.CopyFrom(onnx.numpy_helper.from_array(value, tensor.name))
     if by == RUNTIME:
-        return open_session(model.SerializeToString(), usable_cores(), False, weights)
-    return open_evaluator(model)
+        exact = source.precision == "int8"
+        run = open_session(model.SerializeToString(), usable_cores(), False, weights, exact)
+    else:
+        run = open_evaluator(model)
+    return lambda feed: run({name: as_numbers(x) for name, x in feed.items()})
 
 
 def open_evaluator(model: onnx.ModelProto, operators: Sequence[Any] = ()) -> Run:

@@ -70,7 +70,9 @@ def require_faithful(source: Source, case: Case, outputs: Sequence[Array], whose
             judge(source, case, outputs)
         else:
             cases = Cases([case], None, 0)
-            accuracy.require_within(source, cases, [outputs], accuracy.USUAL_MAX_ERROR)
+            accuracy.require_within(
+                source, cases, [outputs], accuracy.usual_max_error(source.precision)
+            )
     except MismatchError as error:
         raise MismatchError(
             f"{source.name}: {whose} {error}. Its translation is not faithful."

@@ -68,7 +68,7 @@ def tune(
     max_error: Annotated[
         float | None,
         typer.Option(
-            help="Below float32, the bound on each output's relative error. Default: 0.02."
+            help="The bound on each output's relative error. Default: 0.02, or 0.1 in int8."
         ),
     ] = None,
     calibrate: Annotated[

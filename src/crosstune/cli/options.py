@@ -25,11 +25,11 @@ Shapes = Annotated[
 Threads = Annotated[int | None, typer.Option(help="Default: the usable cores.")]
 Target = Annotated[
     str | None,
-    typer.Option(help="x86-64-v2, -v3 or -v4, aarch64, cuda or cuda:sm_90. Default: the CPU's."),
+    typer.Option(help="Such as x86-64-v3, x86-64-v4+vnni, aarch64 or cuda. Default: the CPU's."),
 ]
 Precision = Annotated[
     str | None,
-    typer.Option(metavar="TYPE", help="On a GPU: tf32, float16 or bfloat16. Default: the file's."),
+    typer.Option(metavar="TYPE", help="The lowest for a layer: int8, bfloat16, float16 or tf32."),
 ]
 On = Annotated[
     str | None,

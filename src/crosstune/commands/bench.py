@@ -88,17 +88,21 @@ def _checked(
     max_error: float | None,
 ) -> tuple[dict[str, Array], str | None, float | None, Callable[[], object] | None]:
     """The inputs that it matched on, whose outputs, to what error, and ONNX Runtime's call."""
-    from crosstune.check import accuracy, reference, verdict
+    from crosstune.check import accuracy, layerwise, reference, verdict
     from crosstune.check.cases import generated_cases
     from crosstune.check.inputs import KINDS, ORDINARY_KINDS
     from crosstune.frontend.source import open_model
 
     try:
         source = open_model(against, {name: x.shape for name, x in samples.items()}, samples)
-        kinds = len(KINDS) if max_error is None else ORDINARY_KINDS
+        kinds = len(KINDS) if max_error is None and source.precision != "int8" else ORDINARY_KINDS
         cases = generated_cases(source, 0, threads, _CHECKING_S, kinds)
         runs = (model.run(source.output_names, case.inputs) for case in cases.cases)
-        if max_error is None:
+        if max_error is None and source.precision == "int8":
+            by, measured = cases.by, None
+            inner = (model._probed(case.inputs) for case in cases.cases)
+            layerwise.judge_all(source, cases, zip(runs, inner, strict=True))
+        elif max_error is None:
             by, measured = verdict.judge_all(source, cases, runs), None
         else:
             by, measured = cases.by, accuracy.require_within(source, cases, runs, max_error)

@@ -18,7 +18,13 @@ from crosstune.kernel.types import Kernel, Shape
 from crosstune.knowledge.base import KnowledgeBase
 from crosstune.knowledge.policy import trained_policy
 from crosstune.learn.model import CostModel
-from crosstune.measure.host import absent_device, check_target, host_device, target_of
+from crosstune.measure.host import (
+    absent_device,
+    check_target,
+    full_target_of,
+    host_device,
+    target_of,
+)
 from crosstune.records.store import Store
 from crosstune.records.types import Choice, Device
 from crosstune.runtime.cpu import INSTRUCTION_SETS
@@ -50,7 +56,7 @@ def device_for(target: str | None, threads: int | None, stored: str | None) -> D
     if stored is not None:
         return stored_device(stored, target, threads)
     if target in (None, "cuda"):
-        target = target_of(host_device(target))
+        target = full_target_of(host_device(target))
     return absent_device(str(target), threads)
 
 

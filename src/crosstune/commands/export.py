@@ -11,8 +11,9 @@ import numpy as np
 
 from crosstune.errors import UsageError
 from crosstune.files import replacing
+from crosstune.rounding import stored
 from crosstune.runtime.artifact import read_artifact
-from crosstune.runtime.cpu import INSTRUCTION_SETS
+from crosstune.runtime.cpu import EXTENSIONS, INSTRUCTION_SETS, is_target, split_target
 from crosstune.runtime.manifest import launches_of
 
 _MARK = "// Written by `crosstune export`."
@@ -21,17 +22,18 @@ _NAMES = ("model.hpp", "libmodel.so", "weights.bin", *_FIXED)
 # Of each target's instructions, those that tell it from the one below, as GCC names them.
 _TESTED = {"sse4_2": "sse4.2", "avx2": "avx2", "fma": "fma", "bmi2": "bmi2"}
 _TESTED |= {name: name for name in ("avx512f", "avx512bw", "avx512dq", "avx512vl")}
+_ARM_TESTS = {"dotprod": "(getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0"}
 
 
 def export(path: Path, folder: Path) -> None:
     with read_artifact(path) as artifact:
-        if (target := artifact.manifest["target"]) in INSTRUCTION_SETS:
+        if is_target(target := artifact.manifest["target"]):
             weights = artifact.weights()
             header = "\n".join(_header(artifact.manifest, len(weights))).encode()
             sources = resources.files("crosstune.runtime") / "export"
             fixed = [(sources / name).read_bytes() for name in _FIXED]
             contents = header, artifact.library(), weights.tobytes(), *fixed
-    if target not in INSTRUCTION_SETS:
+    if not is_target(target):
         raise UsageError(f"{path}: it is for {target}, and only a CPU's model can be exported.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -59,12 +61,15 @@ def _string(text: str) -> str:
 
 
 def _header(manifest: Mapping[str, Any], weight_bytes: int) -> Iterator[str]:
-    flags = INSTRUCTION_SETS[manifest["target"]].flags
+    isa, extensions = split_target(manifest["target"])
+    features = [_TESTED[flag] for flag in sorted(INSTRUCTION_SETS[isa].flags & _TESTED.keys())]
+    features += [EXTENSIONS[isa][name].feature for name in extensions]
     yield from (_MARK, "#pragma once", '#include "crosstune.hpp"', "")
+    yield from ["#include <sys/auxv.h>", ""] * ("dotprod" in features)
     for kernel in manifest["kernels"]:
         yield from (f'extern "C" void {name}(int64_t, void **);' for name, _ in kernel["phases"])
     yield "\ninline const crosstune::Plan &model_plan() {\n  static const crosstune::Plan plan{"
-    tests = [f'__builtin_cpu_supports("{_TESTED[x]}")' for x in sorted(flags & _TESTED.keys())]
+    tests = [_ARM_TESTS.get(x, f'__builtin_cpu_supports("{x}")') for x in features]
     yield f"    {_string(manifest['target'])}, {' && '.join(tests) or 'true'},"
     sizes = manifest["threads"], weight_bytes, manifest["arena_bytes"], manifest["local_bytes"]
     yield f"    {', '.join(map(str, sizes))}, {{"
@@ -83,5 +88,5 @@ def _header(manifest: Mapping[str, Any], weight_bytes: int) -> Iterator[str]:
 
 def _tensor(spec: Mapping[str, Any]) -> str:
     name, dtype = _string(spec["name"]), _string(spec["dtype"])
-    fixed = ", ".join(map(str, np.array(spec.get("fixed", ()), spec["dtype"]).tobytes()))
+    fixed = ", ".join(map(str, stored(np.array(spec.get("fixed", ())), spec["dtype"]).tobytes()))
     return f"      {{{name}, {dtype}, {{{', '.join(map(str, spec['shape']))}}}, {{{fixed}}}}},"

@@ -44,7 +44,7 @@ def info(path: Path) -> Info:
         kernels = [codec.decode_kernel(entry["kernel"]) for entry in manifest["kernels"]]
         return Info(
             manifest["model"],
-            target_of(device),
+            manifest["target"] if device.kind == "cpu" else target_of(device),
             device.name,
             manifest["threads"] if device.kind == "cpu" else None,
             manifest["checked_against"],

@@ -9,8 +9,10 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from crosstune.arrays import Array
 from crosstune.compiler.backends import BACKENDS
+from crosstune.dtypes import HALVES, itemsize
 from crosstune.graph.network import KernelCall, Network
 from crosstune.graph.views import Buffer, View
+from crosstune.kernel.dots import extensions_of
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records import codec
 from crosstune.records.types import Candidate, Device
@@ -80,7 +82,7 @@ def write_artifact(
         manifest = {
             "crosstune": __version__,
             "model": Path(name).name if Path(name).exists() else name,
-            "target": device.isa,
+            "target": "+".join([device.isa, *sorted(set().union(*map(extensions_of, winners)))]),
             "threads": device.threads if device.kind == "cpu" else 1,
             "checked_against": checked_against,
             "device": codec.encode_device(device),
@@ -91,13 +93,13 @@ def write_artifact(
         }
         if device.kind == "gpu":
             manifest |= BACKENDS["gpu"].versions() | {"overlaps": overlaps_kernels(device.isa)}
-        if accuracy and accuracy.max_error:
+        if accuracy and accuracy != Accuracy():
             manifest["accuracy"] = accuracy._asdict()
         kept = {
             (v, n): variant.samples[x.name]
             for v, variant in enumerate(variants)
             for n, x in enumerate(variant.source.inputs)
-            if x.dtype != "float32"
+            if x.dtype not in ("float32", *HALVES)
         }
         writer.finish(manifest, library, kept, history)
 
@@ -143,7 +145,14 @@ def _entry(
         {"name": name, "shape": shape, "dtype": dtype}
         for name, (shape, dtype) in zip(source.output_names, network.outputs, strict=True)
     ]
-    return {"inputs": inputs, "outputs": outputs, "calls": calls}, arena_bytes
+    written = {call.output.buffer: done for done, call in enumerate(network.calls, 1)}
+    probes = [
+        {"name": name, "after": written.get(view.buffer, 0), "address": address(view, None)}
+        | {"shape": view.shape, "strides": view.strides, "stored": view.dtype, "dtype": dtype}
+        for name, (view, dtype) in network.probes.items()
+    ]
+    entry = {"inputs": inputs, "outputs": outputs, "calls": calls}
+    return entry | ({"probes": probes} if probes else {}), arena_bytes
 
 
 def _launch(symbol: str, phase: Phase) -> list[str | int]:
@@ -155,7 +164,9 @@ def _demands(kernel: Kernel, work: Demand, packings: Mapping[int, Packing]) -> d
     if not isinstance(work, Work):
         return {}
     weights = operand_bytes(kernel, constant=True)
-    weights += sum(4 * (p.floats - kernel.inputs[i].span) for i, p in packings.items())
+    for number, packing in packings.items():
+        weight = kernel.inputs[number]
+        weights += 4 * packing.floats - weight.span * itemsize(weight.dtype)
     activations = operand_bytes(kernel, constant=False)
     if kernel.op == "gather":  # It reads only the rows that it copies.
         weights, activations = 0, 8 * math.prod(kernel.output.shape)

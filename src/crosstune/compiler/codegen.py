@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 import tvm
 
+from crosstune.kernel.dots import extensions_of
 from crosstune.kernel.types import Kernel
 from crosstune.records.types import Device
+from crosstune.runtime.cpu import EXTENSIONS
 from crosstune.space.cpu.builder import Builder
 from crosstune.space.sketch import Program
 
@@ -18,7 +20,6 @@ _NO_UNROLLING = [
     "-unroll-partial-threshold:uint=0",
     "-unroll-runtime:bool=false",
 ]
-_NEON = {"mtriple": "aarch64-linux-gnu", "mcpu": "generic", "mattr": ["+neon"]}
 
 
 def compile_program(
@@ -26,11 +27,14 @@ def compile_program(
 ) -> bytes:
     """Object code with each phase under its symbol."""
     generic = kernel.op == "generic"  # Written as scalar loops, for LLVM to vectorise.
-    machine = {"mtriple": "x86_64-linux-gnu", "mcpu": device.isa}
+    features = [f"+{EXTENSIONS[device.isa][name].feature}" for name in extensions_of(kernel)]
+    machine = {"mtriple": "x86_64-linux-gnu", "mcpu": device.isa, "mattr": features}
+    if device.isa == "aarch64":
+        machine = {"mtriple": "aarch64-linux-gnu", "mcpu": "generic", "mattr": ["+neon", *features]}
     target = tvm.target.Target(
         {
             "kind": "llvm",
-            **(_NEON if device.isa == "aarch64" else machine),
+            **machine,
             "opt-level": 3 if generic else 1,
             "cl-opt": _NO_UNROLLING,
         }

@@ -47,8 +47,11 @@ class LoweredFeatures:
             worker.close()
 
     def can_lower(self, features: Features) -> bool:
-        """False for another tuner's program, and for one from an earlier version of a sketch."""
-        if not features.candidate.version:
+        """False for another tuner's program, and for one from an earlier version of a sketch.
+
+        An outline has no words either, so only a product in float32 has one.
+        """
+        if not features.candidate.version or features.kernel.precision != "float32":
             return False
         if features.group not in self._spaces:
             self._spaces[features.group] = Space(features.kernel, features.device)

@@ -1,4 +1,4 @@
-"""Downloads the float32 ONNX export of a Hugging Face repository."""
+"""Downloads a Hugging Face repository's float32 ONNX export, or one of its files by name."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -12,26 +12,39 @@ from crosstune.errors import ModelError
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.weights import external_files
 
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/((?:\w[\w.+-]*/)*\w[\w.+-]*\.onnx))?")
 _USUAL_FILES = ("onnx/model.onnx", "model.onnx")
 # Suffixes of exports that are quantised, in half precision or optimised for one runtime.
 _VARIANT = re.compile(r"[_.-](b?fp?16|q?u?int\d|q\d|bnb4|quant|O\d)", re.IGNORECASE)
 
 
-def download(repository: str) -> Path:
-    """The export's path in the hub's cache, with its external data beside it."""
-    label = f"hf:{repository}"
-    if not _REPOSITORY.fullmatch(repository):
+def download(spec: str) -> Path:
+    """Of OWNER/NAME or OWNER/NAME/FILE: its path in the hub's cache, beside its external data."""
+    label = f"hf:{spec}"
+    if not (match := _NAME.fullmatch(spec)):
         raise ModelError(
-            f"{label}: this is not a repository's name. "
-            "Write hf:OWNER/NAME, such as hf:Xenova/all-MiniLM-L6-v2."
+            f"{label}: this is not a repository's name. Write hf:OWNER/NAME, such as "
+            "hf:Xenova/all-MiniLM-L6-v2, or hf:OWNER/NAME/FILE.onnx."
         )
+    repository, name = match.groups()
     with _refusals(label):
-        name, path = _download_export(repository, label)
+        name, path = (
+            _download_file(repository, name, label) if name else _download_export(repository, label)
+        )
         for location in external_files(read_skeleton(path, label), label):
             if location != path.name:
                 _fetch(repository, str(PurePosixPath(name).parent / location))
     return path
+
+
+def _download_file(repository: str, name: str, label: str) -> tuple[str, Path]:
+    try:
+        return name, _fetch(repository, name)
+    except errors.RemoteEntryNotFoundError:
+        exports = ", ".join(x for x in _files(repository) if x.endswith(".onnx")) or "none"
+        raise ModelError(
+            f"{label}: the repository has no such file. Its ONNX files are: {exports}."
+        ) from None
 
 
 def _download_export(repository: str, label: str) -> tuple[str, Path]:
@@ -84,12 +97,13 @@ def _choose(files: Sequence[str], label: str) -> str:
     if plain:
         raise ModelError(
             f"{label}: the repository has several ONNX models ({', '.join(plain)}). "
-            "Download the one that you want and pass its path."
+            f"Name the one that you want, as in {label}/{plain[0]}."
         )
     only = f", only {', '.join(exports)}" if exports else ""
     raise ModelError(
         f"{label}: the repository has no float32 ONNX export{only}. "
-        "Make one with `optimum-cli export onnx` and pass its path."
+        + (f"Name one, as in {label}/{exports[0]}, or make" if exports else "Make")
+        + " one with `optimum-cli export onnx` and pass its path."
     )
 
 

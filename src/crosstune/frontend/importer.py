@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from crosstune.dtypes import PRECISIONS, loaded_as
+from crosstune.dtypes import BYTES, PRECISIONS, loaded_as
 from crosstune.errors import ModelError, UsageError
-from crosstune.frontend.operators import CONVERTERS, definitions
+from crosstune.frontend.operators import CONVERTERS, definitions, quantization
 from crosstune.frontend.operators.call import Call
 from crosstune.frontend.operators.tensor import Tensor, constant
 from crosstune.frontend.refusal import Refusal
@@ -17,57 +17,70 @@ from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source
 from crosstune.frontend.support import STANDARD_DOMAINS, describe_node, operator_name
 from crosstune.frontend.weights import load_tensor
-from crosstune.graph.lowering import lower
+from crosstune.graph.mixer import Mixer
 from crosstune.graph.network import Network
 from crosstune.graph.nodes import Graph, Node
-from crosstune.graph.precision import narrowed
 from crosstune.records.types import Device
 
 # Shape arithmetic has to be a constant by the time that an operator reads it. These converters
 # make constants of constants. For the others, ONNX's evaluator does, which is slower.
 _FOLD_THEMSELVES = """
-    Add Cast Clip Concat Div Equal Gather Identity Mod Mul Pow ReduceL2 ReduceMean Reshape Shape
-    Slice Sqrt Squeeze Sub Transpose Unsqueeze Where
+    Add Cast Clip Concat DequantizeLinear Div Equal Gather Identity Mod Mul Pow ReduceL2 ReduceMean
+    Reshape Shape Slice Sqrt Squeeze Sub Transpose Unsqueeze Where
 """
-_FLOAT16 = onnx.TensorProto.FLOAT16
+_HALVES = {onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.BFLOAT16: "bfloat16"}
+_ANY_CPU = Device("")
 _FOLDING = frozenset(_FOLD_THEMSELVES.split())
 
 
-def import_network(source: Source, device: Device | None = None) -> Network:
-    """The model as calls of kernels, by default a CPU's. Its layers are all in float32."""
-    if source.precision != "float32" and not (device and device.kind == "gpu"):
+def import_mixer(source: Source, device: Device) -> Mixer:
+    if source.precision == "int8" and device.kind == "gpu":
         raise ModelError(
-            f"{source.name}: the model is not in float32 ({source.precision}). Export it in "
-            "float32, or tune it for a GPU."
+            f"{source.name}: the model is quantised, which only a CPU takes. For a GPU, export it "
+            "in float32 or float16."
         )
-    graph = import_graph(source)
-    types = [output.dtype for output in graph.outputs]
-    if source.precision == "float16":
+    graph, halves = import_graph(source), {}
+    if source.precision != "float32":
         declared = read_skeleton(source.path, source.name).graph.output
-        halves = {x.name for x in declared if x.type.tensor_type.elem_type == _FLOAT16}
-        pairs = zip(source.output_names, types, strict=True)
-        types = ["float16" if name in halves else dtype for name, dtype in pairs]
+        halves = {x.name: _HALVES.get(x.type.tensor_type.elem_type) for x in declared}
+    outputs = zip(source.output_names, graph.outputs, strict=True)
     try:
-        return lower(graph, device, types)
+        mixer = Mixer(graph, device, [halves.get(name) or x.dtype for name, x in outputs])
+        mixer.plain  # noqa: B018  Whatever cannot be lowered is refused here.
     except ModelError as error:
         raise ModelError(f"{source.name}: {error}") from None
+    return mixer
+
+
+def import_network(source: Source, device: Device = _ANY_CPU) -> Network:
+    """The model as calls of kernels, with no layer narrower than the file makes it be."""
+    return import_mixer(source, device).plain
 
 
 def lowest_precision(source: Source, device: Device, asked: str | None) -> str:
-    """That its layers may have. By default it is the file's own, where the device has that."""
+    """That its layers may have. By default it is the file's own."""
     if asked not in (None, *PRECISIONS):
         raise UsageError(f"Unknown precision {asked!r}. Use one of {', '.join(PRECISIONS)}.")
-    if asked not in (None, "float32") and not device.has_tensor_cores:
+    if source.precision == "int8" and asked not in (None, "int8"):
+        raise UsageError(f"{source.name} is quantised, and runs as it is. Leave --precision out.")
+    if device.kind == "gpu" and asked == "int8":
+        raise UsageError("int8 is for CPUs. On a GPU, use float16, bfloat16 or tf32.")
+    is_narrow = asked not in (None, "float32") or source.precision == "bfloat16"
+    if device.kind == "gpu" and is_narrow and not device.has_tensor_cores:
         raise UsageError(
-            f"{asked} needs a GPU of sm_80 or later, and {device.name} is {device.isa}. Leave "
-            "--precision out."
+            f"{asked or source.precision} needs a GPU of sm_80 or later, and {device.name} is "
+            f"{device.isa}. Use float32."
         )
-    return asked or (source.precision if device.has_tensor_cores else "float32")
+    return asked or source.precision
 
 
 def import_uniform(source: Source, device: Device, precision: str | None) -> Network:
-    """With every layer in the lowest precision."""
-    return narrowed(import_network(source, device), lowest_precision(source, device, precision))
+    """With every layer in the lowest precision. Quantising them is `tune`'s, which has samples."""
+    lowest = lowest_precision(source, device, precision)
+    if lowest == "int8" != source.precision:
+        raise UsageError("Only `tune` can quantise a model. Name a quantised file here.")
+    mixer = import_mixer(source, device)
+    return mixer.plain if lowest == "int8" else mixer.uniform(lowest)
 
 
 def import_graph(source: Source) -> Graph:
@@ -106,7 +119,10 @@ def import_graph(source: Source) -> Graph:
             ) from error
     if wide := [name for name in source.output_names if _is_float64(values[name])]:
         raise ModelError(f"{source.name}: its output {wide[0]} is float64. Export it in float32.")
-    return Graph([values[name].node for name in source.output_names])
+    quantizing = (node for node in nodes if operator_name(node) in quantization.CONVERTERS)
+    results = {name: values[name] for node in quantizing for name in node.output if name}
+    probes = {name: x.node for name, x in results.items() if x.dtype in BYTES}
+    return Graph([values[name].node for name in source.output_names], probes)
 
 
 def nodes_behind(

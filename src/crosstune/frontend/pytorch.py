@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from crosstune.arrays import Array
+from crosstune.arrays import Array, array_type
 from crosstune.errors import ModelError, UsageError
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source, open_model
@@ -89,7 +89,14 @@ def _arguments(examples: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def _arrays(tree: Any) -> list[Array]:
-    return [x.detach().cpu().contiguous().numpy() for x in tree_leaves(tree) if torch.is_tensor(x)]
+    return [as_array(x.cpu().contiguous()) for x in tree_leaves(tree) if torch.is_tensor(x)]
+
+
+def as_array(x: torch.Tensor) -> Array:
+    """It shares the memory."""
+    if x.dtype == torch.bfloat16:
+        return x.detach().view(torch.int16).numpy().view(array_type("bfloat16"))
+    return x.detach().numpy()
 
 
 def _open_program(

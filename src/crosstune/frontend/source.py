@@ -17,7 +17,7 @@ from crosstune.frontend.limits import MOST_AXES, check_size
 from crosstune.frontend.shape_inputs import deciding_inputs
 from crosstune.frontend.shapes import Dim, Dims, bind_shapes, format_shape
 from crosstune.frontend.skeleton import read_skeleton
-from crosstune.frontend.support import check_support, describe_node, tensor_types
+from crosstune.frontend.support import check_support, describe_node, precision_of
 from crosstune.frontend.weights import check_weights
 from crosstune.kernel.types import Shape
 from crosstune.records.home import cache_folder
@@ -41,7 +41,7 @@ class Source:
     path: Path
     inputs: tuple[TensorSpec, ...]
     output_names: tuple[str, ...]
-    precision: str = "float32"  # Or float16, if any of its tensors is.
+    precision: str = "float32"  # The narrowest that the file has.
 
 
 def open_model(
@@ -68,7 +68,7 @@ def open_model(
         for input_name, reader in deciding_inputs(model.graph).items()
     }
     specs = (TensorSpec(x.name, bound[x.name], _dtype(x, name), fixed.get(x.name)) for x in inputs)
-    precision = "float16" if onnx.TensorProto.FLOAT16 in tensor_types(model.graph) else "float32"
+    precision = precision_of(model.graph)
     return Source(name, path, tuple(specs), tuple(x.name for x in model.graph.output), precision)
 
 

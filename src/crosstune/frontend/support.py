@@ -6,7 +6,7 @@ import onnx
 from onnx import TensorProto
 
 from crosstune.errors import ModelError
-from crosstune.frontend.operators import CONVERTERS
+from crosstune.frontend.operators import CONVERTERS, quantization
 from crosstune.frontend.weights import stored_tensors
 
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -22,15 +22,21 @@ _QUANTISED_MARKS = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QG
 _TYPES = {
     getattr(TensorProto, name)
     for name in _names(
-        "FLOAT FLOAT16 DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
+        "FLOAT FLOAT16 BFLOAT16 DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
     )
 }
 
-_QUANTISED = ("is quantised", "Export it in float32, without quantisation.")
+_QUANTISED = (
+    "has a form of quantisation that is not supported",
+    "Export it with 8-bit QuantizeLinear and DequantizeLinear, or in float32.",
+)
 _BRANCHING = ("has control flow", "Export it by tracing, with fixed shapes and no cache branch.")
 _CONTAINERS = ("uses sequences, maps or optionals", "Export it with plain tensors only.")
 _STRINGS = ("uses strings", "Export it without its tokeniser or labels, with numeric tensors only.")
-_NARROW = ("is not in float32", "Export it in float32.")
+_NARROW = (
+    "has types that are not supported",
+    "Export it in float32, a half type or 8-bit integers.",
+)
 _UNSIZED = (
     "has shapes that depend on its input's values",
     "Export it without that step, and do the step on the outputs.",
@@ -96,14 +102,22 @@ def _operator_faults(graph: onnx.GraphProto) -> Iterator[tuple[tuple[str, str], 
             yield _UNKNOWN, name
 
 
-def tensor_types(graph: onnx.GraphProto) -> set[int]:
+def precision_of(graph: onnx.GraphProto) -> str:
+    """int8 if it is quantised anywhere, and else the half type of any of its tensors."""
+    if any(operator_name(node) in quantization.CONVERTERS for node in graph.node):
+        return "int8"
+    halves = {TensorProto.BFLOAT16: "bfloat16", TensorProto.FLOAT16: "float16"}
+    return next((name for code, name in halves.items() if code in _tensor_types(graph)), "float32")
+
+
+def _tensor_types(graph: onnx.GraphProto) -> set[int]:
     """ONNX's codes for those of its inputs, outputs, weights and casts."""
     types = {tensor.data_type for tensor in stored_tensors(graph)}
     ends = (value.type.tensor_type.elem_type for value in (*graph.input, *graph.output))
     types.update(filter(None, ends))
     for node in graph.node:
-        if node.op_type == "Cast":
-            types.update(attribute.i for attribute in node.attribute if attribute.name == "to")
+        name = {"Cast": "to", "QuantizeLinear": "output_dtype"}.get(node.op_type)
+        types.update(x.i for x in node.attribute if x.name == name and x.i)
     return types
 
 
@@ -113,7 +127,7 @@ def _type_faults(graph: onnx.GraphProto) -> Iterator[tuple[tuple[str, str], str]
             yield _CONTAINERS, value.name
     if graph.sparse_initializer:
         yield _NARROW, "sparse weights"
-    for code in sorted(tensor_types(graph) - _TYPES):
+    for code in sorted(_tensor_types(graph) - _TYPES):
         known = code in TensorProto.DataType.values()
         name = TensorProto.DataType.Name(code).lower() if known else f"type {code}"
         yield _STRINGS if code == TensorProto.STRING else _NARROW, name

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from crosstune.graph import ops
 from crosstune.graph.fusion import Group, grow_epilogue
-from crosstune.graph.nodes import Graph, Node, has_weights
+from crosstune.graph.nodes import Graph, Node, has_weights, is_float_product
 from crosstune.graph.programs import write_program
 from crosstune.kernel.steps import ELEMENTWISE
 
@@ -59,7 +59,12 @@ def find_attention(graph: Graph, widest_head: float = math.inf) -> Graph:
 
 
 def _is_product_of_activations(node: Node | None) -> bool:
-    return node is not None and node.op == "matmul" and not has_weights(node)
+    return (
+        node is not None
+        and node.op == "matmul"
+        and not has_weights(node)
+        and is_float_product(node)
+    )
 
 
 def _match(graph: Graph, first: Node, widest_head: float) -> tuple[Node, Group] | None:

@@ -26,9 +26,13 @@ def exact_nodes(graph: Graph, through_products: bool) -> set[Node]:
     signs: dict[Node, int] = {}
     for node in graph.nodes:
         signs[node] = _sign(node, [signs[arg] for arg in node.args])
+    # A quantised model's roundings may flip, and so may those of a range that it works out.
+    is_quantized = any(node.op == "quantize" for node in graph.nodes)
+    flipping = ("quantize", "max", "min") if is_quantized else ()
     exact: set[Node] = set()
     for node in reversed(graph.nodes):
         passes_on = node in exact and (through_products or not _hides_last_places(node))
+        passes_on &= node.op not in flipping
         if passes_on or (node.op in _DISCRETE and not _only_bends(graph, node)):
             exact.update(node.args)
         elif node.op == "divide" and signs[node.args[1]] < _POSITIVE:
@@ -40,7 +44,7 @@ def exact_nodes(graph: Graph, through_products: bool) -> set[Node]:
 
 def _hides_last_places(node: Node) -> bool:
     """Filters that only count or blur, such as a box's or Sobel's, keep zeros and whole numbers."""
-    if node.op not in _SUMS or node.args[-1].op != "const":
+    if node.op not in _SUMS or node.args[-1].op != "const" or node.args[0].dtype != "float32":
         return node.op in _SUMS
     weights = node.args[-1].attrs["value"]
     return bool((weights < 0).any() and (weights * 256 % 1).any())

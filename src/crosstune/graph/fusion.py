@@ -5,7 +5,8 @@ from __future__ import annotations
 import heapq
 from dataclasses import dataclass, field
 
-from crosstune.graph.nodes import Graph, Node, has_weights
+from crosstune.dtypes import BYTES
+from crosstune.graph.nodes import Graph, Node, has_weights, is_depthwise
 from crosstune.kernel.steps import ELEMENTWISE, REDUCTIONS
 from crosstune.kernel.types import Shape
 
@@ -65,9 +66,15 @@ def grow_epilogue(graph: Graph, anchor: Node, taken: set[Node]) -> Group:
         if node.op not in ELEMENTWISE or node.shape != anchor.shape or node in taken:
             break
         members.add(node)
-        if not waiting:
+        if not waiting and (node in graph.outputs or not _dequantizes(node)):
             best = Group(node, anchor, set(members))
     return best
+
+
+def _dequantizes(node: Node) -> bool:
+    """That is left to each kernel that reads it, so that only the bytes are stored."""
+    is_scaled = node.op == "multiply_add" and all(x.op == "const" for x in node.args[1:])
+    return is_scaled and node.args[0].dtype in BYTES
 
 
 def _first_stage(graph: Graph, group: Group, groups: dict[Node, Group]) -> Group | None:
@@ -75,7 +82,7 @@ def _first_stage(graph: Graph, group: Group, groups: dict[Node, Group]) -> Group
     anchor = group.anchor
     assert anchor
     source, first = anchor.args[0], groups.get(anchor.args[0])
-    if anchor.op != "conv" or not anchor.attrs["groups"] == anchor.shape[3] == source.shape[3]:
+    if not is_depthwise(anchor):
         return None
     if not (first and first.anchor and first.anchor.op == "matmul" and has_weights(first.anchor)):
         return None
@@ -102,6 +109,11 @@ def _row_groups(graph: Graph, taken: set[Node]) -> dict[Node, Group]:
         if node in taken or not (node in domains or node.op in ELEMENTWISE):
             continue
         homes = {group_of.get(user) for user in graph.users[node]}
+        shared = [home for home in homes if home and _joins(node, home, None)]
+        if _dequantizes(node) and len(shared) == len(homes) > 1 and node not in graph.outputs:
+            for home in shared:
+                home.members.add(node)
+            continue
         group = homes.pop() if len(homes) == 1 and node not in graph.outputs else None
         if group is None or not _joins(node, group, domains.get(node)):
             group = groups[node] = Group(node, domain=(node.shape, ()))

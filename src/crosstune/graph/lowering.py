@@ -5,32 +5,24 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from crosstune.dtypes import loaded_as
+from crosstune.dtypes import BYTES, loaded_as
 from crosstune.errors import ModelError
 from crosstune.graph import ops
-from crosstune.graph.attention import find_attention
 from crosstune.graph.fusion import Domain, Group, fuse
 from crosstune.graph.network import KernelCall, Network, misalignment
 from crosstune.graph.nodes import VIEWS, Graph, Node, has_weights
 from crosstune.graph.programs import write_program
-from crosstune.graph.simplify import simplify
 from crosstune.graph.views import View, collapse
 from crosstune.kernel.types import Attribute, Kernel, Shape, Step
-from crosstune.records.types import Device
 
 _LONGEST_CHAIN = 16  # Of views and concats that a result is placed through.
 _MOST_GPU_ELEMENTS = 1 << 30  # Its kernels count in 32 bits.
-_WIDEST_GPU_HEAD = 256  # Of an attention that is one kernel, whose sums are in registers.
 
 
-def lower(graph: Graph, device: Device | None = None, output_types: Sequence[str] = ()) -> Network:
-    """For a CPU by default. An output's type may be the half one that it is stored in."""
-    gpu, graph = device is not None and device.kind == "gpu", simplify(graph)
-    if not (device and gpu):
-        graph = find_attention(graph)
-    elif device.has_tensor_cores:
-        graph = find_attention(graph, _WIDEST_GPU_HEAD)
+def lower(graph: Graph, gpu: bool, output_types: Sequence[str]) -> Network:
+    """An output's type may be the half one that it is stored in."""
     for node in graph.nodes:
         if node.size == 0 and graph.users[node]:
             raise ModelError("it computes with an empty tensor. Use shapes without a 0 in them.")
@@ -39,9 +31,15 @@ def lower(graph: Graph, device: Device | None = None, output_types: Sequence[str
                 f"it has a tensor of {node.size:,} elements, and on a GPU the most is "
                 f"{_MOST_GPU_ELEMENTS:,}. Use a smaller batch."
             )
-    types = output_types or [output.dtype for output in graph.outputs]
-    outputs = tuple(zip((output.shape for output in graph.outputs), types, strict=True))
-    return Network(_Lowering(graph, gpu, types).run(), outputs)
+    outputs = tuple(zip((output.shape for output in graph.outputs), output_types, strict=True))
+    calls = (lowering := _Lowering(graph, gpu, output_types)).run()
+    found = ((name, lowering.stored(node), node.dtype) for name, node in graph.probes.items())
+    probes = {
+        name: (view, dtype)
+        for name, view, dtype in found
+        if view and view.buffer.kind != "constant"
+    }
+    return Network(calls, outputs, probes)
 
 
 class _Lowering:
@@ -81,15 +79,16 @@ class _Lowering:
             self._copy(self._views[node], output)
         return tuple(self._calls)
 
+    def stored(self, node: Node) -> View | None:
+        """After `run`, where a node's values lie, if anywhere. Their sign may be flipped."""
+        if node in self._views or node.op not in (*VIEWS, "flip_sign"):
+            return self._views.get(node)
+        source = self.stored(node.args[0])
+        return source and (source if node.op == "flip_sign" else _viewed_as(node, source))
+
     def _view(self, node: Node) -> View:
         source = self._views[node.args[0]]
-        if node.op == "transpose":
-            return source.transposed(node.attrs["order"])
-        if node.op == "slice":
-            return source.sliced(node.attrs["axis"], node.attrs["positions"])
-        if node.op == "broadcast":
-            return source.broadcast(node.shape)
-        view = source.reshaped(node.shape) or self._compact(source).reshaped(node.shape)
+        view = _viewed_as(node, source) or self._compact(source).reshaped(node.shape)
         assert view
         return view
 
@@ -125,9 +124,11 @@ class _Lowering:
         error: str = "",
     ) -> None:
         attrs = {**attrs, **misalignment(inputs, output)} if self._gpu else attrs
+        attrs = dict(attrs)
+        layer: Any = attrs.pop("layer", None)
         operands, settings = tuple(view.operand for view in inputs), tuple(sorted(attrs.items()))
         kernel = Kernel(op, operands, output.operand, settings, epilogue, prologue, flops)
-        self._calls.append(KernelCall(kernel, tuple(inputs), output, index_sources, error))
+        self._calls.append(KernelCall(kernel, tuple(inputs), output, index_sources, error, layer))
 
     def _copy(self, source: View, to: View) -> None:
         if source != to and all(to.shape):
@@ -173,7 +174,9 @@ class _Lowering:
         if group.first:
             first = group.first.anchor
             assert first
-            prologue, operands = write_program(group.first, 3)
+            zero_point = attrs.pop("zero_point", 0) if anchor.args[0].dtype in BYTES else None
+            attrs |= first.attrs
+            prologue, operands = write_program(group.first, 3, zero_point)
             inputs = [self._views[node] for node in (first.args[0], anchor.args[1], first.args[1])]
             inputs += self._operands(operands, first.shape)
             op, flops = "expand", flops + _flops(first)
@@ -222,6 +225,14 @@ class _Lowering:
         attrs = dict(node.attrs)
         flops = attrs.pop("flops")
         self._add("generic", inputs, self._views[node], attrs, flops=flops)
+
+
+def _viewed_as(node: Node, source: View) -> View | None:
+    if node.op == "transpose":
+        return source.transposed(node.attrs["order"])
+    if node.op == "slice":
+        return source.sliced(node.attrs["axis"], node.attrs["positions"])
+    return source.broadcast(node.shape) if node.op == "broadcast" else source.reshaped(node.shape)
 
 
 def _slot(concat: Node, number: int, whole: View) -> View:

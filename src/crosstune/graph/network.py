@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from crosstune.arithmetic import round_up
@@ -23,6 +23,7 @@ class KernelCall:
     output: View
     index_sources: tuple[int, ...] = ()  # The model inputs behind a gather's indices.
     error: str = ""  # What a bad index means, if it is not just that.
+    layer: int | None = None  # The number of the layer in it, if that may be narrowed.
 
 
 def misalignment(inputs: Sequence[View], output: View) -> dict[str, Shape]:
@@ -36,6 +37,9 @@ def misalignment(inputs: Sequence[View], output: View) -> dict[str, Shape]:
 class Network:
     calls: tuple[KernelCall, ...]
     outputs: tuple[tuple[Shape, str], ...]  # Each one's shape and type.
+    # Where those of the graph's probes lie that are stored at all, and the type of each. If that is
+    # not its view's, they are the two 8-bit types, and the sign is flipped.
+    probes: Mapping[str, tuple[View, str]] = field(default_factory=dict)
 
     @cached_property
     def kernels(self) -> Counter[Kernel]:

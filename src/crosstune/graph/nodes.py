@@ -2,7 +2,8 @@
 
 | Operators                                 | Attributes                                       |
 |-------------------------------------------|--------------------------------------------------|
-| input, const                              | `number`, and the type it is `stored` in; `value` |
+| input                                     | `number`, and the type that it is `stored` in    |
+| const                                     | `value`; `steps`, the scales of its integers     |
 | reshape, broadcast, transpose, slice      | none; none; `order`; `axis` and `positions`      |
 | those of `kernel.steps.ELEMENTWISE`       | none; arguments have equal ranks and broadcast   |
 | sum, prod, max, min, softmax              | `axes`; reduced axes are kept, with extent 1     |
@@ -52,11 +53,22 @@ def has_weights(node: Node) -> bool:
     return node.op == "conv"
 
 
-class Graph:
-    """The nodes behind some outputs, each after its arguments."""
+def is_float_product(node: Node) -> bool:
+    return node.op in ("conv", "matmul") and node.args[0].dtype == "float32"
 
-    def __init__(self, outputs: Sequence[Node]) -> None:
-        self.outputs = tuple(outputs)
+
+def is_depthwise(node: Node) -> bool:
+    return node.op == "conv" and node.attrs["groups"] == node.shape[3] == node.args[0].shape[3]
+
+
+class Graph:
+    """The nodes behind some outputs, each after its arguments.
+
+    `probes` name values that someone may want to look at. They keep nothing from being fused away.
+    """
+
+    def __init__(self, outputs: Sequence[Node], probes: Mapping[str, Node] | None = None) -> None:
+        self.outputs, self.probes = tuple(outputs), probes or {}
         self.position: dict[Node, int] = {}
         stack = list(reversed(outputs))
         while stack:
@@ -82,4 +94,11 @@ class Graph:
         for node in self.nodes:
             args = tuple(new[arg] for arg in node.args)
             new[node] = rule(node, new) or (node if args == node.args else node.with_args(args))
-        return Graph([new[output] for output in self.outputs])
+
+        def carried(node: Node) -> Node | None:
+            if node in new or node.op not in (*VIEWS, "flip_sign"):
+                return new.get(node)
+            return (source := carried(node.args[0])) and node.with_args([source])
+
+        probes = {name: own for name, node in self.probes.items() if (own := carried(node))}
+        return Graph([new[output] for output in self.outputs], probes)

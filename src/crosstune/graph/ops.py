@@ -8,11 +8,12 @@ activations keep one layout, and only a model's inputs and outputs are seen in t
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from crosstune.arrays import Array
 from crosstune.graph.nodes import VIEWS, Node
 from crosstune.graph.views import View
 from crosstune.kernel import steps
@@ -23,9 +24,17 @@ COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal"})
 _MOST_WRITTEN_OUT = 1 << 16
 
 
-def const(value: Any, dtype: str | None = None) -> Node:
+def const(value: Any, dtype: str | None = None, steps: Array | None = None) -> Node:
+    """Dequantised weights are whole multiples of their `steps`, which lead back to the bytes."""
     array = np.asarray(value, dtype)
-    return Node("const", (), array.shape, array.dtype.name, {"value": array})
+    attrs = {} if steps is None else {"steps": np.broadcast_to(steps, array.shape)}
+    return Node("const", (), array.shape, array.dtype.name, {"value": array, **attrs})
+
+
+def _moved(x: Node, move: Callable[[Array], Array]) -> Node:
+    return const(
+        move(x.attrs["value"]), steps=move(x.attrs["steps"]) if "steps" in x.attrs else None
+    )
 
 
 def _repeats_constant(x: Node) -> bool:
@@ -58,7 +67,7 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
     if _repeats_constant(x) and x.args[0].size == 1:
         return broadcast(reshape(x.args[0], ()), shape)
     if x.op == "const" or (_repeats_constant(x) and x.size <= _MOST_WRITTEN_OUT):
-        return const(written_out(x).attrs["value"].reshape(shape))
+        return _moved(written_out(x), lambda array: array.reshape(shape))
     if x.op == "transpose" and x.size:
         source = View.whole("arena", x.args[0].shape, x.dtype)
         if view := source.transposed(x.attrs["order"]).reshaped(shape):
@@ -77,7 +86,7 @@ def transpose(x: Node, order: Sequence[int]) -> Node:
     if list(order) == sorted(order):
         return x
     if x.op == "const":
-        return const(x.attrs["value"].transpose(order))
+        return _moved(x, lambda array: array.transpose(order))
     shape = tuple(x.shape[axis] for axis in order)
     return Node("transpose", (x,), shape, x.dtype, {"order": tuple(order)})
 
@@ -97,12 +106,21 @@ def sliced(x: Node, axis: int, positions: range) -> Node:
         return x
     if x.op == "const":
         index = slice(positions.start, positions.stop, positions.step)
-        return const(x.attrs["value"][(*[slice(None)] * axis, index)])
+        return _moved(x, lambda array: array[(*[slice(None)] * axis, index)])
     if x.op == "transpose":
         order = x.attrs["order"]
         return transpose(sliced(x.args[0], order[axis], positions), order)
     shape = (*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
     return Node("slice", (x,), shape, x.dtype, {"axis": axis, "positions": positions})
+
+
+def viewed_as(view: Node, x: Node) -> Node:
+    """The same view, of another tensor."""
+    if view.op == "slice":
+        return sliced(x, view.attrs["axis"], view.attrs["positions"])
+    if view.op == "transpose":
+        return transpose(x, view.attrs["order"])
+    return reshape(x, view.shape) if view.op == "reshape" else broadcast(x, view.shape)
 
 
 def elementwise(op: str, *operands: Node | float, dtype: str | None = None) -> Node:
@@ -120,7 +138,9 @@ def elementwise(op: str, *operands: Node | float, dtype: str | None = None) -> N
         narrow = (x.args[0] if x.op == "broadcast" else x for x in args)
         return broadcast(elementwise(op, *narrow, dtype=dtype), shape)
     if all(x.op == "const" for x in args):
-        return const(steps.apply(op, [x.attrs["value"] for x in args], dtype))
+        values = [x.attrs["value"] for x in args]
+        scales = values[1] if op == "dequantize_linear" else None
+        return const(steps.apply(op, values, dtype), steps=scales)
 
     args = [with_rank(x, len(shape)) for x in args]
     orders = {x.attrs["order"] for x in args if x.op == "transpose"}

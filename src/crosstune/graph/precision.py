@@ -1,4 +1,4 @@
-"""Gives a network's layers their precisions, and its tensors the types that follow from those.
+"""Gives a network's layers their float precisions, and its tensors the types that follow.
 
 A layer is a call that multiplies matrices. A tensor is stored in a half type if the layers that
 multiply it all have that type. Any other stays float32, such as the sum that goes into a norm.
@@ -19,40 +19,32 @@ from crosstune.dtypes import HALVES, storage_of
 from crosstune.graph.network import KernelCall, Network, misalignment
 from crosstune.graph.ops import inverse
 from crosstune.graph.views import Buffer, View, collapse
+from crosstune.kernel.dots import best_dot
 from crosstune.kernel.geometry import factors, is_window
 from crosstune.kernel.types import Kernel, Step
+from crosstune.records.types import Device
 from crosstune.rounding import stored
 
-Precisions = Mapping[int, str]  # By the number of a layer's call. Any other is float32.
+Precisions = Mapping[int, str]  # By the numbers of the layers. Any other is float32.
 
 _LINE = 8  # Elements that are copied together.
-_DEPTH_AXES = {"matmul": 1, "conv": 3, "attention": 0}  # Before the columns of the second factor.
-
-
-def layers_of(network: Network) -> list[int]:
-    """Those that may be narrowed."""
-    kernels = (call.kernel for call in network.calls)
-    return [n for n, k in enumerate(kernels) if factors(k) and "exact" not in dict(k.attrs)]
-
-
-def narrowed(network: Network, precision: str) -> Network:
-    """With every layer in that precision."""
-    return Narrower(network)(dict.fromkeys(layers_of(network), precision))
+_DEPTH_AXES = {"matmul": 1, "conv": 3}  # Before the columns of the second factor.
 
 
 class Narrower:
     """It converts each weight once, however many mixes it is asked for."""
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
-        self._weights: dict[tuple[View, str, int], View] = {}
+    def __init__(self, device: Device) -> None:
+        self._device, self._gpu = device, device.kind == "gpu"
+        # By a weight's values, which are kept so that no others come to have their `id`.
+        self._weights: dict[tuple[object, ...], tuple[View, object]] = {}
 
-    def __call__(self, precisions: Precisions) -> Network:
+    def __call__(self, network: Network, precisions: Precisions) -> Network:
         if all(precision == "float32" for precision in precisions.values()):
-            return self._network
+            return network
         buffers = {
             buffer: (replace(buffer, size_bytes=buffer.size_bytes // 2), dtype)
-            for buffer, dtype in self._half_types(precisions).items()
+            for buffer, dtype in _half_types(network, precisions, self._gpu).items()
         }
 
         def retyped(view: View) -> View:
@@ -61,49 +53,87 @@ class Narrower:
 
         calls: list[KernelCall] = []
         copies: dict[tuple[View, str], View] = {}
-        for number, call in enumerate(self._network.calls):
-            inputs, precision = list(map(retyped, call.inputs)), precisions.get(number, "float32")
+        for call in network.calls:
+            inputs, precision = list(map(retyped, call.inputs)), _precision_of(call, precisions)
             dtype = storage_of(precision)
-            for n, x in enumerate(inputs[: factors(call.kernel) * (precision != "float32")]):
-                if x.buffer.kind == "constant":
-                    inputs[n] = self._weight(x, dtype, _DEPTH_AXES[call.kernel.op] * (n == 1))
-                elif x.dtype != dtype and x.shape[-1] % _LINE == 0:
-                    # With shorter lines a layer reads single elements anyway, and converts those.
+            for n in factors(call.kernel) if precision != "float32" else ():
+                if (x := inputs[n]).buffer.kind == "constant":
+                    inputs[n] = self._weight(x, dtype, _DEPTH_AXES.get(call.kernel.op, 0) * n)
+                # A GPU's layer reads shorter lines by single elements anyway, and converts those.
+                elif x.dtype != dtype and not (self._gpu and x.shape[-1] % _LINE):
                     if (x, dtype) not in copies:
-                        copies[x, dtype] = _copy(x, dtype, calls)
+                        planes = not self._gpu and call.kernel.op == "conv"
+                        copies[x, dtype], source, to = _copy(x, dtype, planes)
+                        calls.append(self._with_views(_copying(to), [source], to, "float32"))
                     inputs[n] = copies[x, dtype]
-            calls.append(_with_views(call, inputs, retyped(call.output), precision))
-        return replace(self._network, calls=tuple(calls))
-
-    def _half_types(self, precisions: Precisions) -> dict[Buffer, str]:
-        """A pooling or a depthwise convolution asks for its input in its output's type."""
-        wanted: dict[Buffer, set[str]] = defaultdict(set)
-        for number, call in reversed(list(enumerate(self._network.calls))):
-            for x in call.inputs[: factors(call.kernel)]:
-                wanted[x.buffer].add(storage_of(precisions.get(number, "float32")))
-            if is_window(call.kernel):
-                exact = "exact" in dict(call.kernel.attrs)
-                wanted[call.inputs[0].buffer] |= (
-                    {"float32"} if exact else wanted[call.output.buffer]
-                )
-            if call.kernel.op == "generic":
-                for x in (call.output, *call.inputs):
-                    wanted[x.buffer].add("float32")
-        return {
-            buffer: dtype
-            for buffer, types in wanted.items()
-            if buffer.kind == "arena" and len(types) == 1 and (dtype := min(types)) in HALVES
-        }
+            calls.append(self._with_views(call, inputs, retyped(call.output), precision))
+        return Network(tuple(calls), network.outputs)
 
     def _weight(self, view: View, dtype: str, depth_axes: int) -> View:
-        """Each column's depth goes into one line, which is how tensor cores read it best."""
-        if (key := (view, dtype, depth_axes)) not in self._weights:
+        """On a GPU each column's depth goes into one line, as tensor cores read it best."""
+        key = id(view.buffer.value), view.shape, view.strides, view.offset, dtype, depth_axes
+        if key not in self._weights:
             *order, last = range(len(view.shape))
-            order.insert(last - depth_axes, last)
+            order.insert(last - depth_axes * self._gpu, last)
             values = stored(view.distinct().transposed(order).constant_values(), dtype)
-            lines = _in_lines(values, len(order) - max(depth_axes, 1), dtype)
-            self._weights[key] = lines.transposed(inverse(order)).broadcast(view.shape)
-        return self._weights[key]
+            if self._gpu:
+                own = _in_lines(values, len(order) - max(depth_axes, 1), dtype)
+            else:
+                own = View.whole(
+                    "constant", values.shape, dtype, value=np.ascontiguousarray(values)
+                )
+            own = own.transposed(inverse(order)).broadcast(view.shape)
+            self._weights[key] = own, view.buffer.value
+        return self._weights[key][0]
+
+    def _with_views(
+        self, call: KernelCall, inputs: Sequence[View], output: View, precision: str
+    ) -> KernelCall:
+        attrs, device = dict(call.kernel.attrs), self._device
+        attrs |= {} if precision == "float32" else {"precision": precision}
+        if self._gpu:
+            attrs |= misalignment(inputs, output)
+        elif precision != "float32" and (dot := best_dot(precision, device.isa, device.extensions)):
+            attrs["dot"] = dot.name
+        elif output.dtype == "bfloat16":
+            attrs["rounds_with"] = "bf16"
+        kernel = replace(
+            call.kernel,
+            inputs=tuple(x.operand for x in inputs),
+            output=output.operand,
+            attrs=tuple(sorted(attrs.items())),
+        )
+        return replace(call, kernel=kernel, inputs=tuple(inputs), output=output)
+
+
+def _precision_of(call: KernelCall, precisions: Precisions) -> str:
+    return "float32" if call.layer is None else precisions.get(call.layer, "float32")
+
+
+def _half_types(network: Network, precisions: Precisions, gpu: bool) -> dict[Buffer, str]:
+    """A pooling or a depthwise convolution asks for its input in its output's type.
+
+    On a CPU, a norm that a residual sum reads too stays float32. It writes its own narrow copy.
+    """
+    wanted: dict[Buffer, set[str]] = defaultdict(set)
+    summed: set[Buffer] = set()
+    for call in reversed(network.calls):
+        summed.update(x.buffer for n, x in enumerate(call.inputs) if n not in factors(call.kernel))
+        if not gpu and dict(call.kernel.attrs).get("axes") and call.output.buffer in summed:
+            wanted[call.output.buffer].add("float32")
+        for number in factors(call.kernel):
+            wanted[call.inputs[number].buffer].add(storage_of(_precision_of(call, precisions)))
+        if is_window(call.kernel):
+            keeps = "exact" in dict(call.kernel.attrs) or call.inputs[0].dtype != "float32"
+            wanted[call.inputs[0].buffer] |= {"float32"} if keeps else wanted[call.output.buffer]
+        if call.kernel.op == "generic":
+            for x in (call.output, *call.inputs):
+                wanted[x.buffer].add("float32")
+    return {
+        buffer: dtype
+        for buffer, types in wanted.items()
+        if buffer.kind == "arena" and len(types) == 1 and (dtype := min(types)) in HALVES
+    }
 
 
 def _in_lines(values: Array, first_axis: int, dtype: str) -> View:
@@ -117,26 +147,17 @@ def _in_lines(values: Array, first_axis: int, dtype: str) -> View:
     return view
 
 
-def _copy(view: View, dtype: str, calls: list[KernelCall]) -> View:
-    """Adds the call that makes a dense copy of that type."""
+def _copy(view: View, dtype: str, keeps_order: bool) -> tuple[View, View, View]:
+    """A dense copy of that type, and both ends of the call that makes it."""
     source = view.distinct()
+    order = sorted(range(len(view.shape)), key=lambda axis: -source.strides[axis] * keeps_order)
+    source = source.transposed(order)
     copy = View.whole("arena", source.shape, dtype)
     (x, y), _ = collapse([source.squeezed(), copy.squeezed()], [range(len(copy.squeezed().shape))])
-    attrs = ("axes", ()), ("shape", y.shape)
-    kernel = Kernel("rows", (), y.operand, attrs, (Step("input"),))
-    calls.append(_with_views(KernelCall(kernel, (), y), [x], y, "float32"))
-    return copy.broadcast(view.shape)
+    return copy.transposed(inverse(order)).broadcast(view.shape), x, y
 
 
-def _with_views(
-    call: KernelCall, inputs: Sequence[View], output: View, precision: str
-) -> KernelCall:
-    attrs = dict(call.kernel.attrs) | misalignment(inputs, output)
-    attrs |= {} if precision == "float32" else {"precision": precision}
-    kernel = replace(
-        call.kernel,
-        inputs=tuple(x.operand for x in inputs),
-        output=output.operand,
-        attrs=tuple(sorted(attrs.items())),
-    )
-    return replace(call, kernel=kernel, inputs=tuple(inputs), output=output)
+def _copying(to: View) -> KernelCall:
+    """With no input yet."""
+    attrs = ("axes", ()), ("shape", to.shape)
+    return KernelCall(Kernel("rows", (), to.operand, attrs, (Step("input"),)), (), to)

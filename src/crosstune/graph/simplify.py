@@ -12,7 +12,7 @@ import numpy as np
 from crosstune.arrays import Array
 from crosstune.graph import ops
 from crosstune.graph.exactness import exact_nodes
-from crosstune.graph.nodes import VIEWS, Graph, Node, has_weights
+from crosstune.graph.nodes import VIEWS, Graph, Node, has_weights, is_float_product
 
 New = Mapping[Node, Node]
 
@@ -100,7 +100,7 @@ def _fold_affine(graph: Graph) -> Graph:
             else:
                 scale = scale * value
             layer = layer.args[0]
-        if layer is node or not has_weights(layer):
+        if layer is node or not (has_weights(layer) and is_float_product(layer)):
             return None
         x, weight = new[layer].args
         if (scale != 1).any():
@@ -123,7 +123,7 @@ def _scale_products(graph: Graph) -> Graph:
         return (new[node.args[0]], scale) if 1e-3 < scale < 1 else (new[node], 1)
 
     def rule(node: Node, new: New) -> Node | None:
-        if node.op != "matmul" or has_weights(node) or node in exact:
+        if node.op != "matmul" or has_weights(node) or node in exact or node.dtype != "float32":
             return None
         (a, a_scale), (b, b_scale) = (unscaled(arg, new) for arg in node.args)
         scale = a_scale * b_scale
@@ -137,7 +137,7 @@ def _exact_convolutions(graph: Graph) -> Graph:
     exact = exact_nodes(graph, through_products=False)
 
     def rule(node: Node, new: New) -> Node | None:
-        if node.op != "conv" or node not in exact:
+        if node.op != "conv" or node not in exact or not is_float_product(node):
             return None
         args = tuple(new[arg] for arg in node.args)
         return replace(node, args=args, attrs={**node.attrs, "exact": 1})
@@ -172,7 +172,8 @@ def _split_depths(graph: Graph) -> Graph:
     def rule(node: Node, new: New) -> Node | None:
         if node.op != "matmul" or (depth := node.args[0].shape[-1]) <= _DEEPEST_PRODUCT:
             return None
-        if node.args[0].op == "softmax":  # Attention's scores would have to be stored.
+        # Attention's scores would have to be stored, and sums of integers are exact.
+        if node.args[0].op == "softmax" or node.dtype != "float32":
             return None
         a, b = (new[arg] for arg in node.args)
         left, right = len(a.shape) - 1, len(b.shape) - 2
@@ -200,7 +201,7 @@ def _merge_projections(graph: Graph) -> Graph:
     """Dense layers on one input, such as Q, K and V, become slices of a single wider one."""
     families: dict[Node, list[tuple[Node, Node, Array]]] = {}
     for layer in graph.nodes:
-        if layer.op == "matmul" and has_weights(layer):
+        if layer.op == "matmul" and has_weights(layer) and is_float_product(layer):
             end, bias = layer, np.zeros(1, np.float32)
             user = graph.only_user(layer)
             if user and user.op == "add" and (value := _channel_constant(user)) is not None:

@@ -14,6 +14,7 @@ import torch
 
 from crosstune.errors import UsageError
 from crosstune.files import scratch_folder
+from crosstune.frontend.pytorch import as_array
 from crosstune.integrations.graph_split import Forward, SplitGraph, split_graph
 from crosstune.integrations.weight_watch import WeightWatch
 from crosstune.runtime.model import Model, load
@@ -50,6 +51,12 @@ def backend(
         raise UsageError(f"Unknown options {unknown}. Use some of {', '.join(_OPTIONS)}.")
     compiled = _CompiledGraph(graph, {"budget_s": _USUAL_BUDGET_S, **(options or {})})
     return lambda *arguments: compiled.run(arguments)
+
+
+def _as_tensor(value: Any, device: torch.device | None) -> torch.Tensor:
+    if isinstance(value, np.ndarray) and value.dtype.name == "bfloat16":
+        value = torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
+    return torch.as_tensor(value, device=device)
 
 
 def _is_weight(value: Any) -> bool:
@@ -106,11 +113,11 @@ class _CompiledGraph:
         if built is None or built.watch.has_changed():
             built = self._built[key] = self._build(split, tensors, numbers, fixed)
         values = [x.detach() for x in map(tensors.__getitem__, self._fed)]
-        arrays = [x.contiguous() if x.is_cuda else x.numpy() for x in values]
+        arrays = [x.contiguous() if x.is_cuda else as_array(x) for x in values]
         arrays += [np.array(number, np.float32) for number in numbers]
         feed = {x.name: array for x, array in zip(built.model.get_inputs(), arrays, strict=True)}
         pairs = zip(built.model.run(None, feed), split.devices, strict=True)
-        return split.after(*arguments, *(torch.as_tensor(x, device=on) for x, on in pairs))
+        return split.after(*arguments, *(_as_tensor(x, on) for x, on in pairs))
 
     def _prepare(self, arguments: Sequence[Any]) -> SplitGraph:
         devices = {str(x.device) for x in arguments if torch.is_tensor(x)}

@@ -48,6 +48,7 @@ def is_window(kernel: Kernel) -> bool:
     return bool(kernel.attr("groups") == kernel.inputs[0].shape[3] == kernel.output.shape[3])
 
 
-def factors(kernel: Kernel) -> int:
-    """How many of its first inputs are multiplied as matrices. A kernel with any is a layer."""
-    return 0 if is_window(kernel) else {"matmul": 2, "conv": 2, "attention": 3}.get(kernel.op, 0)
+def factors(kernel: Kernel) -> tuple[int, ...]:
+    """The inputs that are multiplied as matrices. A kernel with any is a layer."""
+    known = {"matmul": (0, 1), "conv": (0, 1), "expand": (0, 2), "attention": (0, 1, 2)}
+    return () if is_window(kernel) else known.get(kernel.op, ())

@@ -16,7 +16,7 @@ class Layer:
 
 
 def layer_list(calls: Iterable[Kernel]) -> tuple[Layer, ...]:
-    products = (kernel for kernel in calls if factors(kernel) or kernel.op == "expand")
+    products = (kernel for kernel in calls if factors(kernel))
     return tuple(Layer(kernel_label(kernel), kernel.precision) for kernel in products)
 
 

@@ -15,7 +15,9 @@ belong to the prologue and the epilogue.
 A convolution that is marked `exact` has to be computed as a plain sum of products.
 
 An operand of a half type is widened to float32 where it is read, and the output is rounded to its
-type. With a `precision`, the factors of the products are rounded to that.
+type. With a `precision`, the factors of the products are rounded to that. In int8 they are
+bytes, the anchor is their exact sum in int32, and a convolution's padding holds its `zero_point`.
+A pooling or a depthwise convolution of bytes takes that off them, and goes on in float32.
 """
 
 from __future__ import annotations
@@ -25,7 +27,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from crosstune.arrays import Array
-from crosstune.kernel.geometry import factors
+from crosstune.dtypes import BYTES
+from crosstune.kernel.geometry import factors, is_window
 from crosstune.kernel.steps import evaluate
 from crosstune.kernel.types import Kernel
 from crosstune.rounding import rounded, stored, widened
@@ -33,25 +36,46 @@ from crosstune.rounding import rounded, stored, widened
 
 def compute(kernel: Kernel, arrays: Sequence[Array]) -> Array:
     """The inputs and the result are as they are stored."""
-    inputs = [widened(array, x.dtype) for array, x in zip(arrays, kernel.inputs, strict=True)]
-    for number in range(factors(kernel)):
-        if kernel.inputs[number].dtype != kernel.precision:
-            inputs[number] = rounded(inputs[number], kernel.precision)
+    inputs = loaded(kernel, arrays)
     if kernel.op == "rows":
         result = evaluate(kernel.epilogue, inputs, axes=kernel.attr("axes"))
     else:
-        result = evaluate(kernel.epilogue, inputs, _anchor(kernel, inputs))
+        result = evaluate(kernel.epilogue, inputs, anchor(kernel, inputs))
     return np.broadcast_to(stored(result, kernel.output.dtype), kernel.output.shape)
 
 
-def _anchor(kernel: Kernel, inputs: Sequence[Array]) -> Array:
+def loaded(kernel: Kernel, arrays: Sequence[Array]) -> list[Array]:
+    """The inputs as the kernel computes with them."""
+    inputs = [widened(array, x.dtype) for array, x in zip(arrays, kernel.inputs, strict=True)]
+    for number in factors(kernel):
+        if kernel.precision == "int8":
+            inputs[number] = inputs[number].astype(np.float64)  # It is exact, and BLAS takes it.
+        elif kernel.inputs[number].dtype != kernel.precision:
+            inputs[number] = rounded(inputs[number], kernel.precision)
+    if is_window(kernel) and kernel.inputs[0].dtype in BYTES:
+        inputs[0] = inputs[0].astype(np.float32) - kernel.zero_point
+    return inputs
+
+
+def _sums(kernel: Kernel, products: Array) -> Array:
+    return products.astype(np.int64).astype(np.int32) if kernel.precision == "int8" else products
+
+
+def first_anchor(kernel: Kernel, inputs: Sequence[Array]) -> Array:
+    """Of an `expand` kernel."""
+    return _sums(kernel, inputs[0] @ inputs[2])
+
+
+def anchor(kernel: Kernel, inputs: Sequence[Array]) -> Array:
     x = inputs[0]
     if kernel.op == "matmul":
-        return np.asarray(np.ascontiguousarray(x) @ np.ascontiguousarray(inputs[1]))
+        return _sums(kernel, np.ascontiguousarray(x) @ np.ascontiguousarray(inputs[1]))
     if kernel.op == "conv":
-        return _convolve(kernel, x, inputs[1])
+        fill = kernel.zero_point if kernel.precision == "int8" else 0
+        return _sums(kernel, _convolve(kernel, x, inputs[1], fill))
     if kernel.op == "expand":
-        return _convolve(kernel, evaluate(kernel.prologue, inputs, x @ inputs[2]), inputs[1])
+        wide = evaluate(kernel.prologue, inputs, first_anchor(kernel, inputs))
+        return _convolve(kernel, wide, inputs[1], 0)
     if kernel.op == "pool":
         if kernel.attr("reduce") == "max":
             return np.asarray(np.max([tap for _, _, tap in _taps(kernel, x, -np.inf)], axis=0))
@@ -77,10 +101,10 @@ def _taps(kernel: Kernel, x: Array, fill: float) -> Iterator[tuple[int, int, Arr
         yield r, s, padded[:, r * dy :: sy, s * dx :: sx][:, :height, :width]
 
 
-def _convolve(kernel: Kernel, x: Array, weight: Array) -> Array:
+def _convolve(kernel: Kernel, x: Array, weight: Array, fill: float) -> Array:
     groups, depth = kernel.attr("groups"), weight.shape[2]
-    total = np.zeros(kernel.output.shape, np.float32)
-    for r, s, tap in _taps(kernel, x, 0.0):
+    total = np.zeros(kernel.output.shape, x.dtype)
+    for r, s, tap in _taps(kernel, x, fill):
         if groups == x.shape[-1] == total.shape[-1]:
             total += tap * weight[r, s, 0]
             continue

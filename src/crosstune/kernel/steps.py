@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from crosstune.arrays import Array
+from crosstune.dtypes import BYTES
 from crosstune.kernel.types import Kernel, Shape, Step
 
 
@@ -60,7 +61,15 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "less_equal": np.less_equal,
     "where": np.where,
     "cast": lambda x: x,
+    "store": lambda x: x,  # In a `rows` kernel, it writes to the input that its `value` numbers.
     "reinterpret": lambda x: x,  # Between float32 and the integers of its size.
+    # Its product may be rounded or not. The first argument may be an integer of any type.
+    "multiply_add": lambda x, scale, shift: x.astype(np.float64) * scale + shift,
+    "quantize": np.rint,  # To an 8-bit type, saturating. A NaN becomes its lowest value.
+    "flip_sign": lambda x: x.view(np.uint8) ^ 128,  # From one 8-bit type to the other, 128 apart.
+    # ONNX's own, with a scale and a zero point. `graph.integer` puts the ones above in their place.
+    "quantize_linear": lambda x, scale, zero: np.rint(x / scale) + zero,
+    "dequantize_linear": lambda x, scale, zero: (x - zero) * scale,
 }
 REDUCTIONS: dict[str, Callable[..., Any]] = {
     "sum": np.sum,
@@ -71,6 +80,7 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
 
 _VECTOR_OPS = {
     **dict.fromkeys(("anchor", "input", "const"), 0),
+    "quantize": 3,
     **dict.fromkeys(("divide", "sqrt"), 6),
     **dict.fromkeys(("exp", "erf", "tanh", "sigmoid", "gelu"), 16),
     **dict.fromkeys(("sin", "cos", "atan", "log", "log1p", "expm1"), 24),
@@ -99,6 +109,11 @@ def varying(kernel: Kernel) -> set[int]:
     return found
 
 
+def stores(kernel: Kernel) -> dict[int, int]:
+    """The steps that write results beside the output, and the input that each writes to."""
+    return {n: int(step.value) for n, step in enumerate(kernel.epilogue) if step.op == "store"}
+
+
 def neutral(reduction: Step) -> float:
     if reduction.op in ("sum", "prod"):
         return int(reduction.op == "prod")
@@ -112,7 +127,10 @@ def apply(op: str, args: Sequence[Array], dtype: str) -> Array:
     if op == "reinterpret":
         return np.asarray(args[0]).view(dtype)
     with np.errstate(all="ignore"):
-        return np.asarray(ELEMENTWISE[op](*args)).astype(dtype, copy=False)
+        result = ELEMENTWISE[op](*args)
+        if op in ("quantize", "quantize_linear"):
+            result = np.fmin(np.fmax(result, BYTES[dtype][0]), BYTES[dtype][1])
+        return np.asarray(result).astype(dtype, copy=False)
 
 
 def evaluate(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
-from crosstune.dtypes import HALVES
+from crosstune.dtypes import BYTES, HALVES, itemsize
 from crosstune.keys import key_of
 
 Shape = tuple[int, ...]
@@ -72,8 +72,13 @@ class Kernel:
 
     @cached_property
     def precision(self) -> str:
-        """What the factors of its products are rounded to. Sums are float32."""
+        """That of the factors of its products. Sums are float32, or int32 for int8."""
         return str(dict(self.attrs).get("precision", "float32"))
+
+    @property
+    def zero_point(self) -> int:
+        """Of a window's 8-bit input."""
+        return int(dict(self.attrs).get("zero_point", 0))  # type: ignore[arg-type]
 
     @cached_property
     def key(self) -> str:
@@ -81,10 +86,10 @@ class Kernel:
 
 
 def operand_bytes(kernel: Kernel, constant: bool) -> int:
-    """Bytes of the weights, or else of the activations and the output."""
+    """Bytes of the weights, or else of the activations and the output. Indices count as four."""
     operands = [x for x in (*kernel.inputs, kernel.output) if x.constant == constant]
     return sum(
-        (2 if x.dtype in HALVES else 4)
+        (itemsize(x.dtype) if x.dtype in (*HALVES, *BYTES) else 4)
         * math.prod(n for n, stride in zip(x.shape, x.strides, strict=True) if stride)
         for x in operands
     )

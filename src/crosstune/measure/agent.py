@@ -49,6 +49,7 @@ class ModelRun(NamedTuple):
     outputs: Sequence[Array] = ()
     latency_s: float | None = None
     fault: str = ""
+    probes: Mapping[str, Array] = {}
 
 
 def record_of(features: Features, outcome: Timing | Failure, versions: Mapping[str, str]) -> Record:
@@ -185,5 +186,5 @@ def run_once(model: Model, feed: Feed, seconds: float | None = None) -> ModelRun
     except UsageError as error:
         return ModelRun(fault=str(error))
     if seconds is None:
-        return ModelRun(outputs)
+        return ModelRun(outputs, probes=model._probed(feed))
     return ModelRun(outputs, compare({"ours": run}, _ROUNDS, seconds).latency_s("ours"))

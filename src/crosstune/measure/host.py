@@ -13,6 +13,9 @@ from crosstune.records.types import Device
 from crosstune.runtime import cpu, cuda
 
 _CUDA = re.compile(r"cuda(?::(sm_\d{2,3}))?")
+_CPU_TARGETS = [
+    name for isa, own in cpu.EXTENSIONS.items() for name in (isa, *(f"{isa}+{x}" for x in own))
+]
 # For systems that do not tell their cache sizes.
 _TYPICAL_CACHES = {1: 32 << 10, 2: 1 << 20, 3: 16 << 20}
 # One GPU of each architecture: its multiprocessors, MiB of L2, and KiB that a block shares.
@@ -39,7 +42,7 @@ class Machine(NamedTuple):
     processor: str
     cores: int
     caches: Mapping[int, int]  # Bytes by level.
-    lacks: Mapping[str, Sequence[str]]  # The instructions, for each CPU target.
+    lacks: Mapping[str, Sequence[str]]  # The instructions, for each CPU target and extension.
     emulated: bool
     gpu: Device | None
     why_no_gpu: str
@@ -47,7 +50,7 @@ class Machine(NamedTuple):
 
     @property
     def cpu_targets(self) -> list[str]:
-        return [name for name, missing in self.lacks.items() if not missing]
+        return [name for name, missing in self.lacks.items() if not missing and "+" not in name]
 
     def has(self, device: Device) -> bool:
         if device.kind == "gpu":
@@ -69,12 +72,18 @@ class Machine(NamedTuple):
                 f"{where}The target is {target}, but {fault}. Measure on such a GPU, or build "
                 "with --trials 0 and a target such as cuda:sm_90."
             )
-        if target and (missing := self.lacks[target]):
+        if not target:
+            own = (name for name in self.lacks if name.startswith(f"{runnable[-1]}+"))
+            found = (name.partition("+")[2] for name in own if not self.lacks[name])
+            target = "+".join([runnable[-1], *found])
+        isa, extensions = cpu.split_target(target)
+        needed = isa, *(f"{isa}+{name}" for name in extensions)
+        if missing := dict.fromkeys(flag for name in needed for flag in self.lacks[name]):
             raise Absent(
                 f"{where}This CPU cannot run {target} code, because it lacks {', '.join(missing)}. "
                 f"Use {runnable[-1]}, name another machine with --on, or build with --trials 0."
             )
-        return _cpu(self.processor, target or runnable[-1], self.cores, threads, self.caches)
+        return _cpu(self.processor, target, self.cores, threads, self.caches)
 
 
 def is_gpu(target: str | None) -> bool:
@@ -85,9 +94,14 @@ def target_of(device: Device) -> str:
     return f"cuda:{device.isa}" if device.kind == "gpu" else device.isa
 
 
+def full_target_of(device: Device) -> str:
+    """With its extensions."""
+    return "+".join([target_of(device), *device.extensions])
+
+
 def check_target(target: str | None, threads: int | None) -> None:
-    if target and not is_gpu(target) and target not in cpu.INSTRUCTION_SETS:
-        known = ", ".join([*cpu.INSTRUCTION_SETS, "cuda", "cuda:sm_90"])
+    if target and not is_gpu(target) and not cpu.is_target(target):
+        known = ", ".join([*_CPU_TARGETS, "cuda", "cuda:sm_90"])
         raise UsageError(f"Unknown target {target!r}. Use one such as {known}, or leave it out.")
     if threads is not None:
         cpu.checked_threads(threads)
@@ -103,7 +117,7 @@ def this_machine(with_gpu: bool) -> Machine:
     try:
         if with_gpu:
             found = cuda.open_gpu()
-            gpu = Device(found.name, "gpu", found.architecture, **found.properties)
+            gpu = Device(found.name, "gpu", found.architecture, **found.properties, extensions=())
             driver = found.driver
     except GpuError as error:
         why_no_gpu = str(error)
@@ -112,7 +126,7 @@ def this_machine(with_gpu: bool) -> Machine:
         cpu.processor_name(),
         cpu.usable_cores(),
         _TYPICAL_CACHES | cpu.cache_bytes(),
-        {name: tuple(cpu.missing_instructions(name)) for name in cpu.INSTRUCTION_SETS},
+        {name: tuple(cpu.missing_instructions(name)) for name in _CPU_TARGETS},
         cpu.is_emulated(),
         gpu,
         why_no_gpu,
@@ -129,7 +143,9 @@ def absent_device(target: str, threads: int | None = None) -> Device:
     check_target(target, threads)
     if not (match := _CUDA.fullmatch(target)):
         cores = threads or cpu.usable_cores()
-        return _cpu(f"a typical {target} CPU", target, cores, None, _TYPICAL_CACHES)
+        return _cpu(
+            f"a typical {cpu.split_target(target)[0]} CPU", target, cores, None, _TYPICAL_CACHES
+        )
     if match[1] not in _TYPICAL_GPUS:
         raise UsageError(
             "With no such GPU here, the target has to name an architecture that crosstune knows: "
@@ -153,10 +169,12 @@ def absent_device(target: str, threads: int | None = None) -> Device:
 def _cpu(
     name: str, target: str, cores: int, threads: int | None, caches: Mapping[int, int]
 ) -> Device:
-    instructions = cpu.INSTRUCTION_SETS[target]
+    isa, extensions = cpu.split_target(target)
+    instructions = cpu.INSTRUCTION_SETS[isa]
     return Device(
         name=name,
-        isa=target,
+        isa=isa,
+        extensions=extensions,
         vector_bits=instructions.vector_bits,
         registers=instructions.registers,
         cores=int(cores),

@@ -10,6 +10,7 @@ import numpy as np
 
 from crosstune.arithmetic import round_up
 from crosstune.arrays import Array
+from crosstune.dtypes import itemsize
 from crosstune.kernel.types import Kernel
 from crosstune.measure.harness import Harness
 from crosstune.measure.probes import at
@@ -35,7 +36,7 @@ def _weight_bytes(call: PlacedCall, program: Program) -> list[int]:
     sizes = [0]
     for number, operand in enumerate(call.kernel.inputs):
         packing = program.packings.get(number)
-        size = 4 * packing.floats if packing else operand.span * np.dtype(operand.dtype).itemsize
+        size = 4 * packing.floats if packing else operand.span * itemsize(operand.dtype)
         sizes.append(round_up(size, 64) if operand.constant else 0)
     return sizes
 

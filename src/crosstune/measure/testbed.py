@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from crosstune.arrays import Array
-from crosstune.dtypes import HALVES, ROUNDING, itemsize
+from crosstune.dtypes import BYTES, HALVES, ROUNDING, itemsize
 from crosstune.kernel import reference
+from crosstune.kernel.steps import evaluate, stores
 from crosstune.kernel.types import Kernel, Operand
 from crosstune.rounding import numpy_type, stored, widened
 from crosstune.runtime.native import allocate
@@ -16,6 +19,8 @@ from crosstune.space.sketch import Packing
 MARGIN_BYTES = 256
 _UNWRITTEN = 0xFF  # As any float, a NaN.
 _ANCHOR_INPUTS = {"matmul": 2, "conv": 2, "expand": 3, "pool": 1, "attention": 3}
+_BYTE_SPREAD = 40
+_LARGEST_FLIP, _FLIP_SHARE, _FEW_FLIPS = 0.03, 1e-3, 2
 _KEPT_PACKING_BYTES = 48 << 20
 _KEPT_TESTBED_BYTES = 400 << 20
 
@@ -25,11 +30,37 @@ def _view(memory: Array, operand: Operand) -> Array:
     return as_strided(memory, operand.shape, strides)
 
 
+def _is_quantized(kernel: Kernel) -> bool:
+    """Its bytes are then numbers over their whole range, and never a shift's count or a flag."""
+    return kernel.op != "rows" or any(step.op == "multiply_add" for step in kernel.epilogue)
+
+
+def _scale(kernel: Kernel, views: Sequence[Array], memory: Sequence[Array]) -> None:
+    """Makes each `multiply_add` give values that fill a byte, where its own would all saturate."""
+    axes = kernel.attr("axes") if kernel.op == "rows" else ()
+    for steps, find in (
+        (kernel.prologue, reference.first_anchor),
+        (kernel.epilogue, reference.anchor),
+    ):
+        scaled = (step.args for step in steps if step.op == "multiply_add")
+        if not (
+            pairs := [(x, int(steps[by].value)) for x, by, _ in scaled if steps[by].op == "input"]
+        ):
+            continue
+        inputs = reference.loaded(kernel, views)
+        anchor = None if kernel.op == "rows" else find(kernel, inputs)
+        for x, number in pairs:
+            size = np.abs(evaluate(steps[: x + 1], inputs, anchor, axes)).mean(dtype=float)
+            memory[number][:] *= _BYTE_SPREAD / size if 0 < size < np.inf else 1
+
+
 def _fill(kernel: Kernel, number: int, rng: np.random.Generator) -> Array:
     operand = kernel.inputs[number]
     memory = allocate(operand.span * itemsize(operand.dtype)).view(numpy_type(operand.dtype))
     if kernel.op == "gather" and number == 1:
         memory[:] = rng.integers(0, kernel.inputs[0].shape[1], operand.span)
+    elif operand.dtype in BYTES and _is_quantized(kernel):
+        memory.view(np.uint8)[:] = np.frombuffer(rng.bytes(operand.span), np.uint8)
     elif operand.dtype not in ("float32", *HALVES):
         memory[:] = rng.integers(0, 2, operand.span)
     else:
@@ -52,7 +83,7 @@ def _tolerance(kernel: Kernel, expected: Array) -> Array:
     """
     size = np.abs(np.nan_to_num(expected, nan=0, posinf=0, neginf=0))
     relative = 1e-4 + 2 * ROUNDING.get(kernel.output.dtype, 0)
-    of_scale = 5e-5 + 4 * ROUNDING[kernel.precision] * (kernel.op == "attention")
+    of_scale = 5e-5 + 4 * ROUNDING.get(kernel.precision, 0) * (kernel.op == "attention")
     return np.asarray(relative * size + of_scale * size.max())
 
 
@@ -62,13 +93,22 @@ class Testbed:
         self.kernel = kernel
         self.inputs = [_fill(kernel, number, rng) for number in range(len(kernel.inputs))]
         self._views = [_view(*pair) for pair in zip(self.inputs, kernel.inputs, strict=True)]
+        _scale(kernel, self._views, self.inputs)
         dtype = kernel.output.dtype
         self._expected = widened(np.array(reference.compute(kernel, self._views)), dtype)
+        self._others = [
+            (self._views[to], self._stored_by(step)) for step, to in stores(kernel).items()
+        ]
         self.guarded = allocate(kernel.output.span * itemsize(dtype) + 2 * MARGIN_BYTES)
         self.output = self.guarded[MARGIN_BYTES:-MARGIN_BYTES].view(numpy_type(dtype))
         self._packed: dict[tuple[int, Packing], Array] = {}
         if self._expected.dtype.kind == "f":
             self._tolerance = _tolerance(kernel, self._expected)
+
+    def _stored_by(self, step: int) -> Array:
+        kernel = self.kernel
+        inputs = reference.loaded(kernel, self._views)
+        return np.array(evaluate(kernel.epilogue[: step + 1], inputs, axes=kernel.attr("axes")))
 
     @property
     def nbytes(self) -> int:
@@ -84,6 +124,18 @@ class Testbed:
 
     def clear_output(self) -> None:
         self.guarded[:] = _UNWRITTEN
+        for view, _ in self._others:
+            view[...] = np.nan
+
+    def _are_flips(self, actual: Array, expected: Array) -> bool:
+        """A value within a last place of a tie may be quantised either way, which is rare."""
+        steps = *self.kernel.prologue, *self.kernel.epilogue
+        ops = {step.op for step in steps}
+        if not ("quantize" in ops or {"multiply_add", "round"} <= ops):
+            return False
+        gap = np.abs(actual.astype(float) - expected).max()
+        is_small = gap <= _LARGEST_FLIP * np.abs(self._expected.astype(float)).max() + 1
+        return bool(is_small and actual.size <= _FLIP_SHARE * self._expected.size + _FEW_FLIPS)
 
     def fault(self) -> str | None:
         """What is wrong with the output since it was cleared, if anything."""
@@ -96,9 +148,12 @@ class Testbed:
                 right |= (actual == expected) | (np.isnan(actual) & np.isnan(expected))
         else:
             right = actual == expected
-        if not right.all():
+        if not right.all() and not self._are_flips(actual[~right], expected[~right]):
             at = tuple(int(i) for i in np.argwhere(~right)[0])
             return f"output {at} is {actual[at]}, not {expected[at]}"
+        for view, values in self._others:
+            if not np.allclose(view, values, 1e-4, 5e-5 * np.abs(values).max(), equal_nan=True):
+                return "a result beside its output is wrong"
         unsigned = f"u{written.itemsize}"
         written.view(unsigned)[...] = np.iinfo(unsigned).max
         return None if self.guarded.min() == _UNWRITTEN else "it wrote outside its output"

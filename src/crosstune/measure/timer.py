@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from crosstune.dtypes import itemsize
 from crosstune.kernel.types import Kernel
 from crosstune.measure.harness import Harness
 from crosstune.measure.network_timer import PlacedCall, time_networks
@@ -49,7 +50,9 @@ class Timer:
         if fault := testbed.fault():
             return Timing(fault=fault)
 
-        cold = [x.constant and x.dtype == "float32" for x in kernel.inputs]
+        cold = [
+            x.constant and (x.dtype == "float32" or itemsize(x.dtype) < 4) for x in kernel.inputs
+        ]
         warm = [probes.touch(x) for x, is_cold in zip(inputs, cold, strict=True) if not is_cold]
         harness.cold(max(x.nbytes for x in inputs))  # So that the ring does not move later.
 

@@ -47,7 +47,7 @@ def decode_kernel(data: Json) -> Kernel:
 
 
 def encode_device(device: Device) -> Json:
-    return dataclasses.asdict(device)
+    return {x.name: getattr(device, x.name) for x in dataclasses.fields(device) if x.compare}
 
 
 def decode_device(data: Json) -> Device:

@@ -31,6 +31,8 @@ class Device:
     l3_bytes: int = 0
     warp_size: int = 0
     shared_bytes: int = 0
+    # What a CPU's narrow layers may use. Their kernels name it, so it is no part of a device's key.
+    extensions: tuple[str, ...] = field(default=(), compare=False)
 
     ORIGINAL_FIELDS: ClassVar[int] = 12
 

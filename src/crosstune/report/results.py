@@ -101,7 +101,7 @@ def tuning_summary(result: TuneResult) -> str:
         f" {path} after {result.elapsed_s:.0f} s, with {result.trials} new trials and "
         f"{result.trials_reused} reused."
     )
-    if result.max_error:
+    if result.max_error or result.precision != "float32":
         start += f" Layers: {precision_counts(result.layers)}."
     if result.checked_against or result.blind_spot:
         untimed = "A stand-in for the device ran it, so it has no measured speed."
@@ -128,6 +128,7 @@ def print_info(info: Info) -> None:
     if info.max_error:
         measured = f"{info.error:.2g} on {info.error_inputs} inputs" if info.error_inputs else None
         rows.append(("error", f"{measured or 'not measured'}, with a bound of {info.max_error:g}"))
+    if info.max_error or info.precision != "float32":
         rows.append(("layers", precision_counts(info.layers)))
         for number, layer in enumerate(info.layers, 1):
             if layer.precision != info.precision:

@@ -17,6 +17,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstune.arrays import array_type
+from crosstune.dtypes import HALVES
 from crosstune.errors import ArtifactError
 from crosstune.runtime.manifest import check_history, check_manifest
 from crosstune.runtime.native import allocate
@@ -129,8 +131,8 @@ class ArtifactReader:
         def sample(spec: Mapping[str, Any], member: str) -> NDArray[Any]:
             if "fixed" in spec:
                 return np.array(spec["fixed"], spec["dtype"]).reshape(spec["shape"])
-            if spec["dtype"] == "float32":
-                return np.asarray(rng.standard_normal(spec["shape"]), np.float32)
+            if spec["dtype"] in ("float32", *HALVES):
+                return np.asarray(rng.standard_normal(spec["shape"]), array_type(spec["dtype"]))
             array = np.asarray(np.load(io.BytesIO(self._archive.read(member)), allow_pickle=False))
             if (list(array.shape), array.dtype) != (spec["shape"], spec["dtype"]):
                 raise ValueError(f"{member} does not fit its input")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 import platform
@@ -34,6 +35,36 @@ INSTRUCTION_SETS = {  # Each architecture's widest comes last.
     "x86-64-v4": InstructionSet("x86_64", 512, 32, _V4),
     "aarch64": InstructionSet("aarch64", 128, 32, frozenset()),  # Linux's ABI includes NEON.
 }
+
+
+class Extension(NamedTuple):
+    """Instructions for narrow products. A target names them as in x86-64-v4+vnni."""
+
+    flag: str  # As Linux names it.
+    feature: str  # As LLVM and GCC do.
+
+
+EXTENSIONS: dict[str, dict[str, Extension]] = {
+    "x86-64-v2": {},
+    "x86-64-v3": {"vnni": Extension("avx_vnni", "avxvnni")},
+    "x86-64-v4": {
+        "bf16": Extension("avx512_bf16", "avx512bf16"),
+        "vnni": Extension("avx512_vnni", "avx512vnni"),
+    },
+    "aarch64": {"dotprod": Extension("asimddp", "dotprod")},
+}
+_HWCAP, _HWCAP_DOT_PRODUCT = 16, 1 << 20
+
+
+def split_target(target: str) -> tuple[str, tuple[str, ...]]:
+    """Its instruction set and its extensions."""
+    isa, *extensions = target.split("+")
+    return isa, tuple(sorted(set(extensions)))
+
+
+def is_target(target: str) -> bool:
+    isa, extensions = split_target(target)
+    return isa in EXTENSIONS and EXTENSIONS[isa].keys() >= set(extensions)
 
 
 @cache
@@ -70,11 +101,18 @@ def is_emulated() -> bool:
     return "CPU implementer" in info or info.get("model name", "").startswith("QEMU TCG")
 
 
+def _flags() -> set[str]:
+    if platform.machine() == "aarch64":  # Under an emulator, /proc/cpuinfo may be the host's.
+        return {"asimddp"} if ctypes.CDLL(None).getauxval(_HWCAP) & _HWCAP_DOT_PRODUCT else set()
+    return set(processor().get("flags", "").split())
+
+
 def missing_instructions(target: str) -> list[str]:
-    wanted = INSTRUCTION_SETS[target]
+    isa, extensions = split_target(target)
+    wanted = INSTRUCTION_SETS[isa]
     if wanted.architecture != platform.machine():
         return [f"the {wanted.architecture} instructions"]
-    return sorted(wanted.flags - set(processor().get("flags", "").split()))
+    return sorted((wanted.flags | {EXTENSIONS[isa][name].flag for name in extensions}) - _flags())
 
 
 def _quota_files() -> Iterator[list[Path]]:

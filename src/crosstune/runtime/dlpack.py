@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from crosstune.errors import UsageError
+from crosstune.rounding import numpy_type
 
 _FIRST_GPU = 2, 0  # DLPack's code for CUDA, and the device's number.
 _DEFAULT_STREAM = 1  # To DLPack, and to the driver too.
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BOOL = 6
+_BFLOAT, _BOOL = 4, 6
 
 
 class _DLTensor(ctypes.Structure):
@@ -78,12 +79,13 @@ class _Export:
         capsule = np.asarray(self).__dlpack__()
         described = _described_by(capsule)
         described.device_type, described.device_id = _FIRST_GPU
+        described.code = _BFLOAT if self._tensor.dtype == "bfloat16" else described.code
         return capsule
 
 
 @cache
 def _code(dtype: str) -> str:
-    return np.dtype(dtype).str
+    return numpy_type(dtype).str
 
 
 class Caller:

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from crosstune.arrays import Array
+from crosstune.arrays import Array, array_type
+from crosstune.dtypes import itemsize
 from crosstune.errors import GpuError
 from crosstune.runtime import architectures, cuda
 from crosstune.runtime.artifact import ArtifactReader
@@ -103,7 +104,7 @@ class _Variant:
         self._gpu, self._count = gpu, len(variant["inputs"])
         ends = *variant["inputs"], *variant["outputs"]
         self._specs = [(tuple(x["shape"]), x["dtype"]) for x in ends]
-        self._sizes = [math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self._specs]
+        self._sizes = [math.prod(shape) * itemsize(dtype) for shape, dtype in self._specs]
         self._starts = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in self._sizes)]
         self._ends = gpu.allocate(self._starts[-1])
         launches = list(launches_of(manifest, variant))
@@ -129,7 +130,7 @@ class _Variant:
 
         host, middle = gpu.pinned(self._starts[-1]), self._starts[self._count]
         self._staged = [
-            host[start : start + size].view(dtype).reshape(shape)
+            host[start : start + size].view(array_type(dtype)).reshape(shape)
             for start, size, (shape, dtype) in zip(
                 self._starts, self._sizes, self._specs, strict=False
             )

@@ -19,7 +19,7 @@ _LAST_RANK = 10_000  # Far more candidates than are ever timed together.
 
 
 class Accuracy(NamedTuple):
-    """A manifest's "accuracy". It has none where every element was checked in float32."""
+    """A manifest's "accuracy". A model in float32 alone has none."""
 
     precision: str = "float32"  # The lowest that a layer may have.
     max_error: float | None = None
@@ -87,12 +87,13 @@ _MANIFEST = {
     "kernels": [_KERNEL],
     "variants": [{"inputs": [_TENSOR], "outputs": [_TENSOR], "calls": [_CALL]}],
 }
+_PROBE = {"name": str, "after": _count, "address": (_count, _count), "stored": _dtype, **_OPERAND}
 _OPTIONAL = {
     "cuda": lambda value: isinstance(value, str) and value.partition(".")[0].isdigit(),
     "overlaps": bool,
     "accuracy": {
         "precision": lambda value: value in PRECISIONS,
-        "max_error": _positive,
+        "max_error": lambda value: value is None or _positive(value),
         "error": lambda value: value in (None, 0) or _positive(value),
         "error_inputs": lambda value: value in (None, "real", "generated"),
     },
@@ -131,6 +132,7 @@ def check_manifest(manifest: Mapping[str, Any], weight_bytes: int) -> None:
             if "fixed" in x:
                 _check(x["fixed"], [int | float], f"{where}.inputs.fixed")
                 _require(len(x["fixed"]) == math.prod(x["shape"]), f"{where}.inputs.fixed")
+        _check(variant.get("probes", []), [_PROBE], f"{where}.probes")
         sizes = [weight_bytes, manifest["arena_bytes"]]
         for x in (*variant["inputs"], *variant["outputs"]):
             sizes.append(math.prod(x["shape"]) * itemsize(x["dtype"]))

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstune.arrays import array_type
 from crosstune.errors import UsageError
 from crosstune.runtime import cpu, dlpack
 from crosstune.runtime.artifact import ArtifactReader, read_artifact
-from crosstune.runtime.engines import open_engine
+from crosstune.runtime.engines import CpuEngine, open_engine
 from crosstune.runtime.gpu_engine import GpuEngine
 from crosstune.runtime.manifest import launches_of
 
@@ -47,6 +48,9 @@ class _Variant:
         self.fixed = {n: x["fixed"] for n, x in enumerate(variant["inputs"]) if "fixed" in x}
         self.launch_calls = [call for call, _ in launches_of(manifest, variant)]
 
+    def empty_outputs(self) -> list[Any]:
+        return [np.empty(x.shape, array_type(x.dtype)) for x in self.outputs]
+
     def has_values(self, arrays: Sequence[NDArray[Any]]) -> bool:
         return all(arrays[n].ravel().tolist() == values for n, values in self.fixed.items())
 
@@ -65,7 +69,7 @@ class Model:
         self.threads: int = threads or manifest["threads"]
         self._variants = [_Variant(manifest, variant) for variant in manifest["variants"]]
         self._inputs, self._outputs = self._variants[0].inputs, self._variants[0].outputs
-        self._input_types = [np.dtype(spec.dtype) for spec in self._inputs]
+        self._input_types = [array_type(spec.dtype) for spec in self._inputs]
         self._output_numbers = {spec.name: number for number, spec in enumerate(self._outputs)}
         self._engine = open_engine(artifact, self.threads)
         self._lock = threading.Lock()
@@ -95,12 +99,21 @@ class Model:
         else:
             inputs = [self._array(*pair) for pair in enumerate(values)]
             number = self._chosen(inputs)
-            outputs = [np.empty(x.shape, x.dtype) for x in self._variants[number].outputs]
+            outputs = self._variants[number].empty_outputs()
             with self._lock:
                 failed = engine.run(number, inputs, outputs)
         if failed >= 0:
             raise UsageError(self._variants[number].launch_calls[failed]["index_error"])
         return outputs if wanted is None else [outputs[number] for number in wanted]
+
+    def _probed(self, feed: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+        """The values inside a run that its artifact has probes for."""
+        if not isinstance(self._engine, CpuEngine):
+            return {}
+        inputs = [self._array(*pair) for pair in enumerate(self._values(feed))]
+        number = self._chosen(inputs)
+        with self._lock:
+            return self._engine.probed(number, inputs, self._variants[number].empty_outputs())
 
     def _run_on_stream(
         self, engine: GpuEngine, caller: dlpack.Caller, values: Sequence[Any]

@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 from crosstune.compiler.backends import BACKENDS
 from crosstune.errors import UsageError
-from crosstune.measure.host import Absent, Machine, absent_device, check_target, is_gpu, target_of
+from crosstune.measure.host import (
+    Absent,
+    Machine,
+    absent_device,
+    check_target,
+    full_target_of,
+    is_gpu,
+)
 from crosstune.records.types import Device
 from crosstune.sites.address import SiteAddress, parse_address
 from crosstune.sites.local import LocalSite
@@ -57,7 +64,7 @@ def placed(
         raise UsageError("--device builds from stored records alone. Add --trials 0, and no --on.")
     wanted = None if stored is None else stored_device(stored, target, threads)
     if wanted:
-        target, threads = target_of(wanted), None
+        target, threads = full_target_of(wanted), None
     with closing(open_site(address, is_gpu(target))) as site:
         try:
             machine, device = _commonest(site.machines(), address, target, threads)

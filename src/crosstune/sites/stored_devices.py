@@ -1,12 +1,13 @@
 """The store's devices and records, by the names that users give."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from crosstune.errors import UsageError
 from crosstune.measure.host import is_gpu, target_of
 from crosstune.records.store import DeviceSummary, Store
 from crosstune.records.types import Device, Record
-from crosstune.runtime.cpu import INSTRUCTION_SETS
+from crosstune.runtime.cpu import INSTRUCTION_SETS, split_target
 
 
 def _named(stored: Sequence[DeviceSummary], name: str) -> list[DeviceSummary]:
@@ -28,6 +29,7 @@ def stored_records(store: Store, names: Sequence[str]) -> list[Record]:
 
 def stored_device(name: str, target: str | None, threads: int | None) -> Device:
     """Of those that fit, the one with the most records."""
+    target, extensions = split_target(target) if target else (None, ())
     with Store() as store:
         named = sorted(_named(store.summaries(), name), key=lambda summary: -summary.records)
     for device in (summary.device for summary in named):
@@ -39,7 +41,7 @@ def stored_device(name: str, target: str | None, threads: int | None) -> Device:
             limits = device.registers, device.lanes, device.threads, own in INSTRUCTION_SETS
             fits = target in (None, own) and threads in (None, device.threads)
         if fits and all(limits) and device.l1_bytes and device.l2_bytes:
-            return device
+            return replace(device, extensions=extensions)
     raise UsageError(
         f"crosstune has not measured {name!r} with this target and these threads. "
         "`crosstune data stats` lists what it has, and `crosstune bundle --target` starts anew."

@@ -8,7 +8,6 @@ import random
 from collections.abc import Iterator
 from functools import partial
 
-from crosstune.dtypes import HALVES
 from crosstune.kernel.types import Kernel
 from crosstune.records.types import Candidate, Device, Features
 from crosstune.space.cpu.attention import Attention
@@ -48,10 +47,9 @@ def phase_symbols(kernel: Kernel, candidate: Candidate, phases: int) -> list[str
 
 
 def _has_types(kernel: Kernel, device: Device) -> bool:
-    """Any GPU can load and store float16. All else below float32 comes with tensor cores."""
-    narrow = {kernel.precision, *(x.dtype for x in (*kernel.inputs, kernel.output))}
-    narrow &= {"tf32", *HALVES}
-    return device.has_tensor_cores or narrow <= ({"float16"} if device.kind == "gpu" else set())
+    """Any GPU can load and store float16. All else below float32 comes with its tensor cores."""
+    types = {kernel.precision, *(x.dtype for x in (*kernel.inputs, kernel.output))}
+    return device.kind != "gpu" or device.has_tensor_cores or "bfloat16" not in types
 
 
 class Space:

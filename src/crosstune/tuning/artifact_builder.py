@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, NamedTuple
 
 from crosstune.arrays import Array
-from crosstune.check import accuracy, locate, verdict
+from crosstune.check import accuracy, layerwise, locate, verdict
 from crosstune.check.cases import GIVEN, Cases
 from crosstune.compiler.assemble import Variant
 from crosstune.errors import MismatchError
@@ -25,6 +25,7 @@ from crosstune.tuning.drafts import LESS_EXACT, Drafts, Winners
 from crosstune.tuning.history import History
 
 _TIMING_S = 1.0  # On another machine.
+_WIDEN = "Give --calibrate more inputs like those that it will meet, or raise --max-error."
 
 
 class CheckedModel(NamedTuple):
@@ -98,30 +99,42 @@ class ArtifactBuilder:
     def _check(self, draft: IO[bytes], by: str | None, timed: bool) -> CheckedModel:
         feeds = [case.inputs for x in self.checks for case in x.cases.cases]
         model, runs = self.drafts.run(draft, feeds)
-        results, found, real = (run.fault or run.outputs for run in runs), self.wanted, True
-        for variant, cases in self.checks:
+        results, found, real = iter(runs), self.wanted, True
+        for (source, _, _), cases in self.checks:
             own = itertools.islice(results, len(cases.cases))
-            if found.max_error is None:
-                matched = verdict.judge_all(variant.source, cases, own)
-                by = matched if by and matched == verdict.FLOAT64 else by
-            else:
-                error = max(self._error(variant.source, cases, list(own)), found.error or 0.0)
+            if found.max_error is not None:
+                with self._refusing(source, _WIDEN):
+                    outputs = (run.fault or run.outputs for run in own)
+                    error = accuracy.require_within(source, cases, outputs, found.max_error)
                 real = real and cases.cases[0].kind == GIVEN
-                found = found._replace(error=error, error_inputs="real" if real else "generated")
+                found = found._replace(
+                    error=max(error, found.error or 0.0),
+                    error_inputs="real" if real else "generated",
+                )
+            elif source.precision == "int8":
+                with self._refusing(source, "Run this model in ONNX Runtime."):
+                    layerwise.judge_all(
+                        source, cases, (x.fault or (x.outputs, x.probes) for x in own)
+                    )
+            else:
+                matched = verdict.judge_all(
+                    source, cases, (run.fault or run.outputs for run in own)
+                )
+                by = matched if by and matched == verdict.FLOAT64 else by
         is_device = self.drafts.place.real
         if model or not (timed and is_device):
             return CheckedModel(by, found, model if is_device else None)
         _, runs = self.drafts.run(draft, [x.cases.cases[0].inputs for x in self.checks], _TIMING_S)
         return CheckedModel(by, found, None, sum(run.latency_s or 0 for run in runs))
 
-    def _error(self, source: Source, cases: Cases, runs: list[Sequence[Array] | str]) -> float:
-        assert self.wanted.max_error
+    @contextlib.contextmanager
+    def _refusing(self, source: Source, remedy: str) -> Iterator[None]:
         try:
-            return accuracy.require_within(source, cases, runs, self.wanted.max_error)
+            yield
         except MismatchError as failure:
+            path = self.drafts.destination.path
             raise MismatchError(
-                f"{source.name}: {failure}. {self.drafts.destination.path} was not written. Give "
-                "--calibrate more inputs like those that it will meet, or raise --max-error."
+                f"{source.name}: {failure}. {path} was not written. {remedy}"
             ) from None
 
     def _culprit(self, failure: verdict.Mismatch, winners: Winners) -> str:

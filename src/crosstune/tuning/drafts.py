@@ -54,12 +54,12 @@ class Drafts:
 
     def run_untuned(
         self, variant: Variant, feeds: Sequence[Feed], known: Winners
-    ) -> list[ModelRun]:
+    ) -> Iterator[ModelRun]:
         """Kernels that have no `known` winner get the estimate's choice."""
         device = self.place.device
         winners = {k: known.get(k) or _first_choice(k, device) for k in variant.network.kernels}
         with self.written([variant], winners) as draft:
-            return list(self.run(draft, feeds)[1])
+            yield from self.run(draft, feeds)[1]
 
 
 @functools.lru_cache(maxsize=1 << 10)

@@ -1,8 +1,8 @@
 """Chooses each layer's precision: the fastest mix whose error is within the bound.
 
-If the lowest precision will do for all layers, they have it. Otherwise each is measured alone in
-each narrow precision, and they are widened in the order of the error saved for the time lost.
-Errors do not simply add up, so how far down that list to go is measured too.
+If every layer can have its fastest precision, it does. Otherwise each is measured alone, and they
+are widened in the order of the error saved for the time lost. Errors do not simply add up, so how
+far down that list to go is measured too.
 """
 
 from __future__ import annotations
@@ -21,11 +21,13 @@ _LARGEST_LOSS = 1e3  # An overflow's counts as this.
 _LEAST_TIME_S = 1e-9
 _FEWEST_GROUPS = 4
 
-Group = tuple[int, ...]  # Adjacent layers that are measured together, where time is short.
-
 
 class Trials(Protocol):
     """Measurements of one network, on the inputs that are for choosing."""
+
+    layers: Sequence[int]
+    ladder: Sequence[str]  # The precisions, from the lowest to float32.
+    lowest_is_fastest: bool  # By so much that it need not be timed.
 
     def error(self, precisions: Precisions) -> float:
         """The worst output's, against the reference."""
@@ -41,54 +43,62 @@ class Trials(Protocol):
 
 
 class _Option(NamedTuple):
-    precision: str
+    """For a group of adjacent layers, which are measured together where time is short."""
+
+    precisions: Precisions
     squared_loss: float
     latency_s: float
 
 
-def ladder(lowest: str) -> list[str]:
-    """tf32 has float16's digits and float32's range, so it mends what either half type lacks."""
-    return list(dict.fromkeys([lowest, "tf32", "float32"]))
+def choose(trials: Trials, max_error: float, seconds: float) -> Precisions:
+    deadline, bound, ladder = time.monotonic() + seconds, _MARGIN * max_error, trials.ladder
+    latencies_s: dict[str, Mapping[int, float]] = {}
 
+    def fastest(layers: Sequence[int], rung: int) -> Precisions:
+        """From that rung of the ladder up."""
+        if not latencies_s:
+            latencies_s.update({precision: trials.latencies_s(precision) for precision in ladder})
+        wide_first = ladder[rung:][::-1]
+        return {n: min(wide_first, key=lambda p: latencies_s[p][n]) for n in layers}
 
-def choose(
-    layers: Sequence[int], lowest: str, max_error: float, trials: Trials, seconds: float
-) -> Precisions:
-    start, bound = time.monotonic(), _MARGIN * max_error
-    narrowest = dict.fromkeys(layers, lowest)
-    if not layers or trials.error(narrowest) <= bound:
-        return narrowest
-    precisions = ladder(lowest)
-    affordable = int(seconds / (time.monotonic() - start) / (len(precisions) - 1))
-    count = min(len(layers), max(affordable, _FEWEST_GROUPS))
-    groups = [tuple(part.tolist()) for part in np.array_split(layers, count)]
-    latencies_s = {precision: trials.latencies_s(precision) for precision in precisions}
-
-    def option(group: Group, precision: str) -> _Option:
-        loss = 0 if precision == "float32" else trials.loss(dict.fromkeys(group, precision))
-        latency_s = sum(latencies_s[precision][layer] for layer in group)
-        return _Option(precision, min(loss, _LARGEST_LOSS) ** 2, latency_s)
-
-    mixes = list(_widenings({group: [option(group, p) for p in precisions] for group in groups}))
-    first = bisect.bisect_left(
+    layers = trials.layers
+    mix = dict.fromkeys(layers, ladder[0]) if trials.lowest_is_fastest else fastest(layers, 0)
+    start = time.monotonic()
+    if not layers or trials.error(mix) <= bound:
+        return mix
+    # One run of each rung between the ends tells how much of the loss is left there.
+    run_s, whole = time.monotonic() - start, _squared(trials.loss(mix))
+    between = (_squared(trials.loss(fastest(layers, rung))) for rung in range(1, len(ladder) - 1))
+    shares = [1.0, *(loss / whole if whole else 0 for loss in between), 0.0]
+    affordable = int((deadline - time.monotonic()) / run_s)
+    options = []
+    for group in np.array_split(layers, min(len(layers), max(affordable, _FEWEST_GROUPS))):
+        mixes = [fastest(group.tolist(), rung) for rung in range(len(ladder))]
+        loss = _squared(trials.loss(mixes[0]))
+        times_s = (sum(latencies_s[p][n] for n, p in mix.items()) for mix in mixes)
+        options.append(list(map(_Option, mixes, (loss * share for share in shares), times_s)))
+    mixes = list(_widenings(options))
+    passes = bisect.bisect_left(
         mixes, True, hi=len(mixes) - 1, key=lambda x: trials.error(x) <= bound
     )
-    return mixes[first]
+    return mixes[passes]
 
 
-def _widenings(options: dict[Group, list[_Option]]) -> Iterator[Precisions]:
+def _squared(loss: float) -> float:
+    return min(loss, _LARGEST_LOSS) ** 2
+
+
+def _widenings(groups: list[list[_Option]]) -> Iterator[Precisions]:
     """Mixes from the fastest to float32 alone. A group's first option is its present one."""
-    for own in options.values():
-        del own[: min(range(len(own)), key=lambda n: (own[n].latency_s, -n))]
 
-    def worth(move: tuple[Group, int]) -> float:
-        now, then = options[move[0]][0], options[move[0]][move[1]]
+    def worth(move: tuple[list[_Option], int]) -> float:
+        now, then = move[0][0], move[0][move[1]]
         lost_s = max(then.latency_s - now.latency_s, _LEAST_TIME_S)
         return (now.squared_loss - then.squared_loss) / lost_s
 
     while True:
-        yield {layer: own[0].precision for group, own in options.items() for layer in group}
-        if not (moves := [(g, n) for g, own in options.items() for n in range(1, len(own))]):
+        yield {n: precision for own in groups for n, precision in own[0].precisions.items()}
+        if not (moves := [(own, n) for own in groups for n in range(1, len(own))]):
             return
-        group, step = max(moves, key=worth)
-        del options[group][:step]
+        options, step = max(moves, key=worth)
+        del options[:step]

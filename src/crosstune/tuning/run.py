@@ -9,17 +9,10 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from crosstune.check import reference
-from crosstune.check.accuracy import USUAL_MAX_ERROR
-from crosstune.check.cases import Cases, generated_cases, given_cases
-from crosstune.check.inputs import sample_inputs
-from crosstune.compiler.assemble import Variant
 from crosstune.compiler.lowered import LoweredFeatures
 from crosstune.destination import Destination
-from crosstune.errors import UsageError
-from crosstune.frontend.importer import import_network, lowest_precision
 from crosstune.frontend.source import Source
 from crosstune.graph.network import Network
-from crosstune.graph.precision import narrowed
 from crosstune.kernel.labels import layer_list
 from crosstune.kernel.types import Kernel
 from crosstune.learn.model import CostModel
@@ -32,28 +25,23 @@ from crosstune.measure.compare import (
     time_call,
 )
 from crosstune.records.store import Store
-from crosstune.records.types import Device
 from crosstune.runtime import cpu
-from crosstune.runtime.manifest import Accuracy
 from crosstune.runtime.model import Model
 from crosstune.search.initialisers import Initialiser
 from crosstune.search.tournament import max_tournament_s, tournament
 from crosstune.search.tuner import Tuner
 from crosstune.sites.placement import Placement
 from crosstune.sites.runner import LiveRunner
-from crosstune.tuning import calibration, mixing
-from crosstune.tuning.artifact_builder import ArtifactBuilder, Check
+from crosstune.tuning.artifact_builder import ArtifactBuilder
 from crosstune.tuning.budget import Budget
 from crosstune.tuning.drafts import Drafts
 from crosstune.tuning.history import History
-from crosstune.tuning.mix_trials import Latencies, MixTrials
+from crosstune.tuning.preparation import Preparation
 from crosstune.tuning.progress import KernelProgress, Observer, Progress
 from crosstune.tuning.result import TuneResult
 from crosstune.tuning.settings import Settings
 from crosstune.tuning.variants import Opened
 
-_CHECKING_SHARE = 0.02  # Of the budget, for the reference's runs on further kinds of input.
-_CHOOSING_SHARE = 0.25  # Of the budget, if the lowest precision will not do for all layers.
 _FINALS_SHARE = 0.1  # Of the budget.
 _LONGEST_FINALS_S = 40.0
 _SHORTEST_SEARCH_S = 2.0  # About one batch.
@@ -66,18 +54,6 @@ def _closing_s(tuner: Tuner, peer_s: float) -> float:
     """What the last comparison with ONNX Runtime and the exit take."""
     latency_s = tuner.latency_s()  # ONNX Runtime's may be twice that.
     return peer_s + latency_s + least_seconds(1.5 * latency_s, 2) + _EXIT_S
-
-
-def _wanted_accuracy(settings: Settings, source: Source, device: Device) -> Accuracy:
-    precision = lowest_precision(source, device, settings.precision)
-    if {precision, source.precision} != {"float32"}:
-        return Accuracy(precision, float(settings.max_error or USUAL_MAX_ERROR))
-    if settings.max_error is not None or settings.calibrate is not None:
-        raise UsageError(
-            "--max-error and --calibrate are for precisions below float32. Add --precision, or "
-            "leave them out."
-        )
-    return Accuracy()
 
 
 class TuningRun:
@@ -99,10 +75,7 @@ class TuningRun:
         self._stage, self._learning_s = "", 0.0
         self._tuner: Tuner | None = None
         self._opened = opened
-        self._samples = [sample_inputs(source, settings.seed) for source, _ in opened]
-        sources = [source for source, _ in opened]
-        self._wanted = _wanted_accuracy(settings, sources[0], place.device)
-        self._calibration = calibration.read_feeds(settings.calibrate, sources)
+        self._preparation = Preparation(opened, settings, place, self._threads)
         self._history: History | None = None
 
     def run(self, store: Store) -> TuneResult:
@@ -131,7 +104,8 @@ class TuningRun:
             self._learning_s = learning_seconds(budget.seconds) * base.learns
             drafts = Drafts(self._place, runner, self._destination)
             timed = partial(self._first_latencies_s, runner, store, initialiser)
-            checks = [self._prepared(n, drafts, timed) for n in range(len(self._opened))]
+            choosing = partial(self._report, "choosing precisions")
+            checks = self._preparation.checks(drafts, timed, choosing)
             # What is tuned for is one run at each set of shapes.
             network = Network(tuple(c for x in checks for c in x.variant.network.calls), ())
             peer_s, by = sum(check.cases.first_s for check in checks), checks[0].cases.by
@@ -147,7 +121,7 @@ class TuningRun:
                 initialiser=initialiser,
             )
             self._history = History(tuner, budget)
-            builder = ArtifactBuilder(checks, self._wanted, drafts, self._history)
+            builder = ArtifactBuilder(checks, self._preparation.wanted, drafts, self._history)
             if tuner.trials_left():
                 self._search(network, runner, builder, tuner, cost_model, peer_s)
             self._report("building")
@@ -189,25 +163,6 @@ class TuningRun:
             **accuracy._asdict(),
         )
 
-    def _prepared(self, number: int, drafts: Drafts, timed: Latencies) -> Check:
-        """A variant with its layers' precisions settled, and the cases to check it on."""
-        (source, inputs), wanted, device = self._opened[number], self._wanted, self._device
-        variant = Variant(source, import_network(source, device), self._samples[number])
-        if wanted.max_error is None:
-            return Check(variant, self._cases(source, inputs))
-        choosing, checking = calibration.split(
-            source, self._calibration[number], inputs, self._settings.seed, self._threads
-        )
-        if wanted.precision == "float32" or not self._place.machine:
-            return Check(
-                variant._replace(network=narrowed(variant.network, wanted.precision)), checking
-            )
-        self._report("choosing precisions")
-        trials = MixTrials(variant, choosing, drafts, timed)
-        seconds = _CHOOSING_SHARE * self._budget.seconds / len(self._opened)
-        mix = mixing.choose(trials.layers, wanted.precision, wanted.max_error, trials, seconds)
-        return Check(variant._replace(network=trials.narrower(mix)), checking)
-
     def _first_latencies_s(
         self, runner: LiveRunner, store: Store, initialiser: Initialiser, kernels: Iterable[Kernel]
     ) -> dict[Kernel, float]:
@@ -217,13 +172,6 @@ class TuningRun:
         tuner = Tuner(calls, self._device, runner, store, most_trials=most, initialiser=initialiser)
         tuner.start(self._budget.spent)
         return {kernel: task.latency_s() for kernel, task in tuner.tasks.items()}
-
-    def _cases(self, source: Source, inputs: Feed | None) -> Cases:
-        if inputs is not None:
-            return given_cases(source, [inputs], self._threads)
-        seconds = _CHECKING_SHARE * self._budget.seconds / len(self._opened)
-        runs = self._place.machine is not None
-        return generated_cases(source, self._settings.seed, self._threads, seconds * runs)
 
     def _comparison(
         self, model: Model, feeds: Sequence[tuple[Source, Feed]], by: str, peer_s: float

@@ -55,9 +55,10 @@ def tune(
     there, such as `aarch64`, and the result then says that it is not checked. Or `device` names
     one whose records are in the store.
 
-    On a GPU, `precision` is the lowest that a layer may use: `tf32`, `float16` or `bfloat16`. It
-    defaults to the file's own. `max_error` then bounds each output's relative L2 error. `calibrate`
-    has real inputs to measure that on: an .npz file, a folder of them, or any iterable of feeds.
+    `precision` is the lowest that a layer may use: `int8` or `bfloat16` on a CPU, and `tf32`,
+    `float16` or `bfloat16` on a GPU. It defaults to the file's own. `max_error` then bounds each
+    output's relative L2 error. `calibrate` has real inputs to quantise and to measure that on: an
+    .npz file, a folder of them, or any iterable of feeds.
 
     Ctrl-C ends the search and writes the best model so far. Every refusal is a `CrosstuneError`,
     and leaves `out` as it was.

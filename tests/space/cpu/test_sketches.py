@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given, note, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from crosstune.kernel.types import Kernel, Operand, Step
@@ -18,6 +18,7 @@ from crosstune.measure import testbed
 from crosstune.measure.host import host_device
 from crosstune.runtime import cpu
 from crosstune.space.candidates import SKETCHES, Space, plan_for
+from tests.space import narrow
 from tests.space.cpu import guarded
 from tests.space.kernels import MAKERS, space_for
 
@@ -34,10 +35,30 @@ def test_any_candidate_is_right(sketch, target, seed):
         pytest.skip(f"this CPU cannot run {target}")
     rng = random.Random(f"{seed} {target}")
     device = host_device(target, threads=rng.choice((1, 2, 3)))
-    space = space_for(sketch, device, rng)
+    assert_right(space_for(sketch, device, rng), sketch, rng)
+
+
+def narrow_cases():
+    """Each inner step that this CPU has, and the half types with no extension."""
+    extended = (f"{isa}+{name}" for isa in TARGETS for name in cpu.EXTENSIONS[isa])
+    for target in (x for x in (*TARGETS, *extended) if not cpu.missing_instructions(x)):
+        extension = target.partition("+")[2]
+        own = {"": ("int8", "halves"), "bf16": ("bfloat16",)}.get(extension, ("int8",))
+        yield from ((*case, target) for case in narrow.CASES if case[1] in own)
+
+
+@pytest.mark.parametrize(("sketch", "precision", "target"), list(narrow_cases()))
+def test_any_narrow_candidate_is_right(sketch, precision, target):
+    """Sums of bytes are exact, over the whole range of both factors."""
+    rng = random.Random(f"{sketch} {precision} {target}")
+    device = host_device(target, threads=rng.choice((1, 2, 3)))
+    for _ in range(EXAMPLES // (12 if precision == "halves" else 4)):
+        assert_right(narrow.space_for(sketch, precision, device, rng), sketch, rng)
+
+
+def assert_right(space, sketch, rng):
     kernel, candidate = space.kernel, space.sample(rng, sketch)
-    note(f"{kernel}\n{candidate}")
-    program, run = guarded.build(kernel, device, candidate)
+    program, run = guarded.build(kernel, space.device, candidate)
     bed = testbed.Testbed(kernel)
     inputs = list(bed.inputs)
     for number, packing in program.packings.items():
@@ -46,7 +67,7 @@ def test_any_candidate_is_right(sketch, target, seed):
     for at_end in (True, False):
         bed.clear_output()
         bed.output[:] = run(inputs, bed.output, at_end)
-        assert bed.fault() is None
+        assert bed.fault() is None, f"{kernel}\n{candidate}"
 
 
 def test_every_sketch_is_covered():

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from crosstune.arithmetic import round_up
-from crosstune.dtypes import HALVES, PRECISIONS
+from crosstune.dtypes import HALVES, ROUNDING
 from crosstune.kernel.geometry import factors
 from crosstune.kernel.types import Kernel, Operand
 from crosstune.space.candidates import Space
@@ -51,7 +51,7 @@ def _by_filter(weights):
 def _narrowed(make, precisions=("tf32", *HALVES)):
     def made(rng):
         kernel, precision = make(rng), rng.choice(precisions)
-        count = factors(kernel)
+        count = len(factors(kernel))
         inputs = [
             _stored(rng, x, precision, 0.85 if n < count else 0.5)
             for n, x in enumerate(kernel.inputs)
@@ -101,7 +101,10 @@ CASES = {
     "warpgroup conv": ("gpu_warpgroup", _narrowed(_in_vectors(kernels.direct))),
     "attention": ("gpu_attention", kernels.attention),
     "half attention": ("gpu_attention", _narrowed(kernels.attention)),
-    "dense attention": ("gpu_attention", _narrowed(_in_vectors(kernels.attention), PRECISIONS)),
+    "dense attention": (
+        "gpu_attention",
+        _narrowed(_in_vectors(kernels.attention), tuple(ROUNDING)),
+    ),
     "half window": ("gpu_window", _narrowed(_in_vectors(kernels.window), HALVES)),
     "half rows": ("gpu_rows", _narrowed(kernels.rows, HALVES)),
     "half pointwise": ("gpu_pointwise", _narrowed(_in_vectors(kernels.rows), HALVES)),

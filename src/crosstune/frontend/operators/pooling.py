@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from crosstune.dtypes import BYTES
 from crosstune.frontend.limits import check_nodes
 from crosstune.frontend.operators.call import Call, Converter
+from crosstune.frontend.operators.quantization import dequantized, quantized
 from crosstune.frontend.operators.tensor import (
     Tensor,
     apply,
@@ -84,6 +86,9 @@ def _max_pool(c: Call) -> Tensor | list[Tensor]:
     sweeps = sweeps_of(c, x.shape[2:], c.attr("kernel_shape"))
     if _has_sketch(c, sweeps):
         return _pooled(x, sweeps, "max")
+    if x.dtype in BYTES and len(sweeps) < 3 and x.size and not c.wants(1):
+        pooled = _pooled(dequantized(x, None, None), sweeps, "max")
+        return quantized(pooled, constant(1, "float32"), None, x.dtype)
     patches = _patches(x, sweeps, extreme(x.dtype, highest=False))
     largest = functools.reduce(functools.partial(apply, "maximum"), patches)
     if not c.wants(1):

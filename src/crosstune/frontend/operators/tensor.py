@@ -186,7 +186,7 @@ Value = Tensor | NDArray[Any] | float
 
 def constant(value: Any, dtype: str | None = None) -> Tensor:
     array = np.asarray(value, dtype)
-    return Tensor(ops.const(array.astype(np.float32) if array.dtype == np.float16 else array))
+    return Tensor(ops.const(array.astype(np.float32) if array.dtype.name in HALVES else array))
 
 
 def made(shape: Sequence[int], dtype: str, make: Callable[[], Node]) -> Tensor:

@@ -7,6 +7,7 @@ for (head, panel of queries) in this task's share:
     for panel of v, tile of queries: epilogue(s^T @ v / sum)
 
 With queries in the lanes, the softmax needs no sums across lanes, and k and v are read in place.
+In bfloat16, two keys' weights make a word, and v is always staged into words to match.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
+from crosstune.kernel.dots import FLOAT, dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu import transcendental
@@ -51,14 +53,15 @@ class Attention(Sketch):
             **tile_choices(kernel.inputs[1].shape[-2], queries, device),
             "value_rows": tuple(range(1, min(queries, 14) + 1)),
             "value_vectors": tile_choices(1, width, device)["vectors"],
-            "stage_values": (0, 1),
+            "stage_values": (0, 1) if kernel.precision == "float32" else (1,),
             "tasks": task_counts(math.prod(heads) * ceil_div(queries, device.lanes), device),
         }
 
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
         self.kernel, self.device = kernel, device
         *self.heads, queries, width = kernel.output.shape
-        self.keys, self.depth = kernel.inputs[1].shape[-2:]
+        self.dot, (self.keys, self.elements) = dot_of(kernel), kernel.inputs[1].shape[-2:]
+        self.depth, self.key_words = map(self.dot.words, (self.elements, self.keys))
         self.rows, self.unroll, self.tasks = d["rows"], d["unroll"], d["tasks"]
         self.value_rows, self.stage_values = d["value_rows"], d["stage_values"]
         self.queries = Columns(1, queries, d["vectors"], device.lanes)
@@ -69,7 +72,7 @@ class Attention(Sketch):
         self.scores = self.depth * self.queries.width
         self.scales = self.scores + self.keys * self.queries.width
         self.staged = self.scales + self.queries.width
-        self.scratch = self.staged + self.stage_values * self.keys * self.values.width
+        self.scratch = self.staged + self.stage_values * self.key_words * self.values.width
 
     def plausible(self) -> bool:
         queries, values, height = self.queries, self.values, self.panel_queries
@@ -91,7 +94,9 @@ class Attention(Sketch):
             Primitive("parallel", (self.tasks,), ("items",)),
             *tile_primitives(self.rows, queries.vectors, self.unroll, self.depth, lanes),
             Primitive("cache_read", (self.stage_values,), ("panel",)),
-            *tile_primitives(self.value_rows, self.values.vectors, self.unroll, self.keys, lanes),
+            *tile_primitives(
+                self.value_rows, self.values.vectors, self.unroll, self.key_words, lanes
+            ),
         ]
 
     def work(self) -> Work:
@@ -100,14 +105,14 @@ class Attention(Sketch):
         query_tiles = self.items * ceil_div(self.panel_queries, self.value_rows)
         scores = key_tiles * self.rows * queries.total_vectors / queries.panels
         outputs = query_tiles * self.value_rows * values.total_vectors
-        staged = self.items * self.stage_values * self.keys * values.total_vectors
+        staged = self.items * self.stage_values * self.key_words * values.total_vectors
         l1 = 4 * (self.scratch + self.keys * values.count)
         tiles = (self.rows, queries.vectors), (self.value_rows, values.vectors)
         return Work(
             vector_ops=scores * (self.depth + 18 + steps.vector_ops(self.kernel.prologue))
-            + outputs * self.keys,
+            + outputs * self.key_words,
             loads=key_tiles * self.depth * sum(tiles[0])
-            + query_tiles * values.panels * self.keys * sum(tiles[1]),
+            + query_tiles * values.panels * self.key_words * sum(tiles[1]),
             stores=2 * scores + outputs + staged,
             tasks=self.tasks,
             registers=max(tile_registers(*tile, device) for tile in tiles),
@@ -139,14 +144,14 @@ class Attention(Sketch):
         kernel, width, scores = self.kernel, self.queries.width, b.local + self.scores
         q_strides, k_strides = kernel.inputs[0].strides, kernel.inputs[1].strides
         q = b.inputs[0].at((*head, start, 0), q_strides)
-        stage_panel(b, b.local, width, q, (q_strides[-1], q_strides[-2]), self.depth, widths)
+        stage_panel(b, b.local, width, q, q_strides[:-3:-1], self.elements, widths, self.dot)
 
         peaks = [b.register(b.constant(-math.inf)) for _ in widths]
         with b.loop(0, ceil_div(self.keys, self.rows)) as tile:
             key = b.min(tile * self.rows, self.keys - self.rows)
-            acc = Tile(b, self.rows, widths)
+            acc = Tile(b, self.rows, widths, self.dot)
             k = b.inputs[1].at((*head, key, 0), k_strides)
-            acc.multiply(k, k_strides[-2:], b.local, width, self.depth, self.unroll)
+            acc.multiply(k, k_strides[-2:], b.local, width, self.elements, self.unroll)
             operands = Operands(b, kernel, kernel.prologue, (*head, start, key), vector_axis=-2)
             to = scores + key * width
             for row, column, count, value in acc.cells():
@@ -155,12 +160,22 @@ class Attention(Sketch):
                 b.store(to + (row * width + column), score)
 
         totals = [b.register(b.constant(0.0)) for _ in widths]
-        with b.loop(0, self.keys) as key:
+
+        def weigh(word: Expr, members: int) -> None:
             for v, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
-                at = scores + key * width + v * b.lanes
-                weight = transcendental.exp(b, b.let(b.load(at) - peak.value))
-                total.set(total.value + weight)
-                b.store(at, weight)
+                first = scores + word * (self.dot.depth * width) + v * b.lanes
+                gaps = (b.let(b.load(first + n * width) - peak.value) for n in range(members))
+                weights = [transcendental.exp(b, gap) for gap in gaps]
+                total.set(total.value + sum(weights[1:], weights[0]))
+                value = weights[0] if self.dot is FLOAT else _as_bfloat16_word(b, weights)
+                b.store(scores + word * width + v * b.lanes, value)
+
+        whole, rest = divmod(self.keys, self.dot.depth)
+        if whole:
+            with b.loop(0, whole) as word:
+                weigh(word, self.dot.depth)
+        if rest:
+            weigh(whole, rest)
         for v, total in enumerate(totals):
             b.store(b.local + (self.scales + v * b.lanes), b.constant(1.0) / total.value)
 
@@ -171,14 +186,25 @@ class Attention(Sketch):
                 v, v_stride = b.inputs[2].at((*head, 0, first), strides), strides[-2]
                 if self.stage_values:
                     source, v, v_stride = v, b.local + self.staged, self.values.width
-                    stage_panel(b, v, v_stride, source, strides[-2:], self.keys, widths)
+                    stage_panel(b, v, v_stride, source, strides[-2:], self.keys, widths, self.dot)
                 with b.loop(0, ceil_div(queries, rows)) as tile:
                     query = b.min(tile * rows, queries - rows)
-                    acc, a = Tile(b, rows, widths), b.local + self.scores + query
+                    acc, a = Tile(b, rows, widths, self.dot), b.local + self.scores + query
                     a_strides, padded = (1, self.queries.width), bool(self.stage_values)
-                    acc.multiply(a, a_strides, v, v_stride, self.keys, self.unroll, padded=padded)
+                    acc.multiply(
+                        a, a_strides, v, v_stride, self.key_words, self.unroll, padded=padded
+                    )
                     epilogue = Epilogue(b, self.kernel, (*head, start + query, first))
                     scales = b.local + self.scales + query
                     for row, column, count, value in acc.cells():
                         scaled = b.let(value * b.load(scales + row, stride=0))
                         epilogue.store(scaled, (row, column), count)
+
+
+def _as_bfloat16_word(b: Builder, weights: Sequence[Expr]) -> Expr:
+    """They lie from 0 to 1, so rounding cannot overflow. A NaN reaches the result by the total."""
+    low, *high = (b.reinterpret(x, "uint32") + b.constant(0x8000, "uint32") for x in weights)
+    word = low >> b.constant(16, "uint32")
+    if high:
+        word |= high[0] & b.constant(0xFFFF0000, "uint32")
+    return b.reinterpret(word, "float32")

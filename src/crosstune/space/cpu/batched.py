@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
+from crosstune.kernel.dots import dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.elementwise import Epilogue
@@ -51,7 +52,8 @@ class BatchedMatmul(Sketch):
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
         self.kernel, self.device = kernel, device
         *self.batch, self.height, width = kernel.output.shape
-        self.depth = kernel.inputs[0].shape[-1]
+        self.dot, self.elements = dot_of(kernel), kernel.inputs[0].shape[-1]
+        self.depth = self.dot.words(self.elements)
         self.rows, self.unroll = d["rows"], d["unroll"]
         self.row_parts, self.tasks = d["row_parts"], d["tasks"]
         self.columns = Columns(1, width, d["vectors"], device.lanes)
@@ -61,7 +63,9 @@ class BatchedMatmul(Sketch):
     def plausible(self) -> bool:
         columns = self.columns
         return (
-            tile_is_plausible(self.rows, columns.vectors, self.height, columns.count, self.device)
+            tile_is_plausible(
+                self.rows, columns.vectors, self.height, columns.count, self.device, self.dot
+            )
             and self.tasks <= self.items
             and self.unroll <= self.depth
         )
@@ -86,11 +90,13 @@ class BatchedMatmul(Sketch):
         panel = 4 * self.depth * columns.width
         misses = overflow(panel, self.device.l1_bytes)
         return Work(
-            vector_ops=cells * (self.depth + steps.vector_ops(self.kernel.epilogue)) + 4 * staged,
+            vector_ops=cells
+            * (self.depth * self.dot.instructions + steps.vector_ops(self.kernel.epilogue))
+            + 4 * staged,
             loads=tiles * self.depth * (self.rows * columns.panels + columns.total_vectors),
             stores=cells + staged,
             tasks=self.tasks,
-            registers=tile_registers(self.rows, columns.vectors, self.device),
+            registers=tile_registers(self.rows, columns.vectors, self.device, self.dot),
             chains=self.rows * columns.vectors,
             loops=tiles * columns.panels,
             body_ops=self.rows * columns.vectors * self.unroll,
@@ -114,12 +120,12 @@ class BatchedMatmul(Sketch):
             *batch, panel, part = b.unravel(item, shape)
             for _, start, widths in self.columns.variants(b, panel):
                 source = b.inputs[1].at((*batch, 0, start), right)
-                stage_panel(b, b.local, width, source, right[-2:], self.depth, widths)
+                stage_panel(b, b.local, width, source, right[-2:], self.elements, widths, self.dot)
                 with b.loop(*b.share(part, self.row_parts, self.tiles)) as tile:
                     row = b.min(tile * self.rows, self.height - self.rows)
-                    acc = Tile(b, self.rows, widths)
+                    acc = Tile(b, self.rows, widths, self.dot)
                     a = b.inputs[0].at((*batch, row, 0), left)
-                    acc.multiply(a, left[-2:], b.local, width, self.depth, self.unroll)
+                    acc.multiply(a, left[-2:], b.local, width, self.elements, self.unroll)
                     epilogue = Epilogue(b, kernel, (*batch, row, start))
                     spare = b.local + self.depth * width
                     acc.finish(epilogue.store, steps.vector_ops(kernel.epilogue), spare)

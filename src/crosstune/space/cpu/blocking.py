@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
+from crosstune.kernel.dots import dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.elementwise import Epilogue
@@ -46,7 +47,8 @@ class Product(NamedTuple):
 
     tile: Tile
     corner: list[Expr]  # The tile's first row in the output, without its column.
-    channel: Expr  # Where the block starts among the input's channels.
+    word: Expr  # Where the block starts among its group's words of the depth.
+    group: Expr
     weights: Pointer
     stream: Stream | None
 
@@ -55,10 +57,12 @@ def blocking_choices(
     kernel: Kernel, device: Device, groups: int, taps: int, depth: int, row_units: int
 ) -> Choices:
     *_, height, columns = kernel.output.shape
-    choices = tile_choices(height, columns // groups, device)
+    choices, dot = tile_choices(height, columns // groups, device), dot_of(kernel)
+    words = dot.words(depth)
+    blocks = (words,) if depth % dot.depth else divisors(words)  # A short word ends the only block.
     return {
         **choices,
-        "block": tuple(d for d in divisors(depth) if d * taps >= _SHORTEST_BLOCK or d == depth),
+        "block": tuple(d for d in blocks if d * taps >= _SHORTEST_BLOCK or d == words),
         "row_tasks": task_counts(row_units, device),
         "panel_tasks": panel_task_counts(groups, columns // groups, choices["vectors"], device),
         "threads_split_panels": (0, 1),
@@ -72,14 +76,16 @@ class Blocking:
     def __init__(
         self, kernel: Kernel, device: Device, d: Decisions, groups: int, taps: int, depth: int
     ) -> None:
-        self.kernel, self.device, self.taps, self.depth = kernel, device, taps, depth
+        """`depth` counts elements. The attribute, and a block, count words."""
+        self.kernel, self.device, self.taps, self.dot = kernel, device, taps, dot_of(kernel)
+        self.depth = self.dot.words(depth)
         *_, self.height, columns = kernel.output.shape
         self.rows, self.unroll, self.block = d["rows"], d["unroll"], d["block"]
         self.columns = Columns(groups, columns // groups, d["vectors"], device.lanes)
         self.tasks = TaskGrid(d["row_tasks"], d["panel_tasks"], d["threads_split_panels"])
         self.tiles_outside = d["tiles_outside"]
         self.prefetch_panels, self.prefetch_output = d["prefetch_panels"], d["prefetch_output"]
-        self.blocks = depth // self.block
+        self.blocks = self.depth // self.block
         self.tiles_per_line = ceil_div(self.height, self.rows)
         self.task_panels = ceil_div(self.columns.panels, self.tasks.panels)
         self.chunk = taps * self.block * self.columns.width  # One panel of one depth block.
@@ -87,7 +93,9 @@ class Blocking:
     def plausible(self) -> bool:
         columns = self.columns
         return (
-            tile_is_plausible(self.rows, columns.vectors, self.height, columns.count, self.device)
+            tile_is_plausible(
+                self.rows, columns.vectors, self.height, columns.count, self.device, self.dot
+            )
             and self.tasks.panels <= columns.panels
             and self.tasks.plausible(256, self.device)
             and not (self.tiles_outside and (self.prefetch_panels or self.task_panels == 1))
@@ -142,11 +150,12 @@ class Blocking:
         kept = inputs if self.tasks.threads_split_panels else inputs / self.tasks.rows
         l3 += inputs * (self.tasks.panels - 1) * overflow(kept + panel, device.l2_bytes)
         return Work(
-            vector_ops=cells * (k_steps + steps.vector_ops(self.kernel.epilogue)),
+            vector_ops=cells
+            * (k_steps * self.dot.instructions + steps.vector_ops(self.kernel.epilogue)),
             loads=tiles * k_steps * (rows * columns.panels + columns.total_vectors) + resumed,
             stores=cells + resumed,
             tasks=self.tasks.count,
-            registers=tile_registers(rows, columns.vectors, device),
+            registers=tile_registers(rows, columns.vectors, device, self.dot),
             chains=rows * columns.vectors,
             loops=tiles * columns.panels * self.blocks * runs,
             body_ops=rows * columns.vectors * self.unroll,
@@ -181,6 +190,7 @@ class Blocking:
     ) -> None:
         """Tiles are numbered through all of the output's rows. Partial sums open `b.local`."""
         columns, width = self.columns, self.columns.width
+        packed = b.packed(1)
         panels = first_panel, stop_panel = b.share(panel_task, self.tasks.panels, columns.panels)
         loops = (tiles, panels) if self.tiles_outside else (panels, tiles)
         with b.loop(0, self.blocks) as block, b.loop(*loops[0]) as i, b.loop(*loops[1]) as j:
@@ -190,7 +200,7 @@ class Blocking:
             # The last tile of a line overlaps the one before it, so that none is partial.
             corner[-1] = b.min(corner[-1] * self.rows, self.height - self.rows)
             chunk = first_panel * self.blocks + block * (stop_panel - first_panel) + nth_panel
-            weights, stream = b.inputs[1] + chunk * self.chunk, None
+            weights, stream = packed + chunk * self.chunk, None
             if self.prefetch_panels:
                 later = weights + self.prefetch_panels * self.chunk
                 stream = weight_stream(later, width, self.chunk // width, nth_tile, fewest_tiles)
@@ -198,7 +208,7 @@ class Blocking:
             partial = b.local + slot * (self.rows * width)
             last = block >= self.blocks - 1
             for group, start, widths in columns.variants(b, panel):
-                acc = Tile(b, self.rows, widths)
+                acc = Tile(b, self.rows, widths, self.dot)
                 epilogue = Epilogue(b, self.kernel, (*corner, start))
                 if self.blocks > 1:
                     with b.when(block > 0):
@@ -208,8 +218,7 @@ class Blocking:
                         for row, column, _, _ in acc.cells():
                             if column % LINE_FLOATS == 0:
                                 epilogue.prefetch((row, column))
-                channel = group * self.depth + block * self.block
-                multiply(Product(acc, corner, channel, weights, stream))
+                multiply(Product(acc, corner, block * self.block, group, weights, stream))
                 for done in b.branches(last):
                     if done:
                         acc.finish(epilogue.store, steps.vector_ops(self.kernel.epilogue), partial)

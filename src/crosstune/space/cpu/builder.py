@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -20,16 +20,36 @@ from tvm import tirx
 from tvm.ir import PointerType, PrimType
 
 from crosstune.arithmetic import ceil_div
+from crosstune.dtypes import HALVES, itemsize
+from crosstune.kernel.dots import extensions_of
 from crosstune.kernel.types import Kernel
 
 Expr = Any  # A TVM expression, or a Python int where it is an index.
 
 _PURE_INTRINSIC = tvm.ir.Op.get("tirx.call_llvm_pure_intrin")
+# A bfloat16 vector crashes TVM's code generator, so these hide the type in LLVM's own language.
+_BFLOAT16_CALLS = """
+declare <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float>, <32 x bfloat>, <32 x bfloat>)
+declare <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float>)
+define <16 x float> @bfloat16_dot(
+    <16 x float> %sums, <16 x float> %left, <16 x float> %right) alwaysinline {
+  %a = bitcast <16 x float> %left to <32 x bfloat>
+  %b = bitcast <16 x float> %right to <32 x bfloat>
+  %more = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(
+    <16 x float> %sums, <32 x bfloat> %a, <32 x bfloat> %b)
+  ret <16 x float> %more
+}
+define <16 x i16> @bfloat16_round(<16 x float> %values) alwaysinline {
+  %rounded = call <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float> %values)
+  %bits = bitcast <16 x bfloat> %rounded to <16 x i16>
+  ret <16 x i16> %bits
+}
+"""
 
 
 def _storage(dtype: str) -> str:
-    """Booleans are bytes that hold 0 or 1, in memory and in registers alike."""
-    return "uint8" if dtype == "bool" else dtype
+    """Booleans are bytes that hold 0 or 1, in memory and in registers alike. Halves are bits."""
+    return "uint8" if dtype == "bool" else "uint16" if dtype in HALVES else dtype
 
 
 def _index(value: Expr) -> Expr:
@@ -49,12 +69,12 @@ class Pointer:
     buffer: Any
     base: Expr
     offset: int = 0
+    dtype: str = "float32"
 
     def __add__(self, elements: Expr) -> Pointer:
         if isinstance(elements, int):
-            return Pointer(self.builder, self.buffer, self.base, self.offset + elements)
-        base = self.builder.let(self.base + elements)
-        return Pointer(self.builder, self.buffer, base, self.offset)
+            return replace(self, offset=self.offset + elements)
+        return replace(self, base=self.builder.let(self.base + elements))
 
     def at(self, index: Sequence[Expr], strides: Sequence[int]) -> Pointer:
         return self + sum(i * stride for i, stride in zip(index, strides, strict=True) if stride)
@@ -80,22 +100,27 @@ class Register:
 
 class Builder:
     def __init__(self, kernel: Kernel, lanes: int) -> None:
-        self.lanes = lanes
+        self.lanes, self._has_bfloat16 = lanes, "bf16" in extensions_of(kernel)
         self._scopes: list[list[Any]] = [[]]
         self.task = tirx.Var("task", "int64")
         self._pointers = tirx.Var("pointers", PointerType(PrimType("int64"), "global"))
         self._table = self._declare("int64", self._pointers)
         self._zero = self.let(_index(0))
         dtypes = ["int32", "float32", "float32"]
-        dtypes += [_storage(x.dtype) for x in (kernel.output, *kernel.inputs)]
+        dtypes += [x.dtype for x in (kernel.output, *kernel.inputs)]
         self.status, self.local, self.shared, self.output, *self.inputs = (
-            Pointer(self, self._declare(dtype, self._address(slot, dtype)), self._zero)
-            for slot, dtype in enumerate(dtypes)
+            self.operand(slot, dtype) for slot, dtype in enumerate(dtypes)
         )
 
-    def _address(self, slot: int, dtype: str) -> Expr:
-        word = tirx.BufferLoad(self._table, [_index(slot)])
-        return tirx.reinterpret(PointerType(PrimType(dtype), "global"), word)
+    def operand(self, slot: int, dtype: str) -> Pointer:
+        """One of the phase's pointers, as one to that type."""
+        word, stored = tirx.BufferLoad(self._table, [_index(slot)]), _storage(dtype)
+        address = tirx.reinterpret(PointerType(PrimType(stored), "global"), word)
+        return Pointer(self, self._declare(stored, address), self._zero, 0, dtype)
+
+    def packed(self, number: int) -> Pointer:
+        """An input that is packed into words."""
+        return self.operand(4 + number, "float32")
 
     def _declare(self, dtype: str, data: Expr) -> Any:
         buffer = tirx.decl_buffer((_index(1 << 40),), dtype, layout=None)
@@ -109,7 +134,10 @@ class Builder:
         self.emit(tirx.DeclBuffer(buffer, data=data))
 
     def function(self) -> Any:
-        return tirx.PrimFunc([self.task, self._pointers], self._close())
+        body = self._close()
+        if self._has_bfloat16:
+            body = tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(_BFLOAT16_CALLS), body)
+        return tirx.PrimFunc([self.task, self._pointers], body)
 
     # Statements.
 
@@ -226,16 +254,48 @@ class Builder:
 
     # Vectors. Every value has `lanes` lanes, however few of them are loaded or stored.
 
-    def constant(self, value: float, dtype: str = "float32") -> Expr:
-        return tirx.Broadcast(tirx.const(value, _storage(dtype)), self.lanes)
+    def constant(self, value: float, dtype: str = "float32", count: int = 0) -> Expr:
+        return tirx.Broadcast(tirx.const(value, _storage(dtype)), count or self.lanes)
 
     def load_index(self, pointer: Pointer) -> Expr:
         return self.let(tirx.BufferLoad(pointer.buffer, pointer.indices()).astype("int64"))
 
     def load(self, pointer: Pointer, count: int | None = None, stride: int = 1) -> Expr:
-        """Lanes past `count` repeat earlier ones, and memory past it is not touched."""
+        """Lanes past `count` repeat earlier ones, and memory past it is not touched.
+
+        A half type is widened here, and rounded to in `store`.
+        """
+        bits = self._load_bits(pointer, count, stride)
+        if pointer.dtype == "bfloat16":
+            high = self.cast(bits, "uint32") << self.constant(16, "uint32")
+            return self.let(self.reinterpret(high, "float32"))
+        if pointer.dtype == "float16":
+            return self.cast(self.reinterpret(bits, "float16"), "float32")
+        return bits
+
+    def load_words(
+        self, pointer: Pointer, members: int, apart: int, count: int | None = None, stride: int = 0
+    ) -> Expr:
+        """As `load`, where each lane has `members` elements that lie `apart`, and then zeros."""
+        size = itemsize(pointer.dtype)
         count = 1 if stride == 0 else count or self.lanes
-        value = tirx.BufferLoad(pointer.buffer, pointer.indices(count, stride))
+        if size == 4:
+            return self.load(pointer, count, stride)
+        if (members * size, apart) == (4, 1) and (count == 1 or stride == members):
+            elements = self.let(tirx.BufferLoad(pointer.buffer, pointer.indices(count * members)))
+            return self._filled(self.reinterpret(elements, "float32", count), count)
+        words = self.constant(0, "uint32")
+        for member in range(members):
+            bits = self._load_bits(pointer + member * apart, count, stride)
+            wide = self.cast(self.reinterpret(bits, f"uint{8 * size}"), "uint32")
+            words |= wide << self.constant(8 * size * member, "uint32")
+        return self.let(self.reinterpret(words, "float32"))
+
+    def _load_bits(self, pointer: Pointer, count: int | None, stride: int) -> Expr:
+        count = 1 if stride == 0 else count or self.lanes
+        return self._filled(tirx.BufferLoad(pointer.buffer, pointer.indices(count, stride)), count)
+
+    def _filled(self, value: Expr, count: int) -> Expr:
         if count == 1:
             return self.let(tirx.Broadcast(value, self.lanes))
         value = self.let(value)
@@ -246,9 +306,27 @@ class Builder:
 
     def store(self, to: Pointer, value: Expr, count: int | None = None, stride: int = 1) -> None:
         count = count or self.lanes
+        value = self.half_bits(value, to.dtype) if to.dtype in HALVES else value
         if count < self.lanes:
             value = self.shuffle([value], range(count))
         self.emit(tirx.BufferStore(to.buffer, value, to.indices(count, stride)))
+
+    def half_bits(self, value: Expr, dtype: str) -> Expr:
+        """Those of the nearest value of a half type."""
+        if dtype == "float16":
+            return self.let(self.reinterpret(tirx.Cast(f"float16x{self.lanes}", value), "uint16"))
+        if self._has_bfloat16:
+            return self.let(self.bfloat16_call("round", "uint16", value))
+        value, sixteen = self.let(value), self.constant(16, "uint32")
+        bits = self.let(self.reinterpret(value, "uint32"))
+        half = self.constant(0x7FFF, "uint32") + ((bits >> sixteen) & self.constant(1, "uint32"))
+        rounded = self.select(
+            tirx.EQ(value, value), bits + half, self.constant(0x7FC0 << 16, "uint32")
+        )
+        return self.cast(rounded >> sixteen, "uint16")
+
+    def bfloat16_call(self, name: str, dtype: str, *args: Expr) -> Expr:
+        return tirx.call_pure_extern(f"{dtype}x{self.lanes}", f"bfloat16_{name}", *args)
 
     def prefetch(self, pointer: Pointer, level: int) -> None:
         """Asks for a cache line at L1 or L2. The address need not be valid."""
@@ -267,8 +345,10 @@ class Builder:
         name = {8: "x86.avx2.permps", 16: "x86.avx512.permvar.sf.512"}[self.lanes]
         return self.let(self.intrinsic(name, value, chosen))
 
-    def intrinsic(self, name: str, *args: Expr) -> Expr:
-        return tvm.ir.Call(_PURE_INTRINSIC, [_intrinsic_id(name), *args], ret_ty=args[0].ty)
+    def intrinsic(self, name: str, *args: Expr, like: Expr = None) -> Expr:
+        """Its result has the type of its first argument, or of `like`."""
+        kind = (args[0] if like is None else like).ty
+        return tvm.ir.Call(_PURE_INTRINSIC, [_intrinsic_id(name), *args], ret_ty=kind)
 
     def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
         """a * b + c, fused where the CPU can."""
@@ -294,8 +374,9 @@ class Builder:
     def cast(self, value: Expr, dtype: str) -> Expr:
         return self.let(tirx.Cast(f"{_storage(dtype)}x{self.lanes}", value))
 
-    def reinterpret(self, value: Expr, dtype: str) -> Expr:
-        return tirx.reinterpret(f"{dtype}x{self.lanes}", value)
+    def reinterpret(self, value: Expr, dtype: str, count: int = 0) -> Expr:
+        count = count or self.lanes
+        return tirx.reinterpret(f"{dtype}x{count}" if count > 1 else dtype, value)
 
     def any(self, condition: Expr) -> Expr:
         """Whether a vector's comparison holds in any lane."""

@@ -6,15 +6,18 @@ for band of output rows, share of panels (tasks):
         for r among the taps that miss the padding: for s: for c: acc += x * w
 
 Without padding at the sides, nothing is copied. An input whose channels are planes, such as a
-network's image, stays so.
+network's image, stays so. The band holds words, so a narrow input is also copied if its channels
+are not whole words. If the padding is not zero, a row of it stands in for those above and below.
 """
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
+from crosstune.kernel.dots import FLOAT
 from crosstune.kernel.geometry import window_axes
 from crosstune.kernel.types import Kernel
 from crosstune.records.types import Device, Primitive
@@ -25,6 +28,8 @@ from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr, Pointer
+
+    _Load = Callable[[Expr, int], Expr]  # That many words, from that one on.
 
 
 class DirectConv(Sketch):
@@ -45,27 +50,31 @@ class DirectConv(Sketch):
     def __init__(self, kernel: Kernel, device: Device, decisions: Decisions) -> None:
         self.kernel = kernel
         self.y, self.x = y, x = window_axes(kernel)
-        images, _, _, self.channels = kernel.inputs[0].shape
+        images = kernel.inputs[0].shape[0]
         groups, depth = kernel.attr("groups"), kernel.inputs[1].shape[2]
         self.nest = nest = Blocking(kernel, device, decisions, groups, y.taps * x.taps, depth)
         self.lines = images * y.outputs
         self.tiles = self.lines * nest.tiles_per_line
         self.task_lines = ceil_div(self.lines, nest.tasks.rows)
 
-        # The strides of what the tiles read: the input itself, or its staged band.
+        # The strides of what the tiles read: the input itself, or its staged band of words.
         _, *self.strides = kernel.inputs[0].strides
         self.planar = self.strides[1] == 1 and self.strides[2] != 1
         self.staged_width = max(x.reach(x.outputs), x.pad + x.inputs)
-        self.staged_floats = 0
-        if x.padded:
+        self.staged_floats, self.unit = 0, nest.dot.depth  # How far that steps for one word.
+        self.words = groups * nest.depth  # Of one pixel.
+        self.fill = kernel.zero_point % 256 * 0x01010101
+        self.fills_rows = bool(self.fill and y.padded)
+        in_words = self.unit == 1 or (depth % self.unit == 0 and self.strides[2] == 1)
+        if x.padded or self.fills_rows or not in_words:
             crossed = min(images, ceil_div(self.task_lines, y.outputs) + 1)
             spanned = y.reach(self.task_lines) + (crossed - 1) * y.inputs
-            staged_rows = min(images * y.inputs, spanned)
-            line = self.staged_width * self.channels
-            self.strides = [line, *((1, self.staged_width) if self.planar else (self.channels, 1))]
-            self.staged_floats = staged_rows * line
+            staged_rows = min(images * y.inputs, spanned) + self.fills_rows
+            line = self.staged_width * self.words
+            self.strides = [line, *((1, self.staged_width) if self.planar else (self.words, 1))]
+            self.staged_floats, self.unit = staged_rows * line, 1
         # Where a row of taps is contiguous, it is one run of the inner loop.
-        self.merged = self.strides[1] * x.dilation == nest.block * self.strides[2]
+        self.merged = self.strides[1] * x.dilation == nest.block * self.unit * self.strides[2]
         self.run = nest.block * (x.taps if self.merged else 1)
 
     def plausible(self) -> bool:
@@ -104,66 +113,96 @@ class DirectConv(Sketch):
         first, stop = b.share(row_task, nest.tasks.rows, self.lines)
         row_stride, pixel_stride, channel_stride = self.strides
         source, image_stride = b.inputs[0], self.kernel.inputs[0].strides[0]
-        if x.padded:
-            source, image_stride = self._stage(b, first, stop), y.inputs * row_stride
+        if self.staged_floats:
+            (source, first_row), image_stride = self._stage(b, first, stop), y.inputs * row_stride
 
         def multiply(p: Product) -> None:
             image, line, column = p.corner
-            index = (image, y.source(line), column * x.stride, p.channel)
+            word = (p.group * nest.depth + p.word) * self.unit
+            index = (image, y.source(line), column * x.stride, word)
             corner = source.at(index, (image_stride, *self.strides))
             runs = 1 if self.merged else x.taps
-            with b.loop(*valid_taps(b, y, line)) as r, b.loop(0, runs) as s:
-                a = corner.at((r * y.dilation, s * x.dilation), (row_stride, pixel_stride))
+            taps = valid_taps(b, y, line)
+            with b.loop(*((0, y.taps) if self.fills_rows else taps)) as r, b.loop(0, runs) as s:
+                down = r * y.dilation
+                if self.fills_rows:
+                    to_fill = b.index(first_row - 1 - image * y.inputs - y.source(line))
+                    down = b.select(b.all(taps[0] <= r, r < taps[1]), b.index(down), to_fill)
+                a = corner.at((down, s * x.dilation), (row_stride, pixel_stride))
                 weights = p.weights + (r * runs + s) * (self.run * width)
                 stream = p.stream and p.stream.after(r * runs + s, self.run)
-                strides = (x.stride * pixel_stride, channel_stride)
-                p.tile.multiply(a, strides, weights, width, self.run, nest.unroll, stream)
+                strides, depth = (x.stride * pixel_stride, channel_stride), self.run * self.unit
+                p.tile.multiply(a, strides, weights, width, depth, nest.unroll, stream)
 
         tiles = first * nest.tiles_per_line, stop * nest.tiles_per_line
         fewest = self.lines // nest.tasks.rows * nest.tiles_per_line
         nest.emit(b, panel_task, tiles, fewest, multiply)
 
-    def _stage(self, b: Builder, first_line: Expr, stop_line: Expr) -> Pointer:
-        """Copies the band's rows, and returns where row 0 of image 0 would be among them."""
-        y, x, images = self.y, self.x, self.kernel.output.shape[0]
+    def _stage(self, b: Builder, first_line: Expr, stop_line: Expr) -> tuple[Pointer, Expr]:
+        """Copies the band. Gives where row 0 of image 0 would be in it, and its own first row."""
+        y, images = self.y, self.kernel.output.shape[0]
 
         def input_row(line: Expr, tap: int, beyond: int) -> Expr:
             image, within = b.unravel(line, (images, y.outputs))
             return image * y.inputs + b.min(b.max(y.source(within, tap) + beyond, 0), y.inputs)
 
         first, stop = input_row(first_line, 0, 0), input_row(stop_line - 1, y.taps - 1, 1)
-        origin: Pointer = b.local + self._partial_floats() + (0 - first) * self.strides[0]
-        image_stride, row_stride, pixel_stride, channel_stride = self.kernel.inputs[0].strides
-        right = self.staged_width - x.pad - x.inputs
+        band = b.local + self._partial_floats()
+        origin: Pointer = band + (int(self.fills_rows) - first) * self.strides[0]
+        self._pad(b, band, self.fills_rows * self.strides[0])
         with b.loop(first, stop) as row:
             index = b.unravel(row, (images, y.inputs))
-            source = b.inputs[0].at(index, (image_stride, row_stride))
-            to = origin + row * self.strides[0]
-            if self.planar:
-                with b.loop(0, self.channels) as c:
-                    plane = to + c * self.staged_width
-                    _copy(b, plane, None, x.pad)
-                    _copy(b, plane + x.pad, source + c * channel_stride, x.inputs)
-                    _copy(b, plane + (x.pad + x.inputs), None, right)
-            else:
-                _copy(b, to, None, x.pad * self.channels)
-                with b.loop(0, x.inputs) as i:
-                    pixel = to + (i + x.pad) * self.channels
-                    _copy(b, pixel, source + i * pixel_stride, self.channels, channel_stride)
-                _copy(b, to + (x.pad + x.inputs) * self.channels, None, right * self.channels)
-        return origin
+            source = b.inputs[0].at(index, self.kernel.inputs[0].strides[:2])
+            stage = self._stage_planes if self.planar else self._stage_pixels
+            stage(b, origin + row * self.strides[0], source)
+        return origin, first
+
+    def _spans(self) -> tuple[int, int]:
+        """A pixel's channels as runs that each start a word: how many, and how long."""
+        channels, depth = self.kernel.inputs[0].shape[3], self.kernel.inputs[1].shape[2]
+        return (channels // depth, depth) if depth % self.nest.dot.depth else (1, channels)
+
+    def _stage_planes(self, b: Builder, to: Pointer, source: Pointer) -> None:
+        x, dot, (spans, length) = self.x, self.nest.dot, self._spans()
+        apart, (whole, rest) = self.kernel.inputs[0].strides[3], divmod(length, dot.depth)
+        for start, count, members in ((0, whole, dot.depth), (whole, int(rest > 0), rest)):
+            if count:
+                with b.loop(0, spans) as span, b.loop(start, start + count) as word:
+                    plane = to + (span * dot.words(length) + word) * self.staged_width
+                    first = source + (span * length + word * dot.depth) * apart
+                    self._pad(b, plane, x.pad)
+                    _copy(b, plane + x.pad, x.inputs, self._loader(b, first, members, 1))
+                    self._pad(b, plane + (x.pad + x.inputs), self.staged_width - x.pad - x.inputs)
+
+    def _stage_pixels(self, b: Builder, to: Pointer, source: Pointer) -> None:
+        x, dot, (spans, length) = self.x, self.nest.dot, self._spans()
+        pixel_stride, apart = self.kernel.inputs[0].strides[2:]
+        (whole, rest), right = divmod(length, dot.depth), self.staged_width - x.pad - x.inputs
+        self._pad(b, to, x.pad * self.words)
+        with b.loop(0, x.inputs) as i, b.loop(0, spans) as span:
+            words = to + ((i + x.pad) * self.words + span * dot.words(length))
+            first = source + (i * pixel_stride + span * length * apart)
+            _copy(b, words, whole, self._loader(b, first, dot.depth, dot.depth * apart))
+            last = first + whole * dot.depth * apart
+            _copy(b, words + whole, int(rest > 0), self._loader(b, last, rest, 0))
+        self._pad(b, to + (x.pad + x.inputs) * self.words, right * self.words)
+
+    def _loader(self, b: Builder, first: Pointer, members: int, stride: int) -> _Load:
+        apart = self.kernel.inputs[0].strides[3]
+        if self.nest.dot is FLOAT:
+            return lambda at, count: b.load(first + at * stride, count, stride)
+        return lambda at, count: b.load_words(first + at * stride, members, apart, count, stride)
+
+    def _pad(self, b: Builder, to: Pointer, count: int) -> None:
+        word = b.reinterpret(b.constant(self.fill, "uint32"), "float32")
+        _copy(b, to, count, lambda at, lanes: word)
 
 
-def _copy(b: Builder, to: Pointer, source: Pointer | None, count: int, stride: int = 1) -> None:
-    """Copies `count` floats, or writes zeros if there is no source."""
-
-    def move(at: Expr, lanes: int) -> None:
-        value = b.load(source + at * stride, lanes, stride) if source else b.constant(0.0)
-        b.store(to + at, value, lanes)
-
+def _copy(b: Builder, to: Pointer, count: int, load: _Load) -> None:
+    """Of words."""
     whole, rest = divmod(count, b.lanes)
     if whole:
         with b.loop(0, whole) as v:
-            move(v * b.lanes, b.lanes)
+            b.store(to + v * b.lanes, load(v * b.lanes, b.lanes))
     if rest:
-        move(whole * b.lanes, rest)
+        b.store(to + whole * b.lanes, load(whole * b.lanes, rest), rest)

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from crosstune.dtypes import BYTES
 from crosstune.kernel.steps import is_float
 from crosstune.kernel.types import Kernel, Step
 from crosstune.space.cpu import transcendental
@@ -37,6 +38,12 @@ def emit_step(b: Builder, steps: Sequence[Step], number: int, args: Sequence[Exp
     if (op, dtype) == ("multiply", "float32"):
         # LLVM would fuse it with a sum here and there, and one value would then differ from itself.
         return b.let(b.intrinsic("arithmetic.fence", x * args[1]))
+    if op == "multiply_add":
+        return b.let(b.fma(*args))
+    if op == "quantize":
+        return _quantize(b, x, dtype)
+    if op == "flip_sign":
+        return b.let(b.reinterpret(b.reinterpret(x, "uint8") ^ b.constant(128, "uint8"), dtype))
     if op in _ARITHMETIC:
         return b.let(_ARITHMETIC[op](*args))
     if op in _INTRINSICS:
@@ -69,6 +76,12 @@ def emit_step(b: Builder, steps: Sequence[Step], number: int, args: Sequence[Exp
     if op == "cast":
         op, args = "not_equal", (x, b.constant(0, source_dtype))
     return b.select(b.compare(op, *args), b.constant(1, "bool"), b.constant(0, "bool"))
+
+
+def _quantize(b: Builder, x: Expr, dtype: str) -> Expr:
+    low, high = (b.constant(float(bound)) for bound in BYTES[dtype])
+    shifted = b.minimum(b.select(low < x, x, low), high) + b.constant(transcendental.TO_INTEGER)
+    return b.cast(b.reinterpret(shifted, "int32"), dtype)
 
 
 def _integer_quotient(b: Builder, x: Expr, divisor: Expr, dtype: str) -> Expr:

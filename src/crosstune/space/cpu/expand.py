@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
+from crosstune.kernel.dots import dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.elementwise import Operands
@@ -62,7 +63,8 @@ class ExpandDepthwise(Sketch):
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
         self.kernel, self.device = kernel, device
         self.slider = Slider(kernel, device, d["pixels"])
-        self.depth, channels = kernel.inputs[2].shape
+        self.dot, (elements, channels) = dot_of(kernel), kernel.inputs[2].shape
+        self.depth = self.dot.words(elements)
         self.rows, self.unroll = d["rows"], d["unroll"]
         self.columns = Columns(1, channels, d["vectors"], device.lanes)
         self.tasks = TaskGrid(d["row_tasks"], d["panel_tasks"], d["threads_split_panels"])
@@ -76,7 +78,9 @@ class ExpandDepthwise(Sketch):
     def plausible(self) -> bool:
         columns, width = self.columns, self.slider.x.inputs
         return (
-            tile_is_plausible(self.rows, columns.vectors, width, columns.count, self.device)
+            tile_is_plausible(
+                self.rows, columns.vectors, width, columns.count, self.device, self.dot
+            )
             and self.unroll <= self.depth
             and self.tasks.panels <= columns.panels
             and self.tasks.plausible(64, self.device)
@@ -103,17 +107,18 @@ class ExpandDepthwise(Sketch):
         cells = tiles * self.rows * columns.total_vectors
         weights, ring = 4 * self._packing().floats, 4 * self.ring_rows * self.ring_row
         l1 = ring + weights / self.tasks.panels + 4 * self.depth * slider.x.inputs
-        inputs = 4 * math.prod(self.kernel.inputs[0].shape)
+        inputs = 4 * math.prod(self.kernel.inputs[0].shape[:3]) * self.depth
         spilled = weights * tiles / self.tiles + 4 * cells * columns.lanes * (1 + y.taps)
         rereads = inputs * (self.tasks.panels - 1)
         return Work(
-            vector_ops=cells * (self.depth + steps.vector_ops(self.kernel.prologue))
+            vector_ops=cells
+            * (self.depth * self.dot.instructions + steps.vector_ops(self.kernel.prologue))
             + slider.vector_ops,
             loads=tiles * self.depth * (self.rows * columns.panels + columns.total_vectors)
             + slider.loads,
             stores=cells + slider.cells,
             tasks=self.tasks.count,
-            registers=tile_registers(self.rows, columns.vectors, device),
+            registers=tile_registers(self.rows, columns.vectors, device, self.dot),
             chains=min(self.rows * columns.vectors, 2 * slider.pixels),
             loops=tiles * columns.panels + slider.tiles,
             body_ops=self.rows * columns.vectors * self.unroll,
@@ -161,19 +166,19 @@ class ExpandDepthwise(Sketch):
         self, b: Builder, to: Pointer, image: Expr, row: Expr, panels: tuple[Expr, Expr], nth: Expr
     ) -> None:
         kernel, width, strides = self.kernel, self.columns.width, self.kernel.inputs[0].strides
-        chunk = self.depth * width
+        chunk, packed, elements = self.depth * width, b.packed(2), kernel.inputs[2].shape[0]
         with b.loop(*panels) as panel, b.loop(0, self.tiles) as tile:
             x = b.min(tile * self.rows, self.slider.x.inputs - self.rows)
-            weights, stream = b.inputs[2] + panel * chunk, None
+            weights, stream = packed + panel * chunk, None
             if self.prefetch_panels:  # The next task's panels, a slice with each tile.
                 task_rows = max(1, kernel.output.shape[0] * self.slider.y.inputs // self.tasks.rows)
                 later = weights + (panels[1] - panels[0]) * chunk
                 stream = Stream(later, width / (task_rows * self.tiles))
                 stream = stream.after(nth * self.tiles + tile, self.depth)
             for _, start, widths in self.columns.variants(b, panel):
-                acc = Tile(b, self.rows, widths)
+                acc = Tile(b, self.rows, widths, self.dot)
                 a = b.inputs[0].at((image, row, x, 0), strides)
-                acc.multiply(a, strides[2:], weights, width, self.depth, self.unroll, stream)
+                acc.multiply(a, strides[2:], weights, width, elements, self.unroll, stream)
                 self._finish(b, acc, to + (x * self.ring_pixel + start), (image, row, x, start))
 
     def _finish(self, b: Builder, acc: Tile, to: Pointer, corner: tuple[Expr, ...]) -> None:

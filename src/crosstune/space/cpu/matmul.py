@@ -54,11 +54,12 @@ class Matmul(Sketch):
 
     def _emit(self, b: Builder) -> None:
         nest, strides = self.nest, self.kernel.inputs[0].strides
+        depth = self.kernel.inputs[1].shape[0] // nest.blocks
 
         def multiply(p: Product) -> None:
-            a = b.inputs[0].at((*p.corner, p.channel), strides)
+            a = b.inputs[0].at((*p.corner, p.word * nest.dot.depth), strides)
             width = nest.columns.width
-            p.tile.multiply(a, strides[-2:], p.weights, width, nest.block, nest.unroll, p.stream)
+            p.tile.multiply(a, strides[-2:], p.weights, width, depth, nest.unroll, p.stream)
 
         row_task, panel_task = nest.tasks.locate(b)
         tiles = b.share(row_task, nest.tasks.rows, self.tiles)

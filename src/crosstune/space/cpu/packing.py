@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from crosstune.arithmetic import ceil_div
 from crosstune.arrays import Array
+from crosstune.kernel.dots import FLOAT, Dot
 from crosstune.space.cpu.tile import Columns
 
 if TYPE_CHECKING:
@@ -17,7 +19,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PanelPacking:
-    """[taps, depth, columns] becomes [share of panels][depth block][panel][tap][k][column]."""
+    """[taps, depth, columns] becomes [share of panels][depth block][panel][tap][k][column].
+
+    `depth` and k count words, and each tap's last word is filled up with zeros.
+    """
 
     columns: Columns
     taps: int
@@ -31,16 +36,29 @@ class PanelPacking:
 
     def __call__(self, weight: Array) -> Array:
         columns, panels = self.columns, self.columns.panels
-        grouped = weight.reshape(self.taps, self.depth, columns.groups, columns.count)
+        words = _as_words(weight.reshape(self.taps, -1, columns.groups * columns.count))
+        grouped = words.reshape(self.taps, self.depth, columns.groups, columns.count)
         if padding := -columns.count % columns.width:
             grouped = np.pad(grouped, ((0, 0), (0, 0), (0, 0), (0, padding)))
         blocked = grouped.reshape(self.taps, self.blocks, -1, panels, columns.width)
         blocked = blocked.transpose(1, 3, 0, 2, 4)
-        packed = np.empty((panels, self.floats // panels), np.float32)
+        packed = np.empty((panels, self.floats // panels), np.uint32)
         for share in range(self.shares):
             part = slice(share * panels // self.shares, (share + 1) * panels // self.shares)
             packed[part].reshape(blocked[:, part].shape)[...] = blocked[:, part]
-        return packed.reshape(-1)
+        return packed.reshape(-1).view(np.float32)
+
+
+def _as_words(weight: Array) -> Array:
+    """Of [taps, depth, columns]."""
+    if (members := 4 // weight.itemsize) == 1:
+        return weight.view(np.uint32)
+    taps, depth, columns = weight.shape
+    words = np.zeros((taps, ceil_div(depth, members), columns, members), weight.dtype)
+    for member in range(members):
+        own = weight[:, member::members]
+        words[:, : own.shape[1], :, member] = own
+    return words.view(np.uint32)[..., 0]
 
 
 def stage_panel(
@@ -51,10 +69,18 @@ def stage_panel(
     strides: Sequence[int],
     depth: int,
     widths: Sequence[int],
+    dot: Dot = FLOAT,
 ) -> None:
-    """Copies `depth` rows of a panel, whose `strides` step a row and a column, into scratch."""
+    """Copies `depth` rows of a panel into scratch, as words. `strides` step a row and a column."""
     (row_stride, column_stride), lanes = strides, b.lanes
-    turned = depth // lanes if row_stride == 1 and column_stride > 1 else 0
+    (words, rest), word_stride = divmod(depth, dot.depth), dot.depth * row_stride
+    turned = words // lanes if row_stride == 1 and column_stride > 1 else 0
+
+    def load(at: Pointer, count: int, stride: int, members: int = dot.depth) -> Expr:
+        if dot is FLOAT:
+            return b.load(at, count, stride)
+        return b.load_words(at, members, row_stride, count, stride)
+
     # Vectors of equal width share a loop: a transpose is a lot of code.
     for width in sorted(set(widths)):
         first = widths.index(width)
@@ -62,15 +88,19 @@ def stage_panel(
             vector, vector_to = source + v * (lanes * column_stride), to + v * lanes
             if turned:
                 with b.loop(0, turned) as block:
-                    corner = vector + block * lanes
-                    rows = [b.load(corner + i % width * column_stride) for i in range(lanes)]
+                    corner = vector + block * (lanes * word_stride)
+                    starts = (corner + i % width * column_stride for i in range(lanes))
+                    rows = [load(start, lanes, word_stride) for start in starts]
                     corner_to = vector_to + block * (lanes * to_stride)
                     for k, row in enumerate(_transpose(b, rows)):
                         b.store(corner_to + k * to_stride, row)
-            if turned * lanes < depth:
-                with b.loop(turned * lanes, depth) as k:
-                    value = b.load(vector + k * row_stride, width, column_stride)
+            if turned * lanes < words:
+                with b.loop(turned * lanes, words) as k:
+                    value = load(vector + k * word_stride, width, column_stride)
                     b.store(vector_to + k * to_stride, value)
+            if rest:
+                value = load(vector + words * word_stride, width, column_stride, rest)
+                b.store(vector_to + words * to_stride, value)
 
 
 def _transpose(b: Builder, rows: list[Expr]) -> list[Expr]:

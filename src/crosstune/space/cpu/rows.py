@@ -6,7 +6,7 @@ for row (the axes that are not reduced) in this task's share:
 
 Vectors lie along the last axis, reduced or not. What does not vary along a row is computed once
 for it, and a costly value that two passes need waits in scratch. A long sum is made in blocks,
-whose totals add up in float64.
+whose totals add up in float64. Results beside the output are stored in the last pass.
 """
 
 from __future__ import annotations
@@ -144,6 +144,7 @@ class _Row:
         self.pointers = [pointer.at(corner, x.strides) for pointer, x in pointers]
         self.fixed: list[dict[int, Expr]] = [{} for _ in widths]  # Steps constant along the row.
         self.saved: set[int] = set()
+        self.stores = [n for n in steps.stores(kernel) if n in plan.varying]
 
     def emit(self) -> None:
         b, result = self.b, len(self.steps) - 1
@@ -158,6 +159,8 @@ class _Row:
             for v, (fixed, width) in enumerate(zip(self.fixed, self.widths, strict=True)):
                 to = self.pointers[-1].at(self._offset(v), strides)
                 b.store(to, fixed[result], width, strides[-1])
+            if self.stores:
+                list(self._sweep(self.stores[0]))
             return
         for _, value, offset, count in self._sweep(result):
             b.store(self.pointers[-1].at(offset, strides), value, count, strides[-1])
@@ -172,6 +175,11 @@ class _Row:
                 strides = self.operands[int(step.value)].strides
                 pointer = self.pointers[int(step.value)].at(offset, strides)
                 known[number] = b.load(pointer, count, strides[-1])
+            elif step.op == "store":
+                strides = self.operands[int(step.value)].strides
+                known[number] = self._value(step.args[0], known, offset, count)
+                to = self.pointers[int(step.value)].at(offset, strides)
+                b.store(to, known[number], count, strides[-1])
             else:
                 args = [self._value(arg, known, offset, count) for arg in step.args]
                 known[number] = emit_step(b, self.steps, number, args)
@@ -201,7 +209,10 @@ class _Row:
                     known |= {i: b.load(slots[i]) for i in earlier}
                     offset = [*position, start + v * b.lanes]
                     value = self._value(number, known, offset, count)
-                    if number < len(self.steps) - 1:
+                    if number == len(self.steps) - 1 or number in self.stores:  # The last pass.
+                        for store in self.stores:
+                            self._value(store, known, offset, count)
+                    else:
                         for i in (known.keys() & slots.keys()) - earlier:
                             b.store(slots[i], known[i])
                             self.saved.add(i)

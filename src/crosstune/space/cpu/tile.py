@@ -11,7 +11,9 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from crosstune.arithmetic import ceil_div
+from crosstune.kernel.dots import FLOAT, Dot
 from crosstune.records.types import Device, Primitive
+from crosstune.space.cpu.dot_code import accumulate, spread
 from crosstune.space.cpu.shares import task_counts
 from crosstune.space.sketch import Choices
 
@@ -37,15 +39,18 @@ def tile_choices(rows: int, columns: int, device: Device) -> Choices:
     }
 
 
-def tile_registers(rows: int, vectors: int, device: Device) -> int:
-    """Accumulators, the shorter side of the outer product, and one or two to work in."""
-    return rows * vectors + min(rows, vectors) + (2 if device.isa == "x86-64-v2" else 1)
+def tile_registers(rows: int, vectors: int, device: Device, dot: Dot = FLOAT) -> int:
+    """Accumulators, the shorter side of the outer product, and a few to work in."""
+    working = 2 if device.isa == "x86-64-v2" else 1
+    return rows * vectors + dot.parts * (min(rows, vectors) + working) + 2 * (dot.parts - 1)
 
 
-def tile_is_plausible(rows: int, vectors: int, height: int, width: int, device: Device) -> bool:
+def tile_is_plausible(
+    rows: int, vectors: int, height: int, width: int, device: Device, dot: Dot = FLOAT
+) -> bool:
     """It fits the registers, and is not tiny unless the `height` x `width` result is."""
     fullest = min(device.registers // 4, height * ceil_div(width, device.lanes) // 2, 6)
-    fits = tile_registers(rows, vectors, device) <= device.registers
+    fits = tile_registers(rows, vectors, device, dot) <= device.registers
     return fits and rows * vectors >= fullest
 
 
@@ -133,11 +138,13 @@ class Tile:
     """`rows` x `len(widths)` accumulators.
 
     for k (unrolled): for row, vector (unrolled): acc[row][vector] += a[row, k] * w[k, vector]
+
+    Each k is one word of the depth, and `dot` says how two words are multiplied.
     """
 
-    def __init__(self, b: Builder, rows: int, widths: Sequence[int]) -> None:
-        self._b, self.rows, self.widths = b, rows, widths
-        zero = b.constant(0.0)
+    def __init__(self, b: Builder, rows: int, widths: Sequence[int], dot: Dot = FLOAT) -> None:
+        self._b, self.rows, self.widths, self._dot = b, rows, widths, dot
+        zero = b.constant(0.0 if dot.sums == "float32" else 0, dot.sums)
         self._acc = [[b.register(zero) for _ in widths] for _ in range(rows)]
 
     def multiply(
@@ -151,34 +158,47 @@ class Tile:
         stream: Stream | None = None,
         padded: bool = True,
     ) -> None:
-        """`a_strides` step a row and a k. Whole vectors of `w` may be read if it is `padded`."""
-        b, (row_stride, k_stride) = self._b, a_strides
+        """`a_strides` step a row and a k. Whole vectors of `w` may be read if it is `padded`.
+
+        `w` points to words. `a` points to elements or to words, and `depth` counts the same.
+        """
+        b, dot, (row_stride, k_stride) = self._b, self._dot, a_strides
         shape = self.rows, len(self.widths), depth, unroll
         if b.outlined(shape, a, a_strides, w, w_stride):
             return
         counts = [b.lanes if padded else width for width in self.widths]
+        members = 1 if a.dtype == "float32" else dot.depth
+        (words, rest), word_stride = divmod(depth, members), members * k_stride
 
-        def step(a: Pointer, w: Pointer) -> None:
+        def step(a: Pointer, w: Pointer, members: int = members) -> None:
             """Holds the shorter side in registers, and loads the other one value at a time."""
-            scalar = cache(lambda row: b.load(a + row * row_stride, stride=0))
-            vector = cache(lambda v: b.load(w + v * b.lanes, counts[v]))
+
+            @cache
+            def scalar(row: int) -> list[Expr]:
+                at = a + row * row_stride
+                word = b.load(at, stride=0) if dot is FLOAT else b.load_words(at, members, k_stride)
+                return spread(b, dot, word, dot.left)
+
+            vector = cache(lambda v: spread(b, dot, b.load(w + v * b.lanes, counts[v]), "int8"))
             cells = list(itertools.product(range(self.rows), range(len(counts))))
             for row, v in cells if self.rows >= len(counts) else sorted(cells, key=itemgetter(1)):
                 acc = self._acc[row][v]
-                acc.set(b.fma(scalar(row), vector(v), acc.value))
+                acc.set(accumulate(b, dot, acc.value, scalar(row), vector(v)))
 
-        passes = depth // unroll
+        passes = words // unroll
         if passes:
             with b.loop(0, passes) as i:
-                a_pass, w_pass = a + i * (unroll * k_stride), w + i * (unroll * w_stride)
+                a_pass, w_pass = a + i * (unroll * word_stride), w + i * (unroll * w_stride)
                 if stream:
                     ahead = stream.after(i, unroll).pointer
                     for line in range(0, math.ceil(stream.rate * unroll), LINE_FLOATS):
                         b.prefetch(ahead + line, level=2)
                 for k in range(unroll):
-                    step(a_pass + k * k_stride, w_pass + k * w_stride)
-        for k in range(passes * unroll, depth):
-            step(a + k * k_stride, w + k * w_stride)
+                    step(a_pass + k * word_stride, w_pass + k * w_stride)
+        for k in range(passes * unroll, words):
+            step(a + k * word_stride, w + k * w_stride)
+        if rest:
+            step(a + words * word_stride, w + words * w_stride, rest)
 
     def cells(self) -> Iterator[tuple[int, int, int, Expr]]:
         """Each accumulator's row, first column, lanes in use and value."""
@@ -188,12 +208,15 @@ class Tile:
 
     def save(self, to: Pointer, row_stride: int) -> None:
         for row, column, _, value in self.cells():
-            self._b.store(to + (row * row_stride + column), value)
+            self._b.store(to + (row * row_stride + column), self._b.reinterpret(value, "float32"))
+
+    def _saved(self, at: Pointer) -> Expr:
+        return self._b.reinterpret(self._b.load(at), self._dot.sums)
 
     def restore(self, source: Pointer, row_stride: int) -> None:
         for row, accumulators in enumerate(self._acc):
             for v, acc in enumerate(accumulators):
-                acc.set(self._b.load(source + (row * row_stride + v * self._b.lanes)))
+                acc.set(self._saved(source + (row * row_stride + v * self._b.lanes)))
 
     def finish(
         self, store: Callable[[Expr, tuple[Expr, int], int], None], ops: int, spare: Pointer
@@ -212,4 +235,4 @@ class Tile:
         self.save(spare, stride)
         with b.loop(0, self.rows) as i:
             for v, width in enumerate(self.widths):
-                store(b.load(spare + i * stride + v * b.lanes), (i, v * b.lanes), width)
+                store(self._saved(spare + i * stride + v * b.lanes), (i, v * b.lanes), width)

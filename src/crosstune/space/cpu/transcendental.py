@@ -34,7 +34,7 @@ _ATAN = (
 # pi, in parts of ten bits but for the last. Their products with up to 2^14 halves are exact.
 _PI_PARTS = (3.140625, 0.0009670257568359375, 6.277114152908325e-07, 1.2154201013012384e-10)
 _LARGEST_ANGLE = 25_000.0
-_TO_INTEGER = 1.5 * 2**23  # Adding this rounds to an integer, and leaves that in the low bits.
+TO_INTEGER = 1.5 * 2**23  # Adding this rounds to an integer, and leaves that in the low bits.
 _ROOT_HALF_BITS = 0x3F3504F3
 
 _LN2_HIGH = 0.693359375  # Few enough bits that its product with the exponent is exact.
@@ -117,8 +117,8 @@ def cos(b: Builder, x: Expr) -> Expr:
 def _sine(b: Builder, name: str, x: Expr, phase: float) -> Expr:
     """sin(x + phase pi) = (-1)^n sin(x - (n - phase) pi). Huge angles go to the C library."""
     turns = b.fma(x, b.constant(1 / math.pi), b.constant(phase))
-    shifted = b.let(turns + b.constant(_TO_INTEGER))
-    n, r = b.let(shifted - b.constant(_TO_INTEGER) - b.constant(phase)), x
+    shifted = b.let(turns + b.constant(TO_INTEGER))
+    n, r = b.let(shifted - b.constant(TO_INTEGER) - b.constant(phase)), x
     for part in _PI_PARTS:
         r = b.fma(n, b.constant(-part), r)
     sign = b.reinterpret(shifted, "uint32") << b.constant(31, "uint32")

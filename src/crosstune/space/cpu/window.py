@@ -22,6 +22,7 @@ import numpy as np
 
 from crosstune.arithmetic import ceil_div
 from crosstune.arrays import Array
+from crosstune.dtypes import BYTES
 from crosstune.kernel import steps
 from crosstune.kernel.geometry import window_axes
 from crosstune.kernel.types import Kernel, operand_bytes
@@ -159,6 +160,9 @@ class Slider:
         if self.members == b.lanes:
             return b.load(at + member * stride, stride=0)
         value = b.load(at, count, stride)
+        if at.dtype in BYTES:
+            value, zero = b.cast(value, "float32"), self.kernel.zero_point
+            value = b.let(value - b.constant(float(zero))) if zero else value
         return value if self.members == 1 else b.spread(value, self.members, member)
 
 
@@ -168,7 +172,7 @@ class SlidingWindow(Sketch):
 
     @staticmethod
     def choices(kernel: Kernel, device: Device) -> Choices | None:
-        if kernel.op not in ("conv", "pool"):
+        if kernel.op not in ("conv", "pool") or kernel.precision != "float32":
             return None
         channels = kernel.output.shape[3]
         if kernel.op == "conv":

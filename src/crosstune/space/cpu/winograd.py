@@ -68,6 +68,7 @@ class WinogradConv(Sketch):
     def choices(kernel: Kernel, device: Device) -> Choices | None:
         if (
             kernel.op != "conv"
+            or kernel.precision != "float32"
             or "exact" in dict(kernel.attrs)
             or {*kernel.attr("strides"), *kernel.attr("dilations")} != {1}
         ):

@@ -42,7 +42,11 @@ class Tensor(TensorTiling, Sketch):
 
     @staticmethod
     def choices(kernel: Kernel, device: Device) -> Choices | None:
-        if factors(kernel) != 2 or kernel.precision == "float32" or not device.has_tensor_cores:
+        if (
+            factors(kernel) != (0, 1)
+            or kernel.precision == "float32"
+            or not device.has_tensor_cores
+        ):
             return None
         p = product_of(kernel)
         whole_steps = ceil_div(p.depth, step_depth(kernel.precision))

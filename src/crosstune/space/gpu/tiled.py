@@ -38,7 +38,7 @@ class Tiled(BlockTiling, Sketch):
 
     @staticmethod
     def choices(kernel: Kernel, device: Device) -> Choices | None:
-        if factors(kernel) != 2 or kernel.precision != "float32":
+        if factors(kernel) != (0, 1) or kernel.precision != "float32":
             return None
         p = product_of(kernel)
         splits = 1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 24, 32, 64

@@ -1,0 +1,47 @@
+"""The instructions of each `Dot`. A vector of words is held as float32, whatever is in it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from crosstune.kernel.dots import Dot
+
+if TYPE_CHECKING:
+    from crosstune.space.cpu.builder import Builder, Expr
+
+_VNNI = {8: "x86.avx512.vpdpbusd.256", 16: "x86.avx512.vpdpbusd.512"}
+_PMADDWD = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+
+
+def spread(b: Builder, dot: Dot, words: Expr, dtype: str) -> list[Expr]:
+    """A factor as the instructions take it: as it is, or its even and its odd bytes widened."""
+    if dot.parts == 1:
+        return [words]
+    wide = "uint16" if dtype == "uint8" else "int16"
+    pairs, eight = b.let(b.reinterpret(words, wide, 2 * b.lanes)), b.constant(8, wide, 2 * b.lanes)
+    even = (
+        pairs & b.constant(255, wide, 2 * b.lanes)
+        if dtype == "uint8"
+        else (pairs << eight) >> eight
+    )
+    return [b.let(b.reinterpret(x, "int16", 2 * b.lanes)) for x in (even, pairs >> eight)]
+
+
+def accumulate(
+    b: Builder, dot: Dot, sums: Expr, left: Sequence[Expr], right: Sequence[Expr]
+) -> Expr:
+    if dot.name == "fma":
+        return b.fma(left[0], right[0], sums)
+    if dot.name == "dpbf16ps":
+        return b.bfloat16_call("dot", "float32", sums, left[0], right[0])
+    if dot.parts == 1:
+        factors = (b.reinterpret(x[0], "int8", 4 * b.lanes) for x in (left, right))
+        name = _VNNI[b.lanes] if dot.name == "dpbusd" else "aarch64.neon.sdot"
+        return b.intrinsic(name, sums, *factors)
+    for x, y in zip(left, right, strict=True):
+        if dot.name == "pmaddwd":
+            sums += b.intrinsic(_PMADDWD[b.lanes], x, y, like=sums)
+        else:
+            sums += b.intrinsic("aarch64.neon.saddlp", x * y, like=sums)
+    return sums

@@ -1,0 +1,87 @@
+"""The awkward kernels of `kernels`, in int8 and in the half types of a CPU."""
+
+from dataclasses import replace
+
+from crosstune.dtypes import BYTES, HALVES
+from crosstune.kernel.dots import best_dot
+from crosstune.kernel.geometry import factors, is_window
+from crosstune.kernel.types import Step
+from crosstune.space.candidates import Space
+from tests.space.kernels import MAKERS, operand, per_channel
+
+PRODUCTS = ("matmul", "batched", "direct", "expand")
+CASES = [
+    *((sketch, "int8") for sketch in (*PRODUCTS, "window")),
+    *((sketch, "bfloat16") for sketch in (*PRODUCTS, "attention")),
+    *((sketch, "halves") for sketch in MAKERS),
+]
+
+
+def _with(kernel, inputs, **attrs):
+    merged = tuple(sorted((dict(kernel.attrs) | attrs).items()))
+    return replace(kernel, inputs=tuple(inputs), attrs=merged)
+
+
+def _scaled(shape, inputs, dtype):
+    """The steps that scale and shift the anchor, whose operands it adds to the inputs."""
+    inputs += [per_channel(shape), per_channel(shape)]
+    loads = (Step("input", value=len(inputs) - n) for n in (2, 1))
+    return [
+        Step("anchor", dtype=dtype),
+        Step("cast", (0,)),
+        *loads,
+        Step("multiply_add", (1, 2, 3)),
+    ]
+
+
+def _in_int8(kernel, dot, rng):
+    """It gives its exact sums, floats, or bytes after a residual."""
+    anchored = {"expand": 3, "pool": 1}.get(kernel.op, 2)
+    inputs, shape = list(kernel.inputs[:anchored]), kernel.output.shape
+    attrs, prologue, sums = {}, (), "float32"
+    if is_window(kernel):
+        inputs[0] = replace(inputs[0], dtype=rng.choice(list(BYTES)))
+    else:
+        attrs = {"precision": "int8", "dot": dot.name}
+        for number, dtype in zip(factors(kernel), (dot.left, "int8"), strict=True):
+            inputs[number] = replace(inputs[number], dtype=dtype)
+        if kernel.op == "expand":
+            prologue = tuple(_scaled((*inputs[0].shape[:3], shape[3]), inputs, "int32"))
+        else:
+            sums = "int32"
+    if kernel.op in ("conv", "pool"):
+        attrs["zero_point"] = rng.choice((0, rng.randint(*BYTES[inputs[0].dtype])))
+    dtype, steps = rng.choice((sums, "float32", *BYTES)), []
+    if dtype != sums:
+        steps = _scaled(shape, inputs, sums)
+    if dtype in BYTES:
+        inputs.append(replace(operand(rng, shape), dtype="int8"))
+        steps += [Step("input", value=len(inputs) - 1, dtype="int8"), Step("cast", (5,))]
+        steps += [Step("add", (4, 6)), Step("quantize", (7,), dtype=dtype)]
+    output = replace(kernel.output, dtype=dtype)
+    kernel = replace(kernel, output=output, prologue=prologue, epilogue=tuple(steps))
+    return _with(kernel, inputs, **attrs)
+
+
+def _in_halves(kernel, dot, rng):
+    """Any activation may be stored in a half type. With a `dot`, the factors are."""
+    dtype = dot.precision if dot else rng.choice(HALVES)
+
+    def stored(x):
+        narrow = x.dtype == "float32" and not x.constant and rng.random() < 0.7
+        return replace(x, dtype=dtype) if narrow else x
+
+    inputs, attrs = list(map(stored, kernel.inputs)), {}
+    if dot:
+        attrs = {"precision": dtype, "dot": dot.name}
+        for number in factors(kernel):
+            inputs[number] = replace(inputs[number], dtype=dtype)
+    return _with(replace(kernel, output=stored(kernel.output)), inputs, **attrs)
+
+
+def space_for(sketch, precision, device, rng):
+    dot = best_dot(precision, device.isa, device.extensions)
+    while True:
+        kernel = (_in_int8 if precision == "int8" else _in_halves)(MAKERS[sketch](rng), dot, rng)
+        if sketch in (space := Space(kernel, device)).sketches:
+            return space
