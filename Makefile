@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup lint test demo bench bench-precision bench-float32 bench-search bench-tuning bench-remote bench-exports conformance study corpus knowledge gpu-check wheel-check
+.PHONY: setup lint test demo bench bench-precision bench-float32 bench-serving bench-search bench-tuning bench-remote bench-exports conformance study corpus knowledge gpu-check wheel-check
 
 setup: .venv/.installed
 
@@ -43,6 +43,9 @@ BUDGET ?= 5m
 bench-float32: setup
 	$(BIN)/python -m benchmarks.latency --budget $(BUDGET) $(MODEL)
 	$(BIN)/python -m benchmarks.publish
+
+bench-serving: setup
+	$(BIN)/python -m benchmarks.serving $(MODEL)
 
 bench-search: setup
 	$(BIN)/python -m benchmarks.search $(PART)

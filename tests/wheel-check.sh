@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs the wheel, and then the git repository, in a clean environment away from the checkout.
+# The runtime's package goes beside it, and into another by itself.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -7,17 +8,36 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 # From a copy, since setuptools would take stale files from the checkout's build folder.
 mkdir source
-tar -C "$root" -c --exclude '*.egg-info' --exclude __pycache__ src pyproject.toml README.md LICENSE .gitignore | tar -C source -x
+tar -C "$root" -c --exclude '*.egg-info' --exclude __pycache__ src runtime pyproject.toml README.md LICENSE .gitignore | tar -C source -x
 "$root/.venv/bin/python" -m venv clean
 git -C source init --quiet && git -C source add --all
 git -C source -c user.name=check -c user.email=check@localhost commit --quiet --message check
 git clone --quiet --bare source repository.git
 clean/bin/pip wheel --quiet --no-deps ./source
+"$root/.venv/bin/python" -m venv small
+small/bin/pip install --quiet ./source/runtime
+clean/bin/pip install --quiet ./source/runtime
 rm -r source
 clean/bin/pip install --quiet --no-compile torch==2.13.0
 clean/bin/pip install --quiet --no-compile crosstune-*.whl
 export CROSSTUNE_HOME=$work/home
 clean/bin/crosstune tune zoo:bert-tiny -o model.ct --trials 12
+cat >serve.py <<'SCRIPT'
+import pickle, sys
+import numpy as np
+import crosstune_runtime
+
+for path in sys.argv[1:]:
+    model = pickle.loads(pickle.dumps(crosstune_runtime.load(path, streams=2)))
+    feed = {x.name: np.ones(x.shape, x.dtype) for x in model.get_inputs()}
+    outputs = crosstune_runtime.InferenceSession(path).run(None, feed)
+    assert np.isfinite(outputs[0]).all() and (model.run(None, feed)[0] == outputs[0]).all()
+assert "crosstune" not in sys.modules
+SCRIPT
+small/bin/python serve.py model.ct
+test "$(uname -m)" != x86_64 || small/bin/python serve.py "$root/tests/release/fixtures/model.ct"
+clean/bin/python serve.py model.ct
+test "$(small/bin/pip freeze | cut -d' ' -f1 | cut -d= -f1 | xargs)" = "crosstune-runtime numpy"
 clean/bin/crosstune report model.ct -o report.html
 clean/bin/crosstune export model.ct exported
 clean/bin/crosstune doctor

@@ -21,6 +21,7 @@ from crosstune.version import __version__
 
 if TYPE_CHECKING:
     from crosstune.runtime.model import Model, load
+    from crosstune.runtime.session import InferenceSession
     from crosstune.tuning.result import TuneResult
     from crosstune.tuning.tune import tune
     from crosstune.tuning.tune_kernel import TunedKernel, tune_kernel
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ArtifactError",
     "CrosstuneError",
+    "InferenceSession",
     "MismatchError",
     "Model",
     "ModelError",
@@ -44,6 +46,7 @@ __all__ = [
 
 # Imported on first use, so that running a model never pays for the tuner.
 _HOMES = {
+    "InferenceSession": "runtime.session",
     "Model": "runtime.model",
     "TuneResult": "tuning.result",
     "TunedKernel": "tuning.tune_kernel",

@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstune.errors import UsageError
+from .errors import UsageError
 
 Array = NDArray[Any]
 

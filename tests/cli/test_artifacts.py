@@ -149,20 +149,21 @@ def test_a_report_for_another_machine_shows_the_timings_of_its_tuning(folder, mo
 
 def test_an_export_runs_without_python(folder, expected, tmp_path):
     require(shutil.which("c++"), "a C++ compiler")
-    command("export", folder / "model.ct", out := tmp_path / "an export")
+    command("export", folder / "model.ct", out := tmp_path / "an export", "--name", "layer")
     line = next(x for x in (out / "example.cpp").read_text().splitlines() if "c++ " in x)
-    subprocess.run(f"{line.lstrip('/ ')} -Wall -Werror", shell=True, check=True, cwd=out)
+    subprocess.run(f"{line.lstrip('/ ')} -Wall -Wextra -Werror", shell=True, check=True, cwd=out)
 
-    def example(**inputs):
+    def example(*options, **inputs):
         for name, array in (INPUTS | inputs).items():
             array.tofile(out / name)
-        words = "./example", "weights.bin", "file", "x", "y"
+        words = "./example", *options, "weights.bin", "file", "x", "y"
         return subprocess.run(words, cwd=out, env={}, capture_output=True, text=True)
 
-    assert example().returncode == 0
+    assert example().returncode == example("--variant", "0").returncode == 0
     assert np.fromfile(out / "y", "f") == pytest.approx(expected.ravel(), abs=1e-4)
     assert "'file' is out of range" in example(file=INPUTS["file"] * 9).stderr
     assert "inputs int64[20] float32[20][64]" in example(x=INPUTS["x"][1:]).stderr
+    assert "fit 0 shapes" in example("--variant", "1").stderr
 
 
 def test_an_export_replaces_only_an_earlier_one(folder, tmp_path):

@@ -82,5 +82,9 @@ def test_paths_and_names_are_shown_as_text(tmp_path):
     ):
         shown = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).output
         assert "a\\x1b]0;b\\n" in shown and "\x1b" not in shown
-    fields = dict.fromkeys(TuneResult.__annotations__, 0) | {"path": folder, "layers": ()}
+    fields = dict.fromkeys(TuneResult.__annotations__, 0) | {
+        "path": folder,
+        "layers": (),
+        "targets": (),
+    }
     assert tuning_summary(TuneResult(**fields)).isprintable()

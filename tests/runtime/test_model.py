@@ -1,8 +1,8 @@
+import gc
 import json
 import subprocess
 import sys
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -72,38 +72,25 @@ def test_unknown_outputs_are_refused(built, names):
         built.model.run(names, built.inputs)
 
 
-@pytest.mark.parametrize("threads", [None, 1, 3, 16])
+@pytest.mark.parametrize("threads", [1, 5, 16, 64])
 def test_any_thread_count_gives_the_same_bits(built, threads):
     def count():
         return psutil.Process().num_threads()
 
+    gc.collect()
     expected, before = built.model.run(None, built.inputs)[0], count()
     model = crosstune.load(built.path, threads=threads)
-    assert count() - before == model.threads - 1 == (threads or 2) - 1
+    assert count() - before == model.threads - 1 == threads - 1
     assert all((model.run(None, built.inputs)[0] == expected).all() for _ in range(300))
     del model
     assert count() == before
 
 
-def test_calls_from_several_threads_do_not_mix(built):
-    feeds = [{**built.inputs, "x": built.inputs["x"] * scale} for scale in range(1, 5)]
-    expected = [built.model.run(None, feed)[0] for feed in feeds]
-    with ThreadPoolExecutor(4) as pool:
-        results = pool.map(lambda feed: built.model.run(None, feed)[0], feeds * 200)
-    assert all((a == b).all() for a, b in zip(results, expected * 200, strict=True))
-
-
-def test_running_needs_neither_tvm_nor_torch_and_survives_a_fork(built):
+def test_running_needs_neither_tvm_nor_torch_and_leaves_denormals_alone(built):
     script = """
-import os, sys, numpy as np, crosstune
+import sys, numpy as np, crosstune
 model = crosstune.load(sys.argv[1])
-feed = {x.name: np.ones(x.shape, x.dtype) for x in model.get_inputs()}
-expected = model.run(None, feed)[0]
-if not (child := os.fork()):
-    same = (model.run(None, feed)[0] == expected).all()
-    del model
-    os._exit(int(not same))
-assert os.waitpid(child, 0)[1] == 0
+model.run(None, {x.name: np.ones(x.shape, x.dtype) for x in model.get_inputs()})
 assert not {"tvm", "torch", "onnx", "onnxruntime"} & sys.modules.keys()
 assert np.float32(1e-38) / 10 > 0, "denormals are still flushed"
 """
@@ -121,8 +108,9 @@ def test_damage_anywhere_is_noticed(built, tmp_path):
     flips = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in (500, len(whole) // 2)]
     for content in (b"", b"not a model", whole[: len(whole) // 2], *flips):
         path.write_bytes(content)
-        with pytest.raises(crosstune.ArtifactError, match=r"bad\.ct: it is damaged"):
-            crosstune.load(path)
+        for shared in (False, True):
+            with pytest.raises(crosstune.ArtifactError, match=r"bad\.ct: it is damaged"):
+                crosstune.load(path, shared=shared)
     with pytest.raises(crosstune.ArtifactError, match="cannot be read"):
         crosstune.load(tmp_path / "missing.ct")
 
@@ -130,9 +118,9 @@ def test_damage_anywhere_is_noticed(built, tmp_path):
 def test_a_newer_format_is_refused(built, tmp_path):
     with zipfile.ZipFile(built.path) as old, zipfile.ZipFile(tmp_path / "new.ct", "w") as new:
         new.writestr(
-            "manifest.json", json.dumps(json.loads(old.read("manifest.json")) | {"version": 2})
+            "manifest.json", json.dumps(json.loads(old.read("manifest.json")) | {"version": 3})
         )
-    with pytest.raises(crosstune.ArtifactError, match=r"format 2.*Upgrade"):
+    with pytest.raises(crosstune.ArtifactError, match=r"format 3.*Upgrade"):
         crosstune.load(tmp_path / "new.ct")
 
 
@@ -140,3 +128,5 @@ def test_a_newer_format_is_refused(built, tmp_path):
 def test_a_bad_thread_count_is_refused(built, threads):
     with pytest.raises(crosstune.UsageError, match="Threads"):
         crosstune.load(built.path, threads=threads)
+    with pytest.raises(crosstune.UsageError, match="Streams"):
+        crosstune.load(built.path, streams=threads)

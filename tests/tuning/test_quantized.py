@@ -12,6 +12,7 @@ from crosstune.commands.bench import bench
 from crosstune.commands.info import info
 from crosstune.frontend.source import open_model
 from crosstune.kernel.geometry import factors
+from crosstune.measure import testbed
 from crosstune.runtime import cpu
 from tests.compiling import Built, parse
 from tests.tuning.quantizing import feeds, quantized
@@ -40,6 +41,8 @@ def check(built, source, inputs):
 def test_every_form_runs_on_integer_layers(name, form, types, per_channel, tmp_path):
     built = Built(quantized(tmp_path, name, form, types, per_channel), tmp_path)
     check(built, built.source, feeds(name, 3))
+    for kernel in built.network.kernels:  # Or the search could time none of its candidates.
+        testbed.Testbed(kernel)
     layers = [call.kernel for call in built.network.calls if factors(call.kernel)]
     floats = [kernel.op for kernel in layers if kernel.precision != "int8"]
     assert floats == ["attention"] * (form == "dynamic" and name == "encoder")

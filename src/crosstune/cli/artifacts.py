@@ -45,12 +45,17 @@ def report(artifact: Artifact, out: OutFile) -> None:
 
 
 def export(
-    artifact: Artifact, folder: Annotated[Path, typer.Argument(metavar="DIR", help="Is created.")]
+    artifact: Artifact,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Is created.")],
+    name: Annotated[str, typer.Option(help="For the library and its headers.")] = "model",
+    target: Annotated[
+        str | None, typer.Option(help="One of the file's. Default: the best for this CPU.")
+    ] = None,
 ) -> None:
-    """Write a tuned model as a shared library, with C++ that runs it without Python."""
+    """Write a tuned model as a shared library, which C and C++ can run without Python."""
     from crosstune.commands import export as export_command
 
-    export_command.export(artifact, folder)
+    export_command.export(artifact, folder, name, target)
     print_line(f"Wrote {folder}. The first lines of its example.cpp say how to build and run that.")
 
 

@@ -63,7 +63,7 @@ def tune(
         typer.Option(metavar="FILE.npz", help="Real inputs to check on. They fix the shapes."),
     ] = None,
     threads: options.Threads = None,
-    target: options.Target = None,
+    target: options.Targets = None,
     precision: options.Precision = None,
     max_error: Annotated[
         float | None,

@@ -27,6 +27,12 @@ Target = Annotated[
     str | None,
     typer.Option(help="Such as x86-64-v3, x86-64-v4+vnni, aarch64 or cuda. Default: the CPU's."),
 ]
+Targets = Annotated[
+    str | None,
+    typer.Option(
+        "--target", help="Such as x86-64-v4+vnni, aarch64, cuda, or x86-64-v3,x86-64-v4 for both."
+    ),
+]
 Precision = Annotated[
     str | None,
     typer.Option(metavar="TYPE", help="The lowest for a layer: int8, bfloat16, float16 or tf32."),

@@ -33,6 +33,7 @@ class Info:
     error: float | None
     error_inputs: str | None
     layers: tuple[Layer, ...]
+    targets: list[str]  # All that it holds. The rest is of `target`, which this CPU would load.
 
 
 def info(path: Path) -> Info:
@@ -42,9 +43,10 @@ def info(path: Path) -> Info:
         manifest = artifact.manifest
         device = codec.decode_device(manifest["device"])
         kernels = [codec.decode_kernel(entry["kernel"]) for entry in manifest["kernels"]]
+        target = manifest["target"] if device.kind == "cpu" else target_of(device)
         return Info(
             manifest["model"],
-            manifest["target"] if device.kind == "cpu" else target_of(device),
+            target,
             device.name,
             manifest["threads"] if device.kind == "cpu" else None,
             manifest["checked_against"],
@@ -58,4 +60,5 @@ def info(path: Path) -> Info:
             manifest["version"],
             *accuracy_of(manifest),
             layer_list(kernels[c["kernel"]] for x in manifest["variants"] for c in x["calls"]),
+            artifact.targets if len(artifact.targets) > 1 else [target],
         )

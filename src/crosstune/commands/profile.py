@@ -16,8 +16,10 @@ from crosstune.measure.host import host_device
 from crosstune.measure.probes import Peaks, Probes
 from crosstune.records import codec
 from crosstune.runtime.artifact import read_artifact
-from crosstune.runtime.engines import CpuEngine
+from crosstune.runtime.gpu_engine import GpuEngine
+from crosstune.runtime.manifest import launches_of
 from crosstune.runtime.model import Model
+from crosstune.runtime.native import Clock
 
 _SECONDS = 2.0
 _FEWEST_RUNS = 10
@@ -59,7 +61,7 @@ def profile(path: Path) -> Profile:
         decoded = [codec.decode_kernel(entry["kernel"]) for entry in entries]
         names = [kernel_label(kernel) for kernel in decoded]
         candidates = [codec.decode_candidate(entry["candidate"]) for entry in entries]
-    if not isinstance(engine := model._engine, CpuEngine):
+    if isinstance(engine := model._engine, GpuEngine):
         raise UsageError(
             f"{path}: `profile` knows only a CPU's peaks. Use Nsight Systems on a GPU."
         )
@@ -68,17 +70,18 @@ def profile(path: Path) -> Profile:
     before = probes.peaks()
     called = [call["kernel"] for variant in manifest["variants"] for call in variant["calls"]]
     launched = [number for number in called for _ in entries[number]["phases"]]
+    steps = [len(list(launches_of(manifest, variant))) for variant in manifest["variants"]]
 
     busy_runs: list[Array] = []
     between_runs, outside_runs = [], []
     deadline = time.monotonic() + _SECONDS
     while len(busy_runs) < _FEWEST_RUNS or time.monotonic() < deadline:
         clocks, call_s = [], 0.0
-        for schedule, inputs in zip(engine.schedules, feeds, strict=True):
-            with schedule.timing() as clock:
-                start = time.perf_counter()
-                model.run(None, inputs)
-                call_s += time.perf_counter() - start
+        for count, inputs in zip(steps, feeds, strict=True):
+            engine.clock = clock = Clock.of(model.threads, count)
+            start = time.perf_counter()
+            model.run(None, inputs)
+            call_s += time.perf_counter() - start
             clocks.append((clock.wall_s, clock.busy_s))
         wall_s, busy_s = np.concatenate(clocks, axis=1)
         busy_runs.append(np.bincount(np.array(launched, int), busy_s))

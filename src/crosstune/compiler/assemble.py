@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from crosstune.arrays import Array
+from crosstune.compiler import toolchain
+from crosstune.compiler.artifact_writer import ArtifactWriter
 from crosstune.compiler.backends import BACKENDS
+from crosstune.compiler.plan import write_plan
 from crosstune.dtypes import HALVES, itemsize
 from crosstune.graph.network import KernelCall, Network
 from crosstune.graph.views import Buffer, View
@@ -17,7 +20,7 @@ from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records import codec
 from crosstune.records.types import Candidate, Device
 from crosstune.runtime.architectures import overlaps_kernels
-from crosstune.runtime.artifact import ARENA, FIRST_INPUT, WEIGHTS, ArtifactWriter
+from crosstune.runtime.artifact import ARENA, FIRST_INPUT, WEIGHTS
 from crosstune.runtime.manifest import Accuracy
 from crosstune.space.candidates import phase_symbols, plan_for
 from crosstune.space.cpu.work import Work
@@ -52,7 +55,6 @@ def write_artifact(
     """`objects` holds the winners' code. It is published only if it matches `checked_against`."""
     plans = {k: plan_for(k, device, candidate) for k, candidate in winners.items()}
     programs = {kernel: plan.program() for kernel, plan in plans.items()}
-    library = BACKENDS[device.kind].link(device, objects, whole_model=True)
     # In order of use, so that a run streams through them once.
     constants = dict.fromkeys(
         (view.buffer, packing)
@@ -93,6 +95,12 @@ def write_artifact(
         }
         if device.kind == "gpu":
             manifest |= BACKENDS["gpu"].versions() | {"overlaps": overlaps_kernels(device.isa)}
+            library = BACKENDS["gpu"].link(device, objects)
+        else:
+            code, manifest["plan"] = write_plan(manifest, writer.checksum)
+            library = toolchain.model_library(device.isa, code, objects)
+        if metadata := variants[0].source.metadata:
+            manifest["metadata"] = metadata
         if accuracy and accuracy != Accuracy():
             manifest["accuracy"] = accuracy._asdict()
         kept = {

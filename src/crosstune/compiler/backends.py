@@ -27,9 +27,7 @@ class Backend(Protocol):
         """The fixed code that a timer needs. The machine that times may have no compiler."""
         ...
 
-    def link(
-        self, device: Device, objects: Sequence[bytes], whole_model: bool = False
-    ) -> bytes: ...
+    def link(self, device: Device, objects: Sequence[bytes]) -> bytes: ...
 
 
 class CpuBackend(Backend):
@@ -44,9 +42,8 @@ class CpuBackend(Backend):
     def probes(self, device: Device) -> bytes:
         return toolchain.probe_library(device)
 
-    def link(self, device: Device, objects: Sequence[bytes], whole_model: bool = False) -> bytes:
-        pool = [toolchain.pool_object(device.isa)] if whole_model else []
-        return toolchain.link(device.isa, [*pool, *objects])
+    def link(self, device: Device, objects: Sequence[bytes]) -> bytes:
+        return toolchain.link(device.isa, objects)
 
 
 class CudaBackend(Backend):
@@ -61,7 +58,7 @@ class CudaBackend(Backend):
     def probes(self, device: Device) -> bytes:
         return b""
 
-    def link(self, device: Device, objects: Sequence[bytes], whole_model: bool = False) -> bytes:
+    def link(self, device: Device, objects: Sequence[bytes]) -> bytes:
         return modules.pack(objects)
 
 

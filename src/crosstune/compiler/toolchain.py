@@ -1,4 +1,4 @@
-"""The C compiler for a target, which links kernels and compiles the two small C files."""
+"""The C compiler for a target, which compiles the runtime and links it with the kernels."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import platform
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import resources
-from pathlib import Path
 
+from crosstune.compiler import glibc
 from crosstune.errors import CrosstuneError
 from crosstune.files import scratch_folder
 from crosstune.records.types import Device
@@ -23,6 +23,10 @@ _VECTOR_FLAGS = {
     "x86-64-v4": ["-mavx512f", "-mfma"],
     "aarch64": [],
 }
+_RUNTIME = "interface", "machine", "memory", "model", "pool", "process"
+# What some systems' compilers add unasked would call functions that `glibc.py` does not list.
+_COMPILING = "-O2", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-stack-protector"
+_SOURCES = resources.files("crosstune") / "runtime" / "c"
 
 
 class LinkError(CrosstuneError):
@@ -45,13 +49,14 @@ def compiler(isa: str) -> list[str]:
     )
 
 
-def _run_compiler(isa: str, flags: Sequence[str], objects: Sequence[bytes] = ()) -> bytes:
+def _run_compiler(isa: str, arguments: Sequence[str], files: Mapping[str, bytes]) -> bytes:
+    """An argument that is the name of one of the `files` stands for it, also after a `=`."""
     with scratch_folder() as folder:
-        inputs = [Path(folder, f"{number}.o") for number in range(len(objects))]
-        for path, code in zip(inputs, objects, strict=True):
-            path.write_bytes(code)
-        output = Path(folder, "output")
-        command = [*compiler(isa), "-o", str(output), *map(str, inputs), *flags]
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        command = [*compiler(isa), "-o", str(folder / "output")]
+        for flag, equals, name in (argument.rpartition("=") for argument in arguments):
+            command.append(f"{flag}{equals}{folder / name if name in files else name}")
         env = os.environ | {"TMPDIR": str(folder)}  # Its own files go too, if it is killed.
         # In a session of its own, so that Ctrl-C lets it finish.
         result = subprocess.run(
@@ -59,28 +64,52 @@ def _run_compiler(isa: str, flags: Sequence[str], objects: Sequence[bytes] = ())
         )
         if result.returncode:
             raise LinkError(f"The C compiler {command[0]} failed: {result.stderr.strip()[-600:]}")
-        return output.read_bytes()
+        return (folder / "output").read_bytes()
 
 
-def _compile(isa: str, package: str, name: str, flags: Sequence[str] = ()) -> bytes:
-    source = str(resources.files(f"crosstune.{package}") / name)
-    return _run_compiler(isa, ["-c", "-O2", "-fPIC", "-pthread", *flags, source])
-
-
-def link(isa: str, objects: Sequence[bytes]) -> bytes:
-    """A shared library of this object code, with no symbol left undefined."""
-    flags = ["-shared", "-s", "-Wl,-z,defs", "-Wl,-z,noexecstack", "-pthread", "-lm"]
-    return _run_compiler(isa, flags, objects)
+def _compiled(isa: str, arguments: Sequence[str], files: Mapping[str, bytes]) -> bytes:
+    """One object, of any number of C files."""
+    return _run_compiler(isa, [*_COMPILING, "-r", "-nostdlib", f"-I{_SOURCES}", *arguments], files)
 
 
 @cache
-def pool_object(isa: str) -> bytes:
-    return _compile(isa, "runtime", "pool.c")
+def _glibc_stubs(isa: str) -> dict[str, bytes]:
+    return {
+        name: _run_compiler(
+            isa,
+            ["-shared", "-nostdlib", f"-Wl,-soname,{name}", "-Wl,--version-script=map", "stub.s"],
+            {"stub.s": code.encode(), "map": script.encode()},
+        )
+        for name, code, script in glibc.stubs(INSTRUCTION_SETS[isa].architecture)
+    }
+
+
+def link(isa: str, objects: Sequence[bytes], exported: str = "*") -> bytes:
+    """A shared library of this object code, which shows the symbols that match `exported`."""
+    files, stubs = {f"{number}.o": code for number, code in enumerate(objects)}, _glibc_stubs(isa)
+    script = f"{{ global: {exported}; {'' if exported == '*' else 'local: *;'} }};"
+    flags = ["-shared", "-s", "-nodefaultlibs", "-Wl,-z,defs,-z,noexecstack,--as-needed"]
+    flags += ["-Wl,--version-script=map", *files, "-lgcc", *stubs]
+    return _run_compiler(isa, flags, files | stubs | {"map": script.encode()})
+
+
+@cache
+def _runtime_object(isa: str, names: tuple[str, ...]) -> bytes:
+    sources = (str(_SOURCES / f"{name}.c") for name in names)
+    return _compiled(isa, ["-fvisibility=hidden", *sources], {})
+
+
+def model_library(isa: str, plan: str, objects: Sequence[bytes], embeds: bool = False) -> bytes:
+    """The kernels, with the C source of their plan and the runtime that follows it."""
+    runtime = _runtime_object(isa, (*_RUNTIME, *["embedded"] * embeds))
+    own = _compiled(isa, ["-fvisibility=hidden", "plan.c"], {"plan.c": plan.encode()})
+    return link(isa, [runtime, own, *objects], "crosstune_*")
 
 
 @cache
 def probe_library(device: Device) -> bytes:
     """The thread pool, with the fixed kernels that measuring needs."""
     flags = ["-ffp-contract=fast", f"-DVECTOR_BYTES={device.vector_bits // 8}"]
-    probes = _compile(device.isa, "measure", "probes.c", [*flags, *_VECTOR_FLAGS[device.isa]])
-    return link(device.isa, [pool_object(device.isa), probes])
+    sources = _SOURCES / "pool.c", resources.files("crosstune") / "measure" / "probes.c"
+    code = _compiled(device.isa, [*flags, *_VECTOR_FLAGS[device.isa], *map(str, sources)], {})
+    return link(device.isa, [code])

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,7 @@ class Source:
     inputs: tuple[TensorSpec, ...]
     output_names: tuple[str, ...]
     precision: str = "float32"  # The narrowest that the file has.
+    metadata: Mapping[str, Any] = field(default_factory=dict, compare=False)  # For a session.
 
 
 def open_model(
@@ -68,8 +69,32 @@ def open_model(
         for input_name, reader in deciding_inputs(model.graph).items()
     }
     specs = (TensorSpec(x.name, bound[x.name], _dtype(x, name), fixed.get(x.name)) for x in inputs)
-    precision = precision_of(model.graph)
-    return Source(name, path, tuple(specs), tuple(x.name for x in model.graph.output), precision)
+    outputs = tuple(x.name for x in model.graph.output)
+    return Source(name, path, tuple(specs), outputs, precision_of(model.graph), _metadata(model))
+
+
+def _metadata(model: onnx.ModelProto) -> dict[str, Any]:
+    """Under ONNX Runtime's names, with the names of the inputs' and outputs' dimensions."""
+
+    def text(value: str | bytes) -> str:
+        return value if isinstance(value, str) else value.decode(errors="replace")
+
+    graph = model.graph
+    weights = {tensor.name for tensor in graph.initializer}
+    ends = [*(x for x in graph.input if x.name not in weights), *graph.output]
+    return {
+        "producer_name": text(model.producer_name),
+        "graph_name": text(graph.name),
+        "domain": text(model.domain),
+        "description": text(model.doc_string),
+        "graph_description": text(graph.doc_string),
+        "version": model.model_version if model.HasField("model_version") else 2**63 - 1,
+        "custom_metadata_map": {text(x.key): text(x.value) for x in model.metadata_props},
+        "dimensions": {
+            text(x.name): [dim if isinstance(dim, str) else None for dim in _dims(x) or ()]
+            for x in ends
+        },
+    }
 
 
 def _check_sizes(label: str, shapes: Mapping[str, Sequence[int]]) -> None:

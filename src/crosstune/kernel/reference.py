@@ -39,6 +39,9 @@ def compute(kernel: Kernel, arrays: Sequence[Array]) -> Array:
     inputs = loaded(kernel, arrays)
     if kernel.op == "rows":
         result = evaluate(kernel.epilogue, inputs, axes=kernel.attr("axes"))
+        # An input that is read after a reduction has the row's shape, but one value for all of it.
+        result = np.broadcast_to(result, kernel.attr("shape"))
+        result = result[tuple(map(slice, kernel.output.shape))]
     else:
         result = evaluate(kernel.epilogue, inputs, anchor(kernel, inputs))
     return np.broadcast_to(stored(result, kernel.output.dtype), kernel.output.shape)

@@ -128,7 +128,9 @@ class Agent:
             limit_s = _MODEL_LIMIT_S * len(feeds)
             try:
                 with self._turn(device):
-                    done: list[ModelRun] = worker.call(limit_s, "run", path, feeds, seconds)
+                    done: list[ModelRun] = worker.call(
+                        limit_s, "run", path, device.threads, feeds, seconds
+                    )
             except (WorkerHung, WorkerDied, CallFailed) as error:
                 raise CrosstuneError(
                     f"The model cannot run on {device.name} ({error}). Check that there is free "
@@ -171,9 +173,11 @@ class Agent:
 
 
 class _ModelRunner:
-    def run(self, path: str, feeds: Sequence[Feed], seconds: float | None) -> list[ModelRun]:
+    def run(
+        self, path: str, threads: int, feeds: Sequence[Feed], seconds: float | None
+    ) -> list[ModelRun]:
         try:
-            model = load(path)
+            model = load(path, threads=threads)
         except ArtifactError as error:
             raise ArtifactError(str(error).removeprefix(f"{path}: ")) from None
         return [run_once(model, feed, seconds) for feed in feeds]

@@ -101,6 +101,8 @@ def tuning_summary(result: TuneResult) -> str:
         f" {path} after {result.elapsed_s:.0f} s, with {result.trials} new trials and "
         f"{result.trials_reused} reused."
     )
+    if len(result.targets) > 1:
+        start += f" It holds {' and '.join(result.targets)}. What follows is of {result.target}."
     if result.max_error or result.precision != "float32":
         start += f" Layers: {precision_counts(result.layers)}."
     if result.checked_against or result.blind_spot:
@@ -124,6 +126,8 @@ def tuning_summary(result: TuneResult) -> str:
 def print_info(info: Info) -> None:
     threads = f", {_threads(info.threads)}" if info.threads else ""
     rows = [("model", info.model), ("tuned for", f"{info.device}: {info.target}{threads}")]
+    if others := [target for target in info.targets if target != info.target]:
+        rows.append(("also for", ", ".join(others)))
     rows.append(("checked", f"against {info.checked_against}" if info.checked_against else "NO"))
     if info.max_error:
         measured = f"{info.error:.2g} on {info.error_inputs} inputs" if info.error_inputs else None

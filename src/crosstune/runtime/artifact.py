@@ -1,15 +1,18 @@
-"""The artifact file: an uncompressed zip of a manifest, a shared library and the weights."""
+"""The artifact file: an uncompressed zip of a manifest, a shared library and the weights.
+
+A file for several targets has those for each, and all but the first target's lie in folders.
+"""
 
 from __future__ import annotations
 
-import hashlib
 import io
+import itertools
 import json
 import lzma
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -17,14 +20,16 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstune.arrays import array_type
-from crosstune.dtypes import HALVES
-from crosstune.errors import ArtifactError
-from crosstune.runtime.manifest import check_history, check_manifest
-from crosstune.runtime.native import allocate
+from ..arrays import array_type
+from ..dtypes import HALVES
+from ..errors import ArtifactError
+from . import cpu
+from .manifest import check_history, check_manifest
+from .native import allocate
 
 FORMAT = "crosstune-artifact"
-VERSION = 1
+VERSION = 2
+WEIGHTS_ALIGNMENT = 64  # Of their place in the file.
 # The memory regions that addresses in a manifest name. Inputs follow these, and then outputs.
 WEIGHTS, ARENA, FIRST_INPUT = range(3)
 
@@ -36,60 +41,55 @@ _DAMAGE = (
 )
 
 
-class ArtifactWriter:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._archive = zipfile.ZipFile(file, "w")
+def folder_of(number: int) -> str:
+    """That of a target's members."""
+    return f"targets/{number}/" if number else ""
 
-    def write_weights(self, arrays: Iterable[NDArray[Any]], may_repeat: bool) -> list[int]:
-        """Streams the arrays out and returns their offsets. Repeats are found and stored once."""
-        offsets: list[int] = []
-        size = 0
-        written: dict[bytes | int, int] = {}
-        with self._archive.open("weights.bin", "w", force_zip64=True) as member:
-            for array in arrays:
-                data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-                key = hashlib.sha256(data.data).digest() if may_repeat else len(offsets)
-                if key not in written:
-                    written[key] = size
-                    size += member.write(data.data) + member.write(bytes(-len(data) % 64))
-                offsets.append(written[key])
-        return offsets
 
-    def finish(
-        self,
-        manifest: Mapping[str, Any],
-        library: bytes,
-        samples: Mapping[tuple[int, int], NDArray[Any]],
-        history: Mapping[str, Any] | None,
-    ) -> None:
-        if history:
-            self._archive.writestr("history.json", json.dumps(history))
-        self._archive.writestr("model.so", library)
-        for (variant, number), sample in samples.items():
-            with self._archive.open(f"samples/{variant}/{number}.npy", "w") as member:
-                np.save(member, sample, allow_pickle=False)
-        stamped = {"format": FORMAT, "version": VERSION, **manifest}
-        self._archive.writestr("manifest.json", json.dumps(stamped))
-
-    def __enter__(self) -> ArtifactWriter:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._archive.close()
+def _manifests(archive: zipfile.ZipFile) -> Iterator[tuple[str, dict[str, Any]]]:
+    for folder in map(folder_of, itertools.count()):
+        if folder and f"{folder}manifest.json" not in archive.namelist():
+            return
+        manifest = json.loads(archive.read(f"{folder}manifest.json"))
+        if manifest["format"] != FORMAT:
+            raise ValueError("its manifest is of another kind")
+        if manifest["version"] > VERSION:
+            raise ArtifactError(
+                f"it is in format {manifest['version']}, and this crosstune reads up to "
+                f"{VERSION}. Upgrade crosstune"
+            )
+        yield folder, manifest
 
 
 class ArtifactReader:
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
-        self.manifest: dict[str, Any] = json.loads(archive.read("manifest.json"))
-        if self.manifest["format"] != FORMAT:
-            raise ValueError("its manifest is of another kind")
-        if self.manifest["version"] > VERSION:
-            raise ArtifactError(
-                f"it is in format {self.manifest['version']}, and this crosstune reads up to "
-                f"{VERSION}. Upgrade crosstune"
-            )
+    """It reads the members of one `target`: by default, the best that this CPU can run."""
+
+    def __init__(self, file: IO[bytes], target: str | None = None) -> None:
+        self._file, self._archive = file, zipfile.ZipFile(file)
+        self.path = Path(file.name).absolute()
+        builds = {x["target"]: (folder, x) for folder, x in _manifests(self._archive)}
+        self.targets: list[str] = list(builds)
+        if target is not None and target not in builds:
+            raise ArtifactError(f"it has no code for {target}. It is for {' and '.join(builds)}")
+        chosen = target or (cpu.best_target(self.targets) if len(builds) > 1 else self.targets[0])
+        self._folder, self.manifest = builds[chosen]
         check_manifest(self.manifest, self.weight_bytes)
+
+    @property
+    def fingerprint(self) -> list[int]:
+        """It differs between files that hold other code or other weights."""
+        members = self._archive.infolist()
+        return [x.CRC for x in members if x.filename.endswith(("model.so", "weights.bin"))]
+
+    def weights_place(self) -> tuple[str, int]:
+        """A path that leads to this very file while it is open, and their offset in it."""
+        header = self._archive.getinfo(f"{self._folder}weights.bin").header_offset
+        self._file.seek(header + 26)
+        name_bytes, extra_bytes = struct.unpack("<HH", self._file.read(4))
+        return f"/proc/self/fd/{self._file.fileno()}", header + 30 + name_bytes + extra_bytes
+
+    def _read(self, name: str) -> bytes:
+        return self._archive.read(self._folder + name)
 
     def verify(self) -> None:
         """Checks every member's checksum. Otherwise only those that are read are checked."""
@@ -98,18 +98,18 @@ class ArtifactReader:
         self.library()
 
     def history(self) -> dict[str, Any]:
-        if "history.json" not in self._archive.namelist():
+        if f"{self._folder}history.json" not in self._archive.namelist():
             return {}
-        history: dict[str, Any] = json.loads(self._archive.read("history.json"))
+        history: dict[str, Any] = json.loads(self._read("history.json"))
         check_history(history, self.manifest)
         return history
 
     @property
     def weight_bytes(self) -> int:
-        return self._archive.getinfo("weights.bin").file_size
+        return self._archive.getinfo(f"{self._folder}weights.bin").file_size
 
     def library(self) -> bytes:
-        code = self._archive.read("model.so")
+        code = self._read("model.so")
         if code.startswith(b"\x7fELF"):  # The loader would map pages that are not there.
             start, size, count = struct.unpack_from("<Q10xHH", code, 40)  # The section headers.
             if start + size * count > len(code):
@@ -118,7 +118,7 @@ class ArtifactReader:
 
     def weights(self) -> NDArray[np.uint8]:
         weights = allocate(self.weight_bytes)
-        with self._archive.open("weights.bin") as member:
+        with self._archive.open(f"{self._folder}weights.bin") as member:
             for start in range(0, len(weights), _CHUNK_BYTES):
                 chunk = np.frombuffer(member.read(_CHUNK_BYTES), np.uint8)
                 weights[start : start + _CHUNK_BYTES] = chunk
@@ -133,7 +133,7 @@ class ArtifactReader:
                 return np.array(spec["fixed"], spec["dtype"]).reshape(spec["shape"])
             if spec["dtype"] in ("float32", *HALVES):
                 return np.asarray(rng.standard_normal(spec["shape"]), array_type(spec["dtype"]))
-            array = np.asarray(np.load(io.BytesIO(self._archive.read(member)), allow_pickle=False))
+            array = np.asarray(np.load(io.BytesIO(self._read(member)), allow_pickle=False))
             if (list(array.shape), array.dtype) != (spec["shape"], spec["dtype"]):
                 raise ValueError(f"{member} does not fit its input")
             return array
@@ -145,11 +145,11 @@ class ArtifactReader:
 
 
 @contextmanager
-def read_artifact(path: Path) -> Iterator[ArtifactReader]:
+def read_artifact(path: Path, target: str | None = None) -> Iterator[ArtifactReader]:
     """Whatever goes wrong with the file inside this block becomes an ArtifactError naming it."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            yield ArtifactReader(archive)
+        with path.open("rb") as file:
+            yield ArtifactReader(file, target)
     except ArtifactError as error:
         raise ArtifactError(f"{path}: {error}.") from None
     except OSError as error:

@@ -7,13 +7,13 @@ import math
 import os
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from numbers import Integral
 from pathlib import Path
 from typing import NamedTuple
 
-from crosstune.errors import UsageError
+from ..errors import UsageError
 
 MOST_THREADS = 1024
 _CGROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -107,12 +107,29 @@ def _flags() -> set[str]:
     return set(processor().get("flags", "").split())
 
 
-def missing_instructions(target: str) -> list[str]:
+def flags_of(target: str) -> frozenset[str]:
     isa, extensions = split_target(target)
-    wanted = INSTRUCTION_SETS[isa]
-    if wanted.architecture != platform.machine():
-        return [f"the {wanted.architecture} instructions"]
-    return sorted((wanted.flags | {EXTENSIONS[isa][name].flag for name in extensions}) - _flags())
+    return INSTRUCTION_SETS[isa].flags | {EXTENSIONS[isa][name].flag for name in extensions}
+
+
+def _architecture_of(target: str) -> str:
+    return INSTRUCTION_SETS[split_target(target)[0]].architecture
+
+
+def missing_instructions(target: str) -> list[str]:
+    if (architecture := _architecture_of(target)) != platform.machine():
+        return [f"the {architecture} instructions"]
+    return sorted(flags_of(target) - _flags())
+
+
+def best_target(targets: Sequence[str]) -> str:
+    """The widest that this CPU can run, or else the one that it comes nearest to."""
+
+    def rank(target: str) -> tuple[bool, int, int]:
+        is_native = _architecture_of(target) == platform.machine()
+        return is_native, -len(missing_instructions(target)), len(flags_of(target))
+
+    return max(filter(is_target, targets), key=rank, default=targets[0])
 
 
 def _quota_files() -> Iterator[list[Path]]:
@@ -140,9 +157,9 @@ def usable_cores() -> int:
     return cores
 
 
-def checked_threads(threads: int) -> int:
+def checked_threads(threads: int, what: str = "Threads") -> int:
     if not isinstance(threads, Integral) or not 1 <= threads <= MOST_THREADS:
-        raise UsageError(f"Threads must be a whole number from 1 to {MOST_THREADS}: {threads!r}.")
+        raise UsageError(f"{what} must be a whole number from 1 to {MOST_THREADS}: {threads!r}.")
     return int(threads)
 
 

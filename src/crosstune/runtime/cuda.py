@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstune.errors import GpuError
+from ..errors import GpuError
 
 _LIBRARY = "libcuda.so.1"
 _NOT_FOUND, _OUT_OF_MEMORY = 500, 2

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from crosstune.errors import UsageError
-from crosstune.rounding import numpy_type
+from ..errors import UsageError
+from ..rounding import numpy_type
 
 _FIRST_GPU = 2, 0  # DLPack's code for CUDA, and the device's number.
 _DEFAULT_STREAM = 1  # To DLPack, and to the driver too.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
+import threading
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
@@ -11,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from crosstune.arrays import Array, array_type
-from crosstune.dtypes import itemsize
-from crosstune.errors import GpuError
-from crosstune.runtime import architectures, cuda
-from crosstune.runtime.artifact import ArtifactReader
-from crosstune.runtime.dlpack import DeviceTensor
-from crosstune.runtime.manifest import launches_of
-from crosstune.runtime.modules import Modules
+from ..arrays import Array, array_type
+from ..dtypes import itemsize
+from ..errors import GpuError, UsageError
+from . import architectures, cuda
+from .artifact import ArtifactReader
+from .dlpack import DeviceTensor
+from .manifest import launches_of
+from .modules import Modules
 
 _ALIGNMENT = 256
 _MOST_SPARE = 4  # Blocks of outputs that are kept for one stream.
@@ -52,12 +54,22 @@ class GpuEngine:
             _Variant(gpu, self._modules, regions, manifest, variant)
             for variant in manifest["variants"]
         ]
-        self._queue = gpu.queue()
+        self._queue, self._lock, self._pid = gpu.queue(), threading.Lock(), os.getpid()
+        self.threads: int = manifest["threads"]
 
-    def run(self, variant: int, inputs: Sequence[Array], outputs: Sequence[Array]) -> int:
-        """The number of the first launch that met a bad index, or -1."""
-        self._queue.finish()
-        return self._variants[variant].run(inputs, outputs)
+    def turn(self) -> threading.Lock:
+        """To be held from `download` or `start` until `check`."""
+        if self._pid != os.getpid():
+            raise UsageError(
+                "CUDA does not work in the child of a fork. Start processes with the spawn "
+                "method, or load the model only after forking."
+            )
+        return self._lock
+
+    def run(self, variant: int, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        with self.turn():
+            self._queue.finish()
+            self._variants[variant].run(inputs, outputs)
 
     def start(
         self, variant: int, inputs: Sequence[Array | DeviceTensor], stream: int
@@ -67,11 +79,11 @@ class GpuEngine:
         self._queue.put(steps, stream)
         return outputs
 
-    def failed_launch(self, variant: int) -> int:
-        """After `start`, what `run` would give. It waits only if the model looks indices up."""
+    def check(self, variant: int) -> None:
+        """After `start`, raises what `run` would. It waits only if the model looks indices up."""
         if (own := self._variants[variant]).can_fail:
             self._queue.finish()
-        return own.failed_launch()
+        own.check()
 
     def download(self, tensor: DeviceTensor, stream: int) -> Array:
         array = np.empty(tensor.shape, tensor.dtype)
@@ -108,7 +120,8 @@ class _Variant:
         self._starts = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in self._sizes)]
         self._ends = gpu.allocate(self._starts[-1])
         launches = list(launches_of(manifest, variant))
-        self.can_fail = any("index_error" in call for call, _ in launches)
+        self._errors = [call.get("index_error") for call, _ in launches]
+        self.can_fail = any(self._errors)
         # Kernels write these straight into the host's memory, and only when they fail.
         self._status = gpu.pinned(4 * len(launches)).view(np.int32)
         self._status[:] = 0
@@ -143,20 +156,19 @@ class _Variant:
     def _on_device(self) -> cuda.Graph:
         return self._gpu.graph(self._kernels)
 
-    def failed_launch(self) -> int:
-        if not (self.can_fail and self._status.any()):
-            return -1
-        first, self._status[:] = int(self._status.argmax()), 0
-        return first
+    def check(self) -> None:
+        if self.can_fail and self._status.any():
+            first, self._status[:] = int(self._status.argmax()), 0
+            raise UsageError(self._errors[first])
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> int:
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         for staged, array in zip(self._staged, inputs, strict=False):
             staged[...] = array
         self._status[:] = 0
         self._from_host()
         for array, staged in zip(outputs, self._staged[self._count :], strict=True):
             array[...] = staged
-        return self.failed_launch()
+        self.check()
 
     def steps(
         self, inputs: Sequence[Array | DeviceTensor], stream: int

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from crosstune.dtypes import PRECISIONS, itemsize
-from crosstune.rounding import numpy_type
-from crosstune.runtime.cpu import MOST_THREADS
+from ..dtypes import PRECISIONS, itemsize
+from ..rounding import numpy_type
+from .cpu import MOST_THREADS
 
 _LAST_RANK = 10_000  # Far more candidates than are ever timed together.
 
@@ -91,6 +91,12 @@ _PROBE = {"name": str, "after": _count, "address": (_count, _count), "stored": _
 _OPTIONAL = {
     "cuda": lambda value: isinstance(value, str) and value.partition(".")[0].isdigit(),
     "overlaps": bool,
+    "plan": _symbol,
+    "metadata": {
+        **dict.fromkeys(("producer_name", "graph_name", "domain"), str),
+        **{"description": str, "graph_description": str, "version": int},
+        **{"custom_metadata_map": dict, "dimensions": dict},
+    },
     "accuracy": {
         "precision": lambda value: value in PRECISIONS,
         "max_error": lambda value: value is None or _positive(value),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstune.arrays import array_type
-from crosstune.errors import UsageError
-from crosstune.runtime import cpu, dlpack
-from crosstune.runtime.artifact import ArtifactReader, read_artifact
-from crosstune.runtime.engines import CpuEngine, open_engine
-from crosstune.runtime.gpu_engine import GpuEngine
-from crosstune.runtime.manifest import launches_of
+from ..arrays import array_type
+from ..errors import ArtifactError, UsageError
+from . import cpu, dlpack
+from .artifact import ArtifactReader, read_artifact
+from .engines import open_engine
+from .gpu_engine import GpuEngine
+from .probing import probed_values
 
 
 class TensorInfo(NamedTuple):
@@ -26,27 +25,43 @@ class TensorInfo(NamedTuple):
     dtype: str  # NumPy's name for it.
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    streams: int = 1,
+    shared: bool | None = None,
+) -> Model:
     """Opens a file that `tune` wrote. It holds native code, so load only files that you trust.
 
-    `threads` defaults to the count that the model was tuned for. A GPU's model ignores it.
+    Up to `streams` calls run side by side, and divide `threads` among them. By default each gets
+    the threads that the model was tuned for, as far as this process has cores. Unless `shared` is
+    false, the weights are mapped from the file, which must then not be written over in place. A
+    GPU's model ignores all three.
     """
     threads = None if threads is None else cpu.checked_threads(threads)
+    streams = cpu.checked_threads(streams, "Streams")
     with read_artifact(Path(path)) as artifact:
-        return Model(artifact, threads)
+        return Model(artifact, threads, streams, shared)
+
+
+def _reopen(path: Path, fingerprint: list[int], *options: Any) -> Model:
+    with read_artifact(path) as artifact:
+        if artifact.fingerprint != fingerprint:
+            raise ArtifactError("it has changed since the model was pickled. Load it again")
+        return Model(artifact, *options)
 
 
 class _Variant:
     """The model at one set of shapes."""
 
-    def __init__(self, manifest: Mapping[str, Any], variant: Mapping[str, Any]) -> None:
+    def __init__(self, variant: Mapping[str, Any]) -> None:
         self.inputs, self.outputs = (
             [TensorInfo(x["name"], tuple(x["shape"]), x["dtype"]) for x in variant[side]]
             for side in ("inputs", "outputs")
         )
         self.shapes = [spec.shape for spec in self.inputs]
         self.fixed = {n: x["fixed"] for n, x in enumerate(variant["inputs"]) if "fixed" in x}
-        self.launch_calls = [call for call, _ in launches_of(manifest, variant)]
 
     def empty_outputs(self) -> list[Any]:
         return [np.empty(x.shape, array_type(x.dtype)) for x in self.outputs]
@@ -62,17 +77,26 @@ class _Variant:
 
 
 class Model:
-    """Made by `load`. Calls from several threads are safe, and take turns."""
+    """Made by `load`. Any thread may call it, and so may the child of a fork."""
 
-    def __init__(self, artifact: ArtifactReader, threads: int | None) -> None:
-        manifest = artifact.manifest
-        self.threads: int = threads or manifest["threads"]
-        self._variants = [_Variant(manifest, variant) for variant in manifest["variants"]]
+    def __init__(
+        self,
+        artifact: ArtifactReader,
+        threads: int | None,
+        streams: int = 1,
+        shared: bool | None = None,
+    ) -> None:
+        self._manifest = manifest = artifact.manifest
+        self._origin = artifact.path, artifact.fingerprint, threads, streams, shared
+        self._variants = [_Variant(variant) for variant in manifest["variants"]]
         self._inputs, self._outputs = self._variants[0].inputs, self._variants[0].outputs
         self._input_types = [array_type(spec.dtype) for spec in self._inputs]
         self._output_numbers = {spec.name: number for number, spec in enumerate(self._outputs)}
-        self._engine = open_engine(artifact, self.threads)
-        self._lock = threading.Lock()
+        self._engine = open_engine(artifact, threads, streams, shared)
+        self.threads: int = self._engine.threads
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, self._origin
 
     @property
     def shapes(self) -> list[dict[str, tuple[int, ...]]]:
@@ -95,32 +119,31 @@ class Model:
         wanted = self._wanted(output_names) if output_names else None
         values, engine = self._values(input_feed), self._engine
         if isinstance(engine, GpuEngine) and (caller := dlpack.caller_of(values)):
-            number, outputs, failed = self._run_on_stream(engine, caller, values)
+            outputs = self._run_on_stream(engine, caller, values)
         else:
             inputs = [self._array(*pair) for pair in enumerate(values)]
             number = self._chosen(inputs)
             outputs = self._variants[number].empty_outputs()
-            with self._lock:
-                failed = engine.run(number, inputs, outputs)
-        if failed >= 0:
-            raise UsageError(self._variants[number].launch_calls[failed]["index_error"])
+            engine.run(number, inputs, outputs)
         return outputs if wanted is None else [outputs[number] for number in wanted]
 
     def _probed(self, feed: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         """The values inside a run that its artifact has probes for."""
-        if not isinstance(self._engine, CpuEngine):
+        if isinstance(engine := self._engine, GpuEngine):
             return {}
         inputs = [self._array(*pair) for pair in enumerate(self._values(feed))]
-        number = self._chosen(inputs)
-        with self._lock:
-            return self._engine.probed(number, inputs, self._variants[number].empty_outputs())
+        outputs = self._variants[number := self._chosen(inputs)].empty_outputs()
+        return probed_values(
+            self._manifest,
+            self._manifest["variants"][number],
+            lambda steps: [*engine.run_part(number, inputs, outputs, steps), *inputs, *outputs],
+        )
 
     def _run_on_stream(
         self, engine: GpuEngine, caller: dlpack.Caller, values: Sequence[Any]
-    ) -> tuple[int, list[Any], int]:
-        """The variant, its outputs, and the launch that failed."""
+    ) -> list[Any]:
         inputs: list[Any] = []
-        with self._lock:
+        with engine.turn():
             for place, (spec, value) in enumerate(zip(self._inputs, values, strict=True)):
                 if not dlpack.is_foreign(value):
                     inputs.append(self._array(place, value))
@@ -131,7 +154,8 @@ class Model:
                 inputs.append(engine.download(tensor, caller.stream) if decides else tensor)
             number = self._chosen(inputs)
             outputs = list(map(caller.hand_over, engine.start(number, inputs, caller.stream)))
-            return number, outputs, engine.failed_launch(number)
+            engine.check(number)
+            return outputs
 
     def _chosen(self, arrays: Sequence[NDArray[Any]]) -> int:
         shapes = [array.shape for array in arrays]

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Sequence
 from typing import Any
 
-from crosstune.runtime.cuda import Gpu, Handle
+from .cuda import Gpu, Handle
 
 
 def pack(objects: Sequence[bytes]) -> bytes:

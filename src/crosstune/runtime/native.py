@@ -8,15 +8,15 @@ import ctypes
 import mmap
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstune.arithmetic import round_up
-from crosstune.errors import ArtifactError
+from ..arithmetic import round_up
+from ..errors import ArtifactError
 
 _HUGE_PAGE = 2 << 20
 
@@ -36,6 +36,10 @@ class Launch(NamedTuple):
 
 class Clock(NamedTuple):
     times_ns: NDArray[np.int64]  # `Run.times`: by thread, by step, the end and the busy time.
+
+    @staticmethod
+    def of(threads: int, steps: int) -> Clock:
+        return Clock(np.full((threads, steps + 1, 2), 0, np.int64))
 
     @property
     def wall_s(self) -> NDArray[np.float64]:
@@ -94,7 +98,10 @@ class Library:
 
 def _unload(handle: int, descriptor: int) -> None:
     _ctypes.dlclose(handle)
-    os.close(descriptor)
+    try:  # The first model's library stays for good, since the others run on its threads.
+        ctypes.CDLL(f"/proc/self/fd/{descriptor}", os.RTLD_NOLOAD)
+    except OSError:
+        os.close(descriptor)
 
 
 class Pool:
@@ -146,24 +153,14 @@ class Schedule:
         )
         self._arguments = pool.handle, ctypes.addressof(self._run)
 
-    def run(self) -> int:
+    def run(self, clock: Clock | None = None) -> int:
         """The number of the first launch that met a bad index, or -1."""
+        self._run.times = clock.times_ns.ctypes.data if clock else None
         return int(self._pool.run(*self._arguments))
-
-    @contextlib.contextmanager
-    def timing(self) -> Iterator[Clock]:
-        """Times the one run inside this block."""
-        clock = Clock(np.full((self._pool.threads, len(self._status) + 1, 2), 0, np.int64))
-        self._run.times = clock.times_ns.ctypes.data
-        try:
-            yield clock
-        finally:
-            self._run.times = None
 
     def run_timed(self) -> NDArray[np.float64]:
         """Each launch's seconds."""
-        with self.timing() as clock:
-            self.run()
+        self.run(clock := Clock.of(self._pool.threads, len(self._status)))
         return clock.wall_s
 
 

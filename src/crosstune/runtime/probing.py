@@ -8,20 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from crosstune.arrays import Array, array_type
+from ..arrays import Array, array_type
 
 
 def probed_values(
     manifest: Mapping[str, Any],
     variant: Mapping[str, Any],
-    regions: Sequence[Array],
-    run: Callable[[slice], object],
+    run: Callable[[range], Sequence[Array]],
 ) -> dict[str, Array]:
-    """`run` runs some of the variant's launches on the regions. Later ones reuse the memory."""
+    """`run` runs some of the launches and gives the regions, which later launches write over."""
     counts = (len(manifest["kernels"][call["kernel"]]["phases"]) for call in variant["calls"])
     ends, done, values = list(itertools.accumulate(counts, initial=0)), 0, {}
     for probe in sorted(variant.get("probes", ()), key=lambda probe: probe["after"]):
-        run(slice(done, done := ends[probe["after"]]))
+        regions = run(range(done, done := ends[probe["after"]]))
         (region, offset), dtype = probe["address"], array_type(probe["stored"])
         strides = [stride * dtype.itemsize for stride in probe["strides"]]
         memory = regions[region].reshape(-1).view(np.uint8)

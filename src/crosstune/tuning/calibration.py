@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,6 +49,13 @@ def read_feeds(calibrate: Calibration | None, sources: Sequence[Source]) -> list
     if not any(own):
         raise UsageError("--calibrate holds no inputs. Give an .npz file, or a folder of them.")
     return own
+
+
+def repeatable(calibrate: Calibration | None) -> Calibration | None:
+    """An iterator gives its feeds only once, and may give them all in the same arrays."""
+    if not isinstance(calibrate, Iterator):
+        return calibrate
+    return list(map(copy.deepcopy, itertools.islice(calibrate, _MOST_FEEDS)))
 
 
 def _labelled(calibrate: Calibration) -> Iterable[tuple[str, Any]]:

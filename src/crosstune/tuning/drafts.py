@@ -6,7 +6,6 @@ import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
 from crosstune.compiler.assemble import Variant, write_artifact
@@ -47,7 +46,7 @@ class Drafts:
         self, draft: IO[bytes], feeds: Sequence[Feed], timing_s: float | None = None
     ) -> tuple[Model | None, Iterable[ModelRun]]:
         if self.place.is_local:
-            model = load(Path(f"/proc/self/fd/{draft.fileno()}"))
+            model = load(f"/proc/self/fd/{draft.fileno()}", threads=self.place.device.threads)
             return model, (run_once(model, feed) for feed in feeds)
         draft.seek(0)
         return None, self.runner.run_model(draft.read(), feeds, timing_s)

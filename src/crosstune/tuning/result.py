@@ -33,3 +33,4 @@ class TuneResult:
     error: float | None = None  # The worst output's relative L2 error.
     error_inputs: str | None = None  # What that was measured on: "real" or "generated".
     layers: tuple[Layer, ...] = ()  # Each product, in the order of a run.
+    targets: tuple[str, ...] = ()  # All that the file holds. The other fields are of `target`.

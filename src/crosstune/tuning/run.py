@@ -160,6 +160,7 @@ class TuningRun:
             learned=learned,
             blind_spot=blind_spot,
             layers=layers,
+            targets=(device.isa,),
             **accuracy._asdict(),
         )
 

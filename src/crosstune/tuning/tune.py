@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,7 +54,7 @@ def tune(
     `on` is where to measure: `local`, `ssh://user@host` or `ray://host:port`. `target` defaults
     to the CPU there, and is `cuda` for the GPU. With `trials=0` it may name hardware that is not
     there, such as `aarch64`, and the result then says that it is not checked. Or `device` names
-    one whose records are in the store.
+    one whose records are in the store. `x86-64-v3,x86-64-v4` puts both into one file.
 
     `precision` is the lowest that a layer may use: `int8` or `bfloat16` on a CPU, and `tf32`,
     `float16` or `bfloat16` on a GPU. It defaults to the file's own. `max_error` then bounds each
@@ -93,7 +94,8 @@ def run_tuning(
     """`tune`, watched, with the budget counted from the `time.monotonic()` of `started`."""
     # The quick checks come before the slow imports.
     from crosstune.records.store import Store
-    from crosstune.sites.placement import placed
+    from crosstune.sites.placement import Placement, placed
+    from crosstune.tuning.targets import each_target, tune_each
     from crosstune.tuning.variants import opened
 
     budget = Budget(settings.budget_s, started)
@@ -104,13 +106,22 @@ def run_tuning(
     ):
         if isinstance(path, str | os.PathLike) and Path(path).exists():
             destination.refuse_if_same(Path(path), what)
-    with (
-        placed(settings.on, settings.target, settings.threads, times, settings.device) as place,
-        opened(model, settings) as variants,
-    ):
-        for source, _ in variants:
-            destination.refuse_if_same(source.path, "the model")
-        with Store() as store:
-            from crosstune.tuning.run import TuningRun
 
-            return TuningRun(variants, destination, place, settings, observer, budget).run(store)
+    def place_for(own: Settings) -> AbstractContextManager[Placement]:
+        return placed(own.on, own.target, own.threads, times, own.device)
+
+    def tune_one(own: Settings, to: Destination, within: Budget) -> TuneResult:
+        with place_for(own) as place, opened(model, own) as variants:
+            for source, _ in variants:
+                to.refuse_if_same(source.path, "the model")
+            with Store() as store:
+                from crosstune.tuning.run import TuningRun
+
+                return TuningRun(variants, to, place, own, observer, within).run(store)
+
+    if len(each := each_target(settings)) == 1:
+        return tune_one(settings, destination, budget)
+    for own in each[1:]:  # A target that cannot be had is refused before any is tuned.
+        with place_for(own):
+            pass
+    return tune_each(each, destination, budget, tune_one)

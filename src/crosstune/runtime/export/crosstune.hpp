@@ -1,5 +1,7 @@
-// Runs an exported model. It needs C++17, and nothing but libmodel.so beside it.
-#pragma once
+// A C++17 wrapper of crosstune.h. It needs nothing but the model's library beside it.
+#ifndef CROSSTUNE_HPP
+#define CROSSTUNE_HPP
+// Programs rely on this header to bring all of these.
 #include <sys/mman.h>
 
 #include <cstdint>
@@ -12,11 +14,7 @@
 #include <string>
 #include <vector>
 
-extern "C" {
-void *crosstune_create(int64_t threads);
-void crosstune_destroy(void *pool);
-int64_t crosstune_run(void *pool, const void *run);
-}
+#include "crosstune.h"
 
 namespace crosstune {
 
@@ -32,9 +30,7 @@ struct Tensor {
   }
 };
 
-struct Address {
-  int64_t region, offset;
-};
+using Address = crosstune_address;
 
 struct Launch {
   void (*function)(int64_t, void **);
@@ -55,91 +51,74 @@ struct Variant {
   }
 };
 
+// A description of the library's plan. Changing it changes nothing but the default of `threads`.
 struct Plan {
+  const crosstune_plan *native;
   const char *target;
   bool runs_here;
   int64_t threads;
   size_t weight_bytes, arena_bytes, local_bytes;
   std::vector<Variant> variants;
-};
 
-class Model {
- public:
-  // With no `threads`, it takes those that it was tuned for. Every refusal is a runtime_error.
-  Model(const Plan &plan, const std::string &weights_path, int64_t threads = 0)
-      : plan_(plan), local_bytes_((plan.local_bytes / 4096 + 2) * 4096) {
-    if (!plan.runs_here) throw std::runtime_error(std::string("this CPU cannot run ") + plan.target);
-    threads = threads > 0 ? threads : plan.threads;
-    weights_ = allocate(plan.weight_bytes);
-    arena_ = allocate(plan.arena_bytes);
-    local_ = allocate(local_bytes_ * threads);
-    std::ifstream file(weights_path, std::ios::binary);
-    if (!file.read(weights_.get(), plan.weight_bytes) || file.peek() != EOF)
-      throw std::runtime_error(weights_path + " is missing, or is not this model's");
-    for (const Variant &variant : plan.variants) {
-      std::vector<Step> &steps = steps_.emplace_back();
-      for (const Launch &x : variant.launches)
-        steps.push_back({x.function, x.tasks, int64_t(x.addresses.size()), x.addresses.data()});
-      if (steps.size() > status_.size()) status_.resize(steps.size());
+  explicit Plan(const crosstune_plan *plan)
+      : native(plan), target(plan->target), runs_here(!crosstune_plan_lacks(plan)),
+        threads(plan->threads), weight_bytes(plan->weight_bytes), arena_bytes(plan->arena_bytes),
+        local_bytes(plan->local_bytes) {
+    for (auto *x = plan->variants; x < plan->variants + plan->variant_count; x++) {
+      variants.push_back({tensors(x->inputs, x->input_count), tensors(x->outputs, x->output_count), {}});
+      for (int64_t n = 0; n < x->step_count; n++) {
+        auto [function, tasks, count, first] = x->steps[n];
+        variants.back().launches.push_back({function, tasks, {first, first + count}, x->step_errors[n]});
+      }
     }
-    pool_.reset(crosstune_create(threads));
-    if (!pool_) throw std::runtime_error("the threads cannot be started");
-  }
-
-  // Each points to a tensor of that variant, in row-major order. Calls from several threads take turns.
-  void run(const std::vector<const void *> &inputs, const std::vector<void *> &outputs,
-           size_t number = 0) {
-    if (number >= plan_.variants.size()) throw std::runtime_error("the model has no such variant");
-    const Variant &variant = plan_.variants[number];
-    if (inputs.size() != variant.inputs.size() || outputs.size() != variant.outputs.size())
-      throw std::runtime_error("the model has another number of inputs or outputs");
-    if (!variant.accepts(inputs))
-      throw std::runtime_error("an input that decides a shape has other values than in tuning");
-    std::vector<const void *> regions{weights_.get(), arena_.get()};
-    regions.insert(regions.end(), inputs.begin(), inputs.end());
-    regions.insert(regions.end(), outputs.begin(), outputs.end());
-    std::lock_guard<std::mutex> turn(mutex_);
-    const std::vector<Step> &steps = steps_[number];
-    Run run{steps.data(), int64_t(steps.size()), regions.data(), local_.get(),
-            local_bytes_, status_.data(),        nullptr};
-    if (int64_t failed = crosstune_run(pool_.get(), &run); failed >= 0)
-      throw std::runtime_error(variant.launches[failed].index_error);
   }
 
  private:
-  // These two are laid out as the library's own.
-  struct Step {
-    void (*function)(int64_t, void **);
-    int64_t tasks, count;
-    const Address *addresses;
-  };
-  struct Run {
-    const Step *steps;
-    int64_t count;
-    const void *const *regions;
-    char *local;
-    int64_t local_bytes;
-    int32_t *status;
-    void *times;
-  };
-  using Memory = std::shared_ptr<char>;
+  static std::vector<Tensor> tensors(const crosstune_tensor *x, int64_t count) {
+    std::vector<Tensor> found;
+    for (; count--; x++) {
+      auto *fixed = static_cast<const unsigned char *>(x->fixed);
+      found.push_back({x->name, x->dtype, {x->shape, x->shape + x->rank},
+                       {fixed, fixed + (fixed ? x->bytes : 0)}});
+    }
+    return found;
+  }
+};
 
-  // Zeroed, and on huge pages where the system allows.
-  static Memory allocate(size_t size) {
-    size = (size / (2 << 20) + 1) * (2 << 20);
-    void *start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (start == MAP_FAILED) throw std::runtime_error("there is not enough memory");
-    madvise(start, size, MADV_HUGEPAGE);
-    return Memory(static_cast<char *>(start), [size](char *memory) { munmap(memory, size); });
+// Every refusal is a runtime_error.
+class Model {
+ public:
+  // The last three are those of `crosstune_model_open`.
+  Model(const Plan &plan, const std::string &weights_path, int64_t threads = 0, int64_t streams = 1,
+        bool shared = false)
+      : plan_(plan.native) {
+    if (const char *flag = crosstune_plan_lacks(plan_))
+      throw std::runtime_error(std::string("this CPU cannot run ") + plan.target + ": it lacks " + flag);
+    if (threads <= 0) threads = plan.threads == plan_->threads ? 0 : plan.threads;
+    crosstune_model *model;
+    const char *message;
+    if (crosstune_model_open(plan_, weights_path.c_str(), 0, threads, streams, shared, &model, &message))
+      throw std::runtime_error(weights_path + ": " + message);
+    model_.reset(model);
   }
 
-  const Plan &plan_;
-  std::vector<int32_t> status_;
-  int64_t local_bytes_;
-  Memory weights_, arena_, local_;
-  std::vector<std::vector<Step>> steps_;
-  std::mutex mutex_;
-  std::unique_ptr<void, void (*)(void *)> pool_{nullptr, crosstune_destroy};
+  // Each points to a tensor of that variant, in row-major order. Any thread may call it.
+  void run(const std::vector<const void *> &inputs, const std::vector<void *> &outputs,
+           size_t number = 0) {
+    const crosstune_variant &any = *plan_->variants;
+    if (int64_t(inputs.size()) != any.input_count || int64_t(outputs.size()) != any.output_count)
+      throw std::runtime_error("the model has another number of inputs or outputs");
+    const char *message;
+    if (crosstune_model_run(model_.get(), number, inputs.data(), outputs.data(), &message))
+      throw std::runtime_error(message);
+  }
+
+  int64_t threads() const { return crosstune_model_threads(model_.get()); }
+
+ private:
+  const crosstune_plan *plan_;
+  std::unique_ptr<crosstune_model, void (*)(crosstune_model *)> model_{nullptr, crosstune_model_close};
 };
 
 }  // namespace crosstune
+#endif

@@ -1,11 +1,11 @@
 // Runs the model once, on files of raw values such as NumPy's `tofile` writes.
 //
-//   c++ -std=c++17 -O2 example.cpp -L. -lmodel -Wl,-rpath,'$ORIGIN' -pthread -o example
-//   ./example weights.bin INPUT... OUTPUT...
+//   c++ -std=c++17 -O2 example.cpp -L. -lNAME -Wl,-rpath,'$ORIGIN' -pthread -o example
+//   ./example [--variant NUMBER] weights.bin INPUT... OUTPUT...
 #include <iostream>
 #include <iterator>
 
-#include "model.hpp"
+#include "NAME.hpp"
 
 static std::string describe(const std::vector<crosstune::Tensor> &tensors) {
   std::string text;
@@ -17,11 +17,14 @@ static std::string describe(const std::vector<crosstune::Tensor> &tensors) {
 }
 
 int main(int count, char **arguments) try {
-  const crosstune::Plan &plan = model_plan();
+  const crosstune::Plan &plan = NAME_plan();
   const crosstune::Variant &first = plan.variants[0];
   std::string usage = "Name weights.bin, and then a file for each tensor of one of these:";
-  for (const crosstune::Variant &variant : plan.variants)
-    usage += "\n  inputs" + describe(variant.inputs) + ", outputs" + describe(variant.outputs);
+  for (size_t number = 0; number < plan.variants.size(); number++)
+    usage += "\n  --variant " + std::to_string(number) + ": inputs" +
+             describe(plan.variants[number].inputs) + ", outputs" + describe(plan.variants[number].outputs);
+  std::string named;
+  if (count > 2 && std::string(arguments[1]) == "--variant") named = arguments[2], arguments += 2, count -= 2;
   if (size_t(count) != 2 + first.inputs.size() + first.outputs.size())
     throw std::runtime_error(usage);
   crosstune::Model model(plan, *++arguments);
@@ -34,10 +37,10 @@ int main(int count, char **arguments) try {
     memory.emplace_back(std::istreambuf_iterator<char>(file), std::istreambuf_iterator<char>());
     inputs.push_back(memory.back().data());
   }
-  // Raw files have no shapes, so their sizes have to tell the variants apart.
+  // Raw files have no shapes, so unless a variant is named, their sizes have to tell which it is.
   std::vector<size_t> fitting;
   for (size_t number = 0; number < plan.variants.size(); number++) {
-    bool fits = true;
+    bool fits = named.empty() || named == std::to_string(number);
     for (size_t n = 0; n < inputs.size(); n++)
       fits &= memory[n].size() == plan.variants[number].inputs[n].bytes();
     if (fits && plan.variants[number].accepts(inputs)) fitting.push_back(number);

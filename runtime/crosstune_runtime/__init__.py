@@ -1,0 +1,28 @@
+"""Runs models that crosstune has tuned. The rest of it is built from crosstune's own files."""
+
+from .errors import (
+    ArtifactError,
+    CrosstuneError,
+    MismatchError,
+    ModelError,
+    RemoteError,
+    StoreError,
+    UsageError,
+)
+from .runtime.model import Model, load
+from .runtime.session import InferenceSession
+from .version import __version__
+
+__all__ = [
+    "ArtifactError",
+    "CrosstuneError",
+    "InferenceSession",
+    "MismatchError",
+    "Model",
+    "ModelError",
+    "RemoteError",
+    "StoreError",
+    "UsageError",
+    "__version__",
+    "load",
+]

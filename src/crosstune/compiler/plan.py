@@ -1,0 +1,105 @@
+"""Writes a manifest's calls as C: the plan that the runtime in a model's library follows."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from crosstune.compiler.artifact_writer import Checksum
+from crosstune.dtypes import itemsize
+from crosstune.rounding import stored
+from crosstune.runtime.cpu import flags_of
+from crosstune.runtime.manifest import launches_of
+
+_PLAIN = frozenset(range(32, 127)) - set(b'"\\?')
+
+
+class Plan(NamedTuple):
+    source: str
+    symbol: str  # Of a function that gives it. No other plan has that name.
+
+
+def write_plan(
+    manifest: Mapping[str, Any], weights: Checksum, embedded: bytes | None = None
+) -> Plan:
+    """`embedded` is a finished library that has the kernels, if they are not linked in."""
+    names = [name for kernel in manifest["kernels"] for name, _ in kernel["phases"]]
+    lines = ['#include "plan.h"']
+    if embedded is None:
+        lines += [f"void {name}(int64_t, void **);" for name in names]
+    else:
+        lines += _forwarders(names, embedded)
+    flags = _array("char *const", [*map(_string, sorted(flags_of(manifest["target"]))), "0"])
+    hook = "0" if embedded is None else "load_kernels"
+    variants = [_variant(manifest, variant) for variant in manifest["variants"]]
+    sizes = (
+        manifest["threads"],
+        weights.size_bytes,
+        manifest["arena_bytes"],
+        manifest["local_bytes"],
+    )
+    lines += [
+        "static const struct crosstune_needs needs =",
+        f"{{{flags}, {{{weights.plain}u, {weights.running}u}}, {hook}}};",
+        f"static const crosstune_plan plan = {{&loader, &needs, {_string(manifest['target'])},",
+        f"{', '.join(map(str, sizes))}, {len(variants)},",
+        f"{_array('crosstune_variant', variants)}}};",
+    ]
+    symbol = f"crosstune_plan_{hashlib.sha256(''.join(lines).encode()).hexdigest()[:16]}"
+    for name in (symbol, "crosstune_get_plan"):
+        lines.append(f"EXPORTED const crosstune_plan *{name}(void) {{ return &plan; }}")
+    return Plan("\n".join([*lines, ""]), symbol)
+
+
+def _string(text: str | bytes) -> str:
+    """A C literal, whatever the text."""
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    return '"' + "".join(chr(x) if x in _PLAIN else f"\\{x:03o}" for x in data) + '"'
+
+
+def _array(kind: str, items: Iterable[object]) -> str:
+    """C has no empty array."""
+    listed = ", ".join(map(str, items))
+    return f"(const {kind}[]){{{listed}}}\n" if listed else "0"
+
+
+def _variant(manifest: Mapping[str, Any], variant: Mapping[str, Any]) -> str:
+    steps, errors = [], []
+    for call, (name, tasks) in launches_of(manifest, variant):
+        addresses = [f"{{{region}, {offset}}}" for region, offset in call["addresses"]]
+        steps.append(
+            f"{{{name}, {tasks}, {len(addresses)}, {_array('crosstune_address', addresses)}}}"
+        )
+        errors.append(_string(call.get("index_error", "")))
+    sides = variant["inputs"], variant["outputs"]
+    fields = [*(str(len(x)) for x in (*sides, steps))]
+    fields += [_array("crosstune_tensor", map(_tensor, side)) for side in sides]
+    fields += [_array("crosstune_step", steps), _array("char *const", errors)]
+    return f"{{{', '.join(fields)}}}"
+
+
+def _tensor(spec: Mapping[str, Any]) -> str:
+    shape, dtype = spec["shape"], spec["dtype"]
+    fixed = _string(stored(np.array(spec["fixed"]), dtype).tobytes()) if spec.get("fixed") else 0
+    return (
+        f"{{{_string(spec['name'])}, {_string(dtype)}, {len(shape)}, {_array('int64_t', shape)}, "
+        f"{math.prod(shape) * itemsize(dtype)}, {fixed}}}"
+    )
+
+
+def _forwarders(names: list[str], library: bytes) -> Iterator[str]:
+    yield "#include <pthread.h>"
+    yield f"static void (*found[{len(names) + 1}])(int64_t, void **);"
+    for number, name in enumerate(names):
+        yield f"static void {name}(int64_t task, void **to) {{ found[{number}](task, to); }}"
+    yield f"""
+static const char code[] = {_string(library)};
+static const char *const *const names = {_array("char *const", [*map(_string, names), "0"])};
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+static int loaded;
+static void load(void) {{ loaded = load_embedded(code, sizeof code - 1, names, (void **)found); }}
+static int load_kernels(void) {{ return pthread_once(&once, load), loaded; }}"""

@@ -1,0 +1,94 @@
+/* The C interface of a tuned model's library. Any thread may call any of it, and so may the child
+ * of a fork. Every integer is an int64_t. */
+#ifndef CROSSTUNE_H
+#define CROSSTUNE_H
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* What `crosstune_model_open` and `crosstune_model_run` return. */
+enum {
+  CROSSTUNE_OK,
+  CROSSTUNE_BAD_ARGUMENT,
+  CROSSTUNE_BAD_INPUT,   /* Such as an index that is out of range. */
+  CROSSTUNE_BAD_WEIGHTS, /* They cannot be read, are damaged, or are another model's. */
+  CROSSTUNE_WRONG_CPU,
+  CROSSTUNE_NO_RESOURCES /* Memory or threads. */
+};
+
+/* Dense, in row-major order, and aligned as its elements are. */
+typedef struct {
+  const char *name, *dtype; /* NumPy's name for the type. */
+  int64_t rank;
+  const int64_t *shape;
+  int64_t bytes;
+  const void *fixed; /* If not NULL, the only bytes that this input may hold. */
+} crosstune_tensor;
+
+typedef struct {
+  int64_t region, offset; /* In bytes from the start of one of a run's regions. */
+} crosstune_address;
+
+/* One parallel phase of a kernel. A caller has no need of these. */
+typedef struct {
+  void (*function)(int64_t task, void **pointers);
+  int64_t tasks, address_count;
+  const crosstune_address *addresses; /* The shared scratch, the output and the inputs. */
+} crosstune_step;
+
+/* The model at one set of shapes. */
+typedef struct {
+  int64_t input_count, output_count, step_count;
+  const crosstune_tensor *inputs, *outputs;
+  const crosstune_step *steps;
+  const char *const *step_errors; /* What it means if that step fails. */
+} crosstune_variant;
+
+typedef struct {
+  const struct crosstune_loader *loader;
+  const struct crosstune_needs *needs;
+  const char *target;
+  int64_t threads; /* That it was tuned for. */
+  int64_t weight_bytes, arena_bytes, local_bytes;
+  int64_t variant_count;
+  const crosstune_variant *variants;
+} crosstune_plan;
+
+typedef struct crosstune_model crosstune_model;
+
+/* A program that links several exports calls NAME_get_plan, from each one's NAME.h, instead. */
+const crosstune_plan *crosstune_get_plan(void);
+
+/* An instruction set extension that it needs and this CPU lacks, or NULL. */
+const char *crosstune_plan_lacks(const crosstune_plan *plan);
+
+/* The weights are the file at `path`, or the part of it from `offset` on. With `shared` they are
+ * mapped, and the file must then not be changed in place.
+ *
+ * Up to `streams` calls run side by side, and divide `threads` among them. 0 means one stream, and
+ * for each stream the threads that it was tuned for, as far as this process has cores.
+ *
+ * On failure, `*message` says why. It lasts as long as the library. `message` may be NULL. */
+int64_t crosstune_model_open(const crosstune_plan *plan, const char *path, int64_t offset,
+                             int64_t threads, int64_t streams, int64_t shared,
+                             crosstune_model **model, const char **message);
+
+/* Each array points to the variant's tensors, in order. An output must overlap no other tensor.
+ * While all streams are busy it waits, and calls are served in the order that they came. */
+int64_t crosstune_model_run(crosstune_model *model, int64_t variant, const void *const *inputs,
+                            void *const *outputs, const char **message);
+
+/* Those of all its streams together. */
+int64_t crosstune_model_threads(const crosstune_model *model);
+
+/* After its last run has returned. NULL is allowed. */
+void crosstune_model_close(crosstune_model *model);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,37 @@
+/* The public functions, which hand each call to the library that its model came from. */
+#include "plan.h"
+
+/* A model starts with its plan. */
+#define LOADER_OF(model) (*(const crosstune_plan *const *)(model))->loader
+
+static int64_t refuse_null(const char **message) {
+  if (message) *message = "an argument is NULL";
+  return CROSSTUNE_BAD_ARGUMENT;
+}
+
+const char *crosstune_plan_lacks(const crosstune_plan *plan) { return plan->loader->lacks(plan); }
+
+int64_t crosstune_model_open(const crosstune_plan *plan, const char *path, int64_t offset,
+                             int64_t threads, int64_t streams, int64_t shared,
+                             crosstune_model **model, const char **message) {
+  const char *unread;
+  if (model) *model = 0;
+  if (!plan || !path || !model) return refuse_null(message);
+  return plan->loader->open(plan, path, offset, threads, streams, shared, model,
+                            message ? message : &unread);
+}
+
+int64_t crosstune_model_run(crosstune_model *model, int64_t variant, const void *const *inputs,
+                            void *const *outputs, const char **message) {
+  const char *unread;
+  if (!model) return refuse_null(message);
+  return LOADER_OF(model)->run(model, variant, inputs, outputs, message ? message : &unread);
+}
+
+int64_t crosstune_model_threads(const crosstune_model *model) {
+  return LOADER_OF(model)->threads(model);
+}
+
+void crosstune_model_close(crosstune_model *model) {
+  if (model) LOADER_OF(model)->close(model);
+}

@@ -1,0 +1,105 @@
+#define _GNU_SOURCE
+#include "machine.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#ifndef ROOT
+#define ROOT ""
+#endif
+
+/* Empty if the file cannot be read. */
+static char *read_text(char *text, size_t size, const char *folder, const char *name) {
+  char path[4400];
+  snprintf(path, sizeof path, "%s/%s", folder, name);
+  int file = open(path, O_RDONLY | O_CLOEXEC);
+  ssize_t length = file < 0 ? 0 : read(file, text, size - 1);
+  text[length > 0 ? length : 0] = 0;
+  if (file >= 0) close(file);
+  return text;
+}
+
+/* 0 for "max" and for -1. Newer headers bind `strtol` to a symbol that glibc 2.28 lacks. */
+static int64_t number_at(const char *text) {
+  int64_t number = 0;
+  while (text && *text >= '0' && *text <= '9') number = 10 * number + *text++ - '0';
+  return number;
+}
+
+/* A quota may be on the group or on any above it. Version 1 of cgroups has a tree for the CPU. */
+static int64_t within_quotas(int64_t cores, const char *group, int version_1) {
+  char folder[4300], text[64];
+  int top = snprintf(folder, sizeof folder, ROOT "/sys/fs/cgroup%s", version_1 ? "/cpu" : "");
+  snprintf(folder + top, sizeof folder - top, "%s/", group);
+  for (char *end; (end = strrchr(folder + top, '/'));) {
+    *end = 0;
+    read_text(text, sizeof text, folder, version_1 ? "cpu.cfs_quota_us" : "cpu.max");
+    int64_t quota = number_at(text);
+    const char *space = strchr(text, ' ');
+    int64_t period = number_at(space ? space + 1 : read_text(text, sizeof text, folder, "cpu.cfs_period_us"));
+    if (quota && period && quota / period < cores) cores = quota > period ? quota / period : 1;
+  }
+  return cores;
+}
+
+int64_t usable_cores(void) {
+  cpu_set_t allowed[8];
+  int64_t cores = sched_getaffinity(0, sizeof allowed, allowed) ? 1 : CPU_COUNT_S(sizeof allowed, allowed);
+  cores = within_quotas(within_quotas(cores, "", 0), "", 1);
+  char groups[4096], *rest = read_text(groups, sizeof groups, ROOT "/proc/self", "cgroup");
+  for (char *line; (line = strsep(&rest, "\n"));) { /* NUMBER:CONTROLLERS:GROUP */
+    strsep(&line, ":");
+    char *controllers = strsep(&line, ":");
+    for (char *name; line && (name = strsep(&controllers, ","));)
+      if (!*name || !strcmp(name, "cpu")) cores = within_quotas(cores, line, *name != 0);
+  }
+  return cores;
+}
+
+#ifdef __aarch64__
+#include <sys/auxv.h>
+
+int cpu_has(const char *flag) { return !strcmp(flag, "asimddp") && getauxval(AT_HWCAP) >> 20 & 1; }
+#else
+#include <cpuid.h>
+
+enum { EAX, EBX, ECX, EDX };
+enum { YMM = 0x6, ZMM = 0xe6 }; /* The registers that the system has to save. */
+
+/* Older compilers' `__builtin_cpu_supports` does not know them all. */
+static const struct {
+  const char *flag;
+  unsigned leaf, subleaf, word, bit, state;
+} FLAGS[] = {
+    {"pni", 1, 0, ECX, 0, 0},           {"ssse3", 1, 0, ECX, 9, 0},
+    {"fma", 1, 0, ECX, 12, YMM},        {"cx16", 1, 0, ECX, 13, 0},
+    {"sse4_1", 1, 0, ECX, 19, 0},       {"sse4_2", 1, 0, ECX, 20, 0},
+    {"movbe", 1, 0, ECX, 22, 0},        {"popcnt", 1, 0, ECX, 23, 0},
+    {"avx", 1, 0, ECX, 28, YMM},        {"f16c", 1, 0, ECX, 29, YMM},
+    {"bmi1", 7, 0, EBX, 3, 0},          {"avx2", 7, 0, EBX, 5, YMM},
+    {"bmi2", 7, 0, EBX, 8, 0},          {"avx512f", 7, 0, EBX, 16, ZMM},
+    {"avx512dq", 7, 0, EBX, 17, ZMM},   {"avx512cd", 7, 0, EBX, 28, ZMM},
+    {"avx512bw", 7, 0, EBX, 30, ZMM},   {"avx512vl", 7, 0, EBX, 31, ZMM},
+    {"avx512_vnni", 7, 0, ECX, 11, ZMM}, {"avx_vnni", 7, 1, EAX, 4, YMM},
+    {"avx512_bf16", 7, 1, EAX, 5, ZMM}, {"lahf_lm", 0x80000001, 0, ECX, 0, 0},
+    {"abm", 0x80000001, 0, ECX, 5, 0},
+};
+
+static int has_bit(unsigned leaf, unsigned subleaf, unsigned word, unsigned bit) {
+  unsigned x[4];
+  return __get_cpuid_count(leaf, subleaf, x, x + 1, x + 2, x + 3) && x[word] >> bit & 1;
+}
+
+int cpu_has(const char *flag) {
+  unsigned saved = 0;
+  if (has_bit(1, 0, ECX, 27)) __asm__ volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+  for (size_t n = 0; n < sizeof FLAGS / sizeof *FLAGS; n++)
+    if (!strcmp(flag, FLAGS[n].flag))
+      return !(FLAGS[n].state & ~saved) &&
+             has_bit(FLAGS[n].leaf, FLAGS[n].subleaf, FLAGS[n].word, FLAGS[n].bit);
+  return 0;
+}
+#endif

@@ -1,0 +1,9 @@
+/* What this machine offers a model. `cpu.py` finds the same, for when no library is loaded. */
+#pragma once
+#include <stdint.h>
+
+/* The cores that this process may run on, or fewer under a container's CPU quota. */
+int64_t usable_cores(void);
+
+/* `flag` is an instruction set extension, as Linux names it. */
+int cpu_has(const char *flag);

@@ -1,0 +1,18 @@
+/* A model's weights, and the memory of its contexts. */
+#pragma once
+#include "plan.h"
+
+typedef struct {
+  char *start;
+  void *mapping;
+  int64_t mapped_bytes;
+} Memory;
+
+/* Zeroed, and on huge pages where the system allows. `start` is NULL on failure. */
+Memory allocate(int64_t bytes);
+
+void release(Memory memory);
+
+/* Reads or maps them, and compares their checksum with the plan's. */
+int64_t load_weights(const crosstune_plan *plan, const char *path, int64_t offset, int shared,
+                     Memory *weights, const char **message);
