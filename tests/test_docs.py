@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 import crosstune
-from benchmarks import publish, remote
+from benchmarks import publish, remote, serving
 from benchmarks.conformance import publish as conformance
 from benchmarks.corpus import card
 from benchmarks.exports import publish as exports
 from benchmarks.gpu import publish as gpu
+from benchmarks.precision import publish as precision
 from benchmarks.study import publish as study
 from benchmarks.tuning import publish as tuning
 
@@ -20,7 +21,8 @@ PAGES = [ROOT / "README.md", card.PAGE, *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
-    "publisher", [publish, study, tuning, card, gpu, remote, conformance, exports]
+    "publisher",
+    [publish, study, tuning, card, gpu, remote, conformance, exports, precision, serving],
 )
 def test_the_tables_are_those_of_the_stored_results(publisher):
     assert publisher.PAGE.read_text() == publisher.page_text()
