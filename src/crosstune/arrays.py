@@ -6,7 +6,7 @@ import functools
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -28,6 +28,20 @@ def array_type(dtype: str) -> np.dtype[Any]:
         raise UsageError("The model has bfloat16 tensors. Run `pip install ml_dtypes`.") from None
     found: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
     return found
+
+
+def format_extent(extent: int | range) -> str:
+    """As `--shape` takes it."""
+    if not isinstance(extent, range):
+        return str(extent)
+    last = extent[-1] if extent else extent.stop - 1
+    return f"{extent.start}..{last}" + (f":{extent.step}" if extent.step != 1 else "")
+
+
+def resized(array: Array, shape: Sequence[int]) -> Array:
+    """Each axis is cut short, or repeated."""
+    places = np.ix_(*(np.arange(new) % old for new, old in zip(shape, array.shape, strict=True)))
+    return np.asarray(array[places], order="C")
 
 
 def read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:

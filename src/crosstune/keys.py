@@ -9,13 +9,17 @@ import hashlib
 import json
 from typing import Any
 
+from crosstune.sizes import Size
+
 
 def key_of(value: Any) -> str:
     text = json.dumps(value, sort_keys=True, default=_hashed_fields)
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
-def _hashed_fields(value: Any) -> dict[str, Any]:
+def _hashed_fields(value: Any) -> dict[str, Any] | str:
+    if isinstance(value, Size):
+        return repr(value)
     return {
         field.name: getattr(value, field.name)
         for number, field in enumerate(dataclasses.fields(value))

@@ -1,5 +1,7 @@
 import copy
 import io
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -226,3 +228,48 @@ def test_weights_in_borrowed_memory_are_sampled_and_the_user_is_told(builds):
         fast(x)
         array += 1
         same([fast(x)], [layer(x)])
+
+
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.places, self.layer = nn.Embedding(40, 8), nn.Linear(8, 5)
+
+    def forward(self, x):
+        batch, length, _ = x.shape
+        y = self.layer(x + self.places(torch.arange(length))).reshape(batch * length, 5)
+        return y.softmax(0) / length, length + 1
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    torch.compiler.reset()
+    made, tune = [], pytorch.tune
+    monkeypatch.setattr(pytorch, "tune", lambda *x, **y: made.append(tune(*x, **y)))
+    return made
+
+
+def test_torch_compile_tunes_once_for_dimensions_that_vary(builds):
+    module = Pooled().eval()
+    fast = torch.compile(module, backend="crosstune", dynamic=True, options={"trials": 0})
+    with torch.no_grad():
+        for shape in ((3, 7), (2, 40), (9, 2), (3, 7), (64, 11)):
+            torch.testing.assert_close(fast(x := torch.randn(*shape, 8)), module(x))
+        assert [result.ranges for result in builds] == [{"tensors_0": "2..64x2..40x8"}]
+        torch.testing.assert_close(fast(x := torch.randn(70, 5, 8)), module(x))
+    assert builds[1].ranges == {"tensors_0": "2..280x2..40x8"}
+
+
+def test_the_sentence_transformers_example_runs_on_one_model(builds, capsys):
+    page = (Path(__file__).parents[2] / "docs" / "ranges.md").read_text()
+    (code,) = [x for x in re.findall(r"(?s)```python\n(.*?)```", page) if "Sentence" in x]
+    exec(code.replace('"budget_s": 60', '"trials": 0'), names := {})
+    assert capsys.readouterr().out.strip() == code.rpartition("# ")[2].strip()
+    texts = [
+        "Short.",
+        "A sentence that is a good deal longer than the other ones here.",
+        "A third.",
+    ]
+    plain = names["SentenceTransformer"]("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    np.testing.assert_allclose(names["model"].encode(texts), plain.encode(texts), atol=1e-5)
+    assert len(builds) == 1

@@ -56,7 +56,9 @@ def tune(
     ] = None,
     shape: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=1x128", help="Fix a dynamic input. 1x32,1x64 tunes for both."),
+        typer.Option(
+            metavar="NAME=1x128", help="A dynamic input's sizes: 1x128, 1x32,1x64 or 1..8x1..512."
+        ),
     ] = None,
     inputs: Annotated[
         list[Path] | None,
@@ -125,12 +127,13 @@ def bench(
     against: Annotated[
         str | None, typer.Option(metavar="MODEL", help="Also check and time it in ONNX Runtime.")
     ] = None,
+    shape: options.RunShapes = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure a tuned model's latency."""
     from crosstune.commands import bench as bench_command
 
-    result = bench_command.bench(out, against)
+    result = bench_command.bench(out, against, parse_shape_sets(shape) if shape else ())
     if as_json:
         print_json(result)
     else:
@@ -138,11 +141,12 @@ def bench(
 
 
 @app.command()
-def profile(out: Artifact, as_json: AsJson = False) -> None:
+def profile(out: Artifact, shape: options.RunShapes = None, as_json: AsJson = False) -> None:
     """Show each kernel's time inside a real run, and how near it is to this machine's peak."""
     from crosstune.commands import profile as profile_command
 
-    (print_json if as_json else results.print_profile)(profile_command.profile(out))
+    result = profile_command.profile(out, parse_shape_sets(shape) if shape else ())
+    (print_json if as_json else results.print_profile)(result)
 
 
 @app.command()

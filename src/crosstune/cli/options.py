@@ -22,6 +22,9 @@ Budget = Annotated[
 Shapes = Annotated[
     list[str] | None, typer.Option(metavar="NAME=1x128", help="Fix a dynamic input's shape.")
 ]
+RunShapes = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=1x128", help="The sizes to run it at.")
+]
 Threads = Annotated[int | None, typer.Option(help="Default: the usable cores.")]
 Target = Annotated[
     str | None,

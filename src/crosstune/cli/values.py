@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from crosstune.errors import UsageError
 from crosstune.kernel.types import Shape
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
-_SHAPE = "[0-9]+(?:[xX][0-9]+)*"
+_EXTENT = r"[0-9]+(?:\.\.[0-9]+(?::0*[1-9][0-9]*)?)?"
+_SHAPE = f"{_EXTENT}(?:[xX]{_EXTENT})*"
 
 
 def parse_budget(text: str) -> float:
@@ -22,6 +24,12 @@ def parse_budget(text: str) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
+def _extent(text: str) -> Any:
+    """FIRST..LAST, or FIRST..LAST:STEP, is a range."""
+    first, *rest = map(int, re.split(r"\.\.|:", text))
+    return range(first, rest[0] + 1, *rest[1:]) if rest else first
+
+
 def parse_shape_sets(texts: Sequence[str]) -> list[dict[str, Shape]]:
     """`NAME=1x32,1x64` makes two sets. An input with one shape has it in all of them."""
     named: dict[str, list[Shape]] = {}
@@ -29,9 +37,10 @@ def parse_shape_sets(texts: Sequence[str]) -> list[dict[str, Shape]]:
         match = re.fullmatch(f"(.+)=({_SHAPE}(?:,{_SHAPE})*)", text.strip())
         if not match:
             raise UsageError(
-                f"--shape {text!r} is not a name and a shape. Write it like input_ids=1x128."
+                f"--shape {text!r} is not a name and a shape. Write it like input_ids=1x128, "
+                "or input_ids=1..8x1..512."
             )
-        shapes = [tuple(map(int, shape.split("x"))) for shape in match[2].lower().split(",")]
+        shapes = [tuple(map(_extent, shape.split("x"))) for shape in match[2].lower().split(",")]
         if named.setdefault(match[1], shapes) != shapes:
             raise UsageError(
                 f"--shape names {match[1]} twice. For several shapes, list them like "

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from crosstune.arrays import Array
 from crosstune.errors import MismatchError, UsageError
+from crosstune.kernel.types import Shape
 from crosstune.measure.compare import compare
 from crosstune.runtime import cpu, cuda
 from crosstune.runtime.artifact import read_artifact
@@ -43,16 +44,22 @@ class BenchResult:
     error: float | None  # Against the model, on generated inputs.
 
 
-def bench(path: Path, against: str | None = None) -> BenchResult:
-    """`against` is the model that it was tuned from. Their outputs must match."""
+def bench(
+    path: Path, against: str | None = None, at: Sequence[Mapping[str, Shape]] = ()
+) -> BenchResult:
+    """`against` is the model that it was tuned from. Their outputs must match.
+
+    It runs `at` those shapes, or else at all that it was tuned for, or at typical ones.
+    """
     with read_artifact(path) as artifact:
         model, samples = Model(artifact, None), artifact.sample_inputs()
+        samples = [artifact.at(shapes)[1] for shapes in at] or samples
         max_error = accuracy_of(artifact.manifest).max_error
     gpu = cuda.open_gpu().name if isinstance(model._engine, GpuEngine) else None
     threads = cpu.usable_cores() if gpu else model.threads
     rows, by, errors = [], None, []
-    for shapes, inputs in zip(model.shapes, samples, strict=True):
-        theirs = None
+    for inputs in samples:
+        shapes, theirs = {name: x.shape for name, x in inputs.items()}, None
         if against:
             inputs, by, error, theirs = _checked(path, model, against, inputs, threads, max_error)
             errors += [] if error is None else [error]

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from crosstune.frontend.shapes import format_shape
 from crosstune.kernel.labels import Layer, layer_list
 from crosstune.measure.host import target_of
 from crosstune.records import codec
 from crosstune.runtime.artifact import read_artifact
+from crosstune.runtime.formulas import taken_shapes
 from crosstune.runtime.manifest import accuracy_of
 
 
@@ -34,6 +36,7 @@ class Info:
     error_inputs: str | None
     layers: tuple[Layer, ...]
     targets: list[str]  # All that it holds. The rest is of `target`, which this CPU would load.
+    ranges: dict[str, str]  # As in a `TuneResult`. `variants` are then at typical sizes.
 
 
 def info(path: Path) -> Info:
@@ -44,6 +47,7 @@ def info(path: Path) -> Info:
         device = codec.decode_device(manifest["device"])
         kernels = [codec.decode_kernel(entry["kernel"]) for entry in manifest["kernels"]]
         target = manifest["target"] if device.kind == "cpu" else target_of(device)
+        taken = taken_shapes(artifact.stored) if artifact.is_ranged else {}
         return Info(
             manifest["model"],
             target,
@@ -61,4 +65,5 @@ def info(path: Path) -> Info:
             *accuracy_of(manifest),
             layer_list(kernels[c["kernel"]] for x in manifest["variants"] for c in x["calls"]),
             artifact.targets if len(artifact.targets) > 1 else [target],
+            {name: format_shape(shape) for name, shape in taken.items()},
         )

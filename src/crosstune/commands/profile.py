@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from crosstune.arrays import Array
 from crosstune.compiler.toolchain import probe_library
 from crosstune.errors import UsageError
 from crosstune.kernel.labels import kernel_label
+from crosstune.kernel.types import Shape
 from crosstune.measure.host import host_device
 from crosstune.measure.probes import Peaks, Probes
 from crosstune.records import codec
@@ -20,6 +22,7 @@ from crosstune.runtime.gpu_engine import GpuEngine
 from crosstune.runtime.manifest import launches_of
 from crosstune.runtime.model import Model
 from crosstune.runtime.native import Clock
+from crosstune.space.scaling import fixed_decisions
 
 _SECONDS = 2.0
 _FEWEST_RUNS = 10
@@ -53,10 +56,14 @@ class Profile:
     kernels: list[KernelProfile]
 
 
-def profile(path: Path) -> Profile:
-    """Of one run at each set of shapes."""
+def profile(path: Path, at: Sequence[Mapping[str, Shape]] = ()) -> Profile:
+    """Of one run at each set of shapes: those `at`, or else all the file's, or its typical ones."""
     with read_artifact(path) as artifact:
         manifest, model, feeds = artifact.manifest, Model(artifact, None), artifact.sample_inputs()
+        if len(at) > 1:
+            raise UsageError("`profile` takes one shape for each input.")
+        if at:
+            manifest, *feeds = artifact.at(at[0])
         entries = manifest["kernels"]
         decoded = [codec.decode_kernel(entry["kernel"]) for entry in entries]
         names = [kernel_label(kernel) for kernel in decoded]
@@ -84,7 +91,7 @@ def profile(path: Path) -> Profile:
             call_s += time.perf_counter() - start
             clocks.append((clock.wall_s, clock.busy_s))
         wall_s, busy_s = np.concatenate(clocks, axis=1)
-        busy_runs.append(np.bincount(np.array(launched, int), busy_s))
+        busy_runs.append(np.bincount(np.array(launched, int), busy_s, len(entries)))
         between_runs.append((wall_s - busy_s).sum())
         outside_runs.append(call_s - wall_s.sum())
     peaks = Peaks(*map(max, before, probes.peaks()))  # Either may fall in a slow spell.
@@ -96,6 +103,8 @@ def profile(path: Path) -> Profile:
     kernels = []
     for number, (entry, time_s) in enumerate(zip(entries, times_s, strict=True)):
         kernel, candidate, calls = decoded[number], candidates[number], called.count(number)
+        if not calls:
+            continue
         weights, activations = entry["weight_bytes"], entry["activation_bytes"]
         near = min(activations, device.l2_bytes * device.threads)
         far = activations - near + weights
@@ -109,7 +118,7 @@ def profile(path: Path) -> Profile:
             KernelProfile(
                 name=names[number],
                 sketch=candidate.sketch,
-                decisions=dict(candidate.decisions),
+                decisions=fixed_decisions(candidate),
                 calls=calls,
                 time_s=time_s,
                 share=time_s / latency_s,

@@ -16,6 +16,7 @@ from crosstune.measure.host import this_machine
 from crosstune.records import codec
 from crosstune.records.types import Primitive
 from crosstune.runtime.artifact import read_artifact
+from crosstune.space.scaling import fixed_decisions
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def report_data(path: Path) -> ReportData:
                     kernel.flops,
                     operand_bytes(kernel, True) + operand_bytes(kernel, False),
                     candidate.sketch,
-                    dict(candidate.decisions),
+                    fixed_decisions(candidate),
                     [Primitive(*primitive) for primitive in own.get("primitives", ())],
                 )
             )

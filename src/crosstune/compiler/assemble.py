@@ -12,6 +12,7 @@ from crosstune.compiler import toolchain
 from crosstune.compiler.artifact_writer import ArtifactWriter
 from crosstune.compiler.backends import BACKENDS
 from crosstune.compiler.plan import write_plan
+from crosstune.compiler.ranged_layout import RangedLayout
 from crosstune.dtypes import HALVES, itemsize
 from crosstune.graph.network import KernelCall, Network
 from crosstune.graph.views import Buffer, View
@@ -22,9 +23,11 @@ from crosstune.records.types import Candidate, Device
 from crosstune.runtime.architectures import overlaps_kernels
 from crosstune.runtime.artifact import ARENA, FIRST_INPUT, WEIGHTS
 from crosstune.runtime.manifest import Accuracy
+from crosstune.sizes import is_variable, value_at
 from crosstune.space.candidates import phase_symbols, plan_for
 from crosstune.space.cpu.work import Work
-from crosstune.space.sketch import Demand, Packing, Phase, Program
+from crosstune.space.dispatch import Choice, Dispatch, programs_of, scaling_of
+from crosstune.space.sketch import Packing, Program
 from crosstune.version import __version__
 
 if TYPE_CHECKING:
@@ -46,15 +49,20 @@ def write_artifact(
     file: IO[bytes],
     variants: Sequence[Variant],
     device: Device,
-    winners: Mapping[Kernel, Candidate],
+    winners: Mapping[Kernel, Choice],
     objects: Sequence[bytes],
     checked_against: str | None = None,
     accuracy: Accuracy | None = None,
     history: Mapping[str, Any] | None = None,
 ) -> None:
     """`objects` holds the winners' code. It is published only if it matches `checked_against`."""
-    plans = {k: plan_for(k, device, candidate) for k, candidate in winners.items()}
-    programs = {kernel: plan.program() for kernel, plan in plans.items()}
+    every = {
+        kernel: [plan_for(kernel, device, x).program() for x in programs_of(choice)]
+        for kernel, choice in winners.items()
+    }
+    programs = {kernel: own[0] for kernel, own in every.items()}  # They all pack alike.
+    source, network, _ = variants[0]
+    ranged = RangedLayout(source.ranges, network, device, winners) if source.ranges else None
     # In order of use, so that a run streams through them once.
     constants = dict.fromkeys(
         (view.buffer, packing)
@@ -64,23 +72,24 @@ def write_artifact(
         if view.buffer.kind == "constant"
     )
     kernels = []
-    for kernel, candidate in winners.items():
-        phases, work = programs[kernel].phases, plans[kernel].work()
-        named = zip(phase_symbols(kernel, candidate, len(phases)), phases, strict=True)
+    for kernel, choice in winners.items():
+        entries = [
+            {"candidate": codec.encode_candidate(x), "phases": _launches(kernel, x, program)}
+            for x, program in zip(programs_of(choice), every[kernel], strict=True)
+        ]
+        work = _vector_ops(kernel, device, choice, source)
+        common = {
+            "kernel": codec.encode_kernel(kernel),
+            **_demands(kernel, work, programs[kernel].packings),
+        }
         kernels.append(
-            {
-                "kernel": codec.encode_kernel(kernel),
-                "candidate": codec.encode_candidate(candidate),
-                "phases": [_launch(symbol, phase) for symbol, phase in named],
-                **_demands(kernel, work, programs[kernel].packings),
-            }
+            ranged.kernel_entry(kernel, common, entries) if ranged else common | entries[0]
         )
     with ArtifactWriter(file) as writer:
         packed = (_packed(*constant) for constant in constants)
         offsets = dict(zip(constants, writer.write_weights(packed, len(variants) > 1), strict=True))
-        entries, arenas = zip(*(_entry(x, programs, offsets) for x in variants), strict=True)
-        name = variants[0].source.name
-        shared_floats = max((program.shared_floats for program in programs.values()), default=0)
+        own, arenas = zip(*(_entry(x, programs, offsets, ranged) for x in variants), strict=True)
+        name = source.name
         manifest = {
             "crosstune": __version__,
             "model": Path(name).name if Path(name).exists() else name,
@@ -88,18 +97,24 @@ def write_artifact(
             "threads": device.threads if device.kind == "cpu" else 1,
             "checked_against": checked_against,
             "device": codec.encode_device(device),
-            "arena_bytes": max(arenas) + 4 * shared_floats,
-            "local_bytes": 4 * max((p.local_floats for p in programs.values()), default=0),
             "kernels": kernels,
-            "variants": entries,
+            "variants": own,
         }
+        if ranged:
+            ranged.finish(manifest, every)
+        else:
+            shared_floats = max((p.shared_floats for p in programs.values()), default=0)
+            manifest["arena_bytes"] = max(arenas) + 4 * shared_floats
+            manifest["local_bytes"] = 4 * max(
+                (p.local_floats for p in programs.values()), default=0
+            )
         if device.kind == "gpu":
             manifest |= BACKENDS["gpu"].versions() | {"overlaps": overlaps_kernels(device.isa)}
             library = BACKENDS["gpu"].link(device, objects)
         else:
             code, manifest["plan"] = write_plan(manifest, writer.checksum)
             library = toolchain.model_library(device.isa, code, objects)
-        if metadata := variants[0].source.metadata:
+        if metadata := source.metadata:
             manifest["metadata"] = metadata
         if accuracy and accuracy != Accuracy():
             manifest["accuracy"] = accuracy._asdict()
@@ -120,16 +135,22 @@ def _operands(
 
 
 def _entry(
-    variant: Variant, programs: Mapping[Kernel, Program], weight_offsets: Mapping[_Constant, int]
+    variant: Variant,
+    programs: Mapping[Kernel, Program],
+    weight_offsets: Mapping[_Constant, int],
+    ranged: RangedLayout | None,
 ) -> tuple[dict[str, Any], int]:
     """Its part of the manifest, and the bytes of its activations."""
     source, network, _ = variant
     arena_offsets, arena_bytes = network.plan_memory()
+    arena_bytes = ranged.activation_bytes if ranged else arena_bytes
 
     def address(view: View, packing: Packing | None) -> tuple[int, int]:
         buffer = view.buffer
         if buffer.kind == "constant":
             return WEIGHTS, weight_offsets[buffer, packing] + view.offset_bytes
+        if buffer.kind == "arena" and ranged:
+            return ARENA, ranged.offset(buffer, view.offset_bytes)
         if buffer.kind == "arena":
             return ARENA, arena_offsets[buffer] + view.offset_bytes
         first = FIRST_INPUT + (len(source.inputs) if buffer.kind == "output" else 0)
@@ -163,13 +184,29 @@ def _entry(
     return entry | ({"probes": probes} if probes else {}), arena_bytes
 
 
-def _launch(symbol: str, phase: Phase) -> list[str | int]:
-    return [symbol, phase.tasks, *((phase.threads, phase.shared_bytes) if phase.threads else ())]
+def _launches(kernel: Kernel, candidate: Candidate, program: Program) -> list[list[str | int]]:
+    named = zip(phase_symbols(kernel, candidate, len(program.phases)), program.phases, strict=True)
+    return [
+        [name, x.tasks, *((x.threads, x.shared_bytes) if x.threads else ())] for name, x in named
+    ]
 
 
-def _demands(kernel: Kernel, work: Demand, packings: Mapping[int, Packing]) -> dict[str, int]:
+def _vector_ops(kernel: Kernel, device: Device, choice: Choice, source: Source) -> Any:
+    """Those that one call needs, on a CPU. With ranges, they are scaled from typical sizes."""
+    if not isinstance(choice, Dispatch):
+        work = plan_for(kernel, device, choice).work()
+        return int(work.useful_ops) if isinstance(work, Work) else None
+    assert source.ranges
+    there = _vector_ops(kernel.at(source.ranges.typical), device, choice.typical, source) or 0
+    size = kernel.flops or scaling_of(kernel, device, choice.typical).work
+    return size * round(4096 * there / value_at(size, source.ranges.typical)) // 4096
+
+
+def _demands(
+    kernel: Kernel, vector_ops: int | None, packings: Mapping[int, Packing]
+) -> dict[str, int]:
     """What a profile sets against a CPU's peaks, for one call."""
-    if not isinstance(work, Work):
+    if vector_ops is None:
         return {}
     weights = operand_bytes(kernel, constant=True)
     for number, packing in packings.items():
@@ -179,7 +216,7 @@ def _demands(kernel: Kernel, work: Demand, packings: Mapping[int, Packing]) -> d
     if kernel.op == "gather":  # It reads only the rows that it copies.
         weights, activations = 0, 8 * math.prod(kernel.output.shape)
     return {
-        "vector_ops": int(work.useful_ops),
+        "vector_ops": vector_ops,
         "weight_bytes": weights,
         "activation_bytes": activations,
     }
@@ -197,6 +234,10 @@ def _index_error(source: Source, call: KernelCall) -> dict[str, Any]:
     if call.error:
         return {"index_error": f"With this input {names}, {call.error}."}
     extent = call.kernel.inputs[0].shape[1]
+    if is_variable(extent):
+        return {
+            "index_error": f"An index from input {names} is out of range for this call's sizes."
+        }
     return {
         "index_error": f"An index from input {names} is out of range: it looks up one of "
         f"{extent} entries, so keep it from {-extent} to {extent - 1}."

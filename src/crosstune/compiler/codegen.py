@@ -41,10 +41,8 @@ def compile_program(
     )
     functions = {}
     for phase, symbol in zip(program.phases, symbols, strict=True):
-        builder = Builder(kernel, device.lanes)
-        phase.emit(builder)
         attributes = {"global_symbol": symbol, "target": target}
-        functions[symbol] = builder.function().with_attr(attributes)
+        functions[symbol] = Builder(kernel, device.lanes).build(phase.emit).with_attr(attributes)
     module = tvm.IRModule(functions)
     if generic:
         from crosstune.space.cpu.generic_lowering import lower

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,9 @@ import numpy as np
 from crosstune.compiler.artifact_writer import Checksum
 from crosstune.dtypes import itemsize
 from crosstune.rounding import stored
+from crosstune.runtime.artifact import FIRST_INPUT
 from crosstune.runtime.cpu import flags_of
+from crosstune.runtime.formulas import OPERATIONS
 from crosstune.runtime.manifest import launches_of
 
 _PLAIN = frozenset(range(32, 127)) - set(b'"\\?')
@@ -27,7 +29,8 @@ def write_plan(
     manifest: Mapping[str, Any], weights: Checksum, embedded: bytes | None = None
 ) -> Plan:
     """`embedded` is a finished library that has the kernels, if they are not linked in."""
-    names = [name for kernel in manifest["kernels"] for name, _ in kernel["phases"]]
+    phases = (x for kernel in manifest["kernels"] for x in _alternatives(kernel["phases"]))
+    names = list(dict.fromkeys(name for own in phases for name, _ in own))
     lines = ['#include "plan.h"']
     if embedded is None:
         lines += [f"void {name}(int64_t, void **);" for name in names]
@@ -35,19 +38,23 @@ def write_plan(
         lines += _forwarders(names, embedded)
     flags = _array("char *const", [*map(_string, sorted(flags_of(manifest["target"]))), "0"])
     hook = "0" if embedded is None else "load_kernels"
-    variants = [_variant(manifest, variant) for variant in manifest["variants"]]
-    sizes = (
-        manifest["threads"],
-        weights.size_bytes,
-        manifest["arena_bytes"],
-        manifest["local_bytes"],
-    )
+    if "formulas" in manifest:
+        variants, formulas, memory = [_ends(manifest["variants"][0])], _formulas(manifest), (0, 0)
+    else:
+        variants, formulas = [_variant(manifest, variant) for variant in manifest["variants"]], "0"
+        memory = manifest["arena_bytes"], manifest["local_bytes"]
+    sizes = manifest["threads"], weights.size_bytes, *memory
+    ranges = [
+        f"{{{_string(x['name'])}, {x['first']}, {x['last']}, {x['step']}}}"
+        for x in manifest.get("sizes", ())
+    ]
     lines += [
         "static const struct crosstune_needs needs =",
-        f"{{{flags}, {{{weights.plain}u, {weights.running}u}}, {hook}}};",
+        f"{{{flags}, {{{weights.plain}u, {weights.running}u}}, {hook}, {formulas}}};",
         f"static const crosstune_plan plan = {{&loader, &needs, {_string(manifest['target'])},",
         f"{', '.join(map(str, sizes))}, {len(variants)},",
-        f"{_array('crosstune_variant', variants)}}};",
+        f"{_array('crosstune_variant', variants)},",
+        f"{len(ranges)}, {_array('crosstune_size', ranges)}}};",
     ]
     symbol = f"crosstune_plan_{hashlib.sha256(''.join(lines).encode()).hexdigest()[:16]}"
     for name in (symbol, "crosstune_get_plan"):
@@ -75,6 +82,10 @@ def _variant(manifest: Mapping[str, Any], variant: Mapping[str, Any]) -> str:
             f"{{{name}, {tasks}, {len(addresses)}, {_array('crosstune_address', addresses)}}}"
         )
         errors.append(_string(call.get("index_error", "")))
+    return _ends(variant, steps, errors)
+
+
+def _ends(variant: Mapping[str, Any], steps: Sequence[str] = (), errors: Sequence[str] = ()) -> str:
     sides = variant["inputs"], variant["outputs"]
     fields = [*(str(len(x)) for x in (*sides, steps))]
     fields += [_array("crosstune_tensor", map(_tensor, side)) for side in sides]
@@ -83,12 +94,53 @@ def _variant(manifest: Mapping[str, Any], variant: Mapping[str, Any]) -> str:
 
 
 def _tensor(spec: Mapping[str, Any]) -> str:
-    shape, dtype = spec["shape"], spec["dtype"]
+    shape, dtype = [n if isinstance(n, int) else -1 for n in spec["shape"]], spec["dtype"]
+    size = -1 if -1 in shape else math.prod(shape) * itemsize(dtype)
     fixed = _string(stored(np.array(spec["fixed"]), dtype).tobytes()) if spec.get("fixed") else 0
     return (
         f"{{{_string(spec['name'])}, {_string(dtype)}, {len(shape)}, {_array('int64_t', shape)}, "
-        f"{math.prod(shape) * itemsize(dtype)}, {fixed}}}"
+        f"{size}, {fixed}}}"
     )
+
+
+def _alternatives(field: Any) -> list[Any]:
+    return list(field["of"]) if isinstance(field, dict) else [field]
+
+
+def _number(x: Any) -> int:
+    """A count stands for itself, and -1 - n for value n."""
+    return int(x) if isinstance(x, int) else -1 - int(x["value"])
+
+
+def _formulas(manifest: Mapping[str, Any]) -> str:
+    (variant,), steps, errors = manifest["variants"], [], []
+    ends = [*variant["inputs"], *variant["outputs"]]
+    for call in variant["calls"]:
+        kernel = manifest["kernels"][call["kernel"]]
+        places = [(region, _number(offset)) for region, offset in call["addresses"]]
+        places += (
+            [(FIRST_INPUT + len(ends), 8 * kernel["arguments"])] if "arguments" in kernel else []
+        )
+        addresses = _array("crosstune_address", (f"{{{region}, {at}}}" for region, at in places))
+        choice = -1 - kernel["phases"]["choice"] if "arguments" in kernel else 0
+        for same in zip(*_alternatives(kernel["phases"]), strict=True):
+            phases = _array("Phase", (f"{{{name}, {_number(tasks)}}}" for name, tasks in same))
+            steps.append(f"{{{choice}, {phases}, {len(places)}, {addresses}}}")
+            errors.append(_string(call.get("index_error", "")))
+    dims = [dim for spec in variant["inputs"] for dim in spec["dims"]]
+    fields = [
+        len(manifest["formulas"]),
+        manifest["shape_formulas"],
+        _array(
+            "Formula",
+            (f"{{{OPERATIONS.index(op)}, {a}, {b}}}" for op, a, b in manifest["formulas"]),
+        ),
+        _array("int64_t", (dims.index(size["name"]) for size in manifest["sizes"])),
+        _array("int64_t", (_number(extent) for spec in ends for extent in spec["shape"])),
+        *(_number(manifest[name]) for name in ("arena_bytes", "local_bytes")),
+        *(len(steps), _array("RangedStep", steps), _array("char *const", errors)),
+    ]
+    return f"&(const Formulas){{{', '.join(map(str, fields))}}}"
 
 
 def _forwarders(names: list[str], library: bytes) -> Iterator[str]:

@@ -23,7 +23,7 @@ _VECTOR_FLAGS = {
     "x86-64-v4": ["-mavx512f", "-mfma"],
     "aarch64": [],
 }
-_RUNTIME = "interface", "machine", "memory", "model", "pool", "process"
+_RUNTIME = "context", "formulas", "interface", "machine", "memory", "model", "pool", "process"
 # What some systems' compilers add unasked would call functions that `glibc.py` does not list.
 _COMPILING = "-O2", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-stack-protector"
 _SOURCES = resources.files("crosstune") / "runtime" / "c"

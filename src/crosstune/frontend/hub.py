@@ -1,14 +1,17 @@
 """Downloads a Hugging Face repository's float32 ONNX export, or one of its files by name."""
 
+import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
 
 from crosstune.errors import ModelError
+from crosstune.frontend.shapes import Dims
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.weights import external_files
 
@@ -16,6 +19,8 @@ _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/((?:\w[\w.+-]*/)*\w[\w.+-]*\.onnx)
 _USUAL_FILES = ("onnx/model.onnx", "model.onnx")
 # Suffixes of exports that are quantised, in half precision or optimised for one runtime.
 _VARIANT = re.compile(r"[_.-](b?fp?16|q?u?int\d|q\d|bnb4|quant|O\d)", re.IGNORECASE)
+_BATCHES = range(1, 33)
+_TOKENS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
 def download(spec: str) -> Path:
@@ -35,6 +40,32 @@ def download(spec: str) -> Path:
             if location != path.name:
                 _fetch(repository, str(PurePosixPath(name).parent / location))
     return path
+
+
+def configured_shapes(spec: str, declared: Mapping[str, Dims | None]) -> dict[str, Any]:
+    """For the inputs of text and image models, as far as the repository's configuration says."""
+    repository = "/".join(spec.split("/")[:2])
+    config, tokenizer = (_settings(repository, x) for x in ("config.json", "tokenizer_config.json"))
+    # RoBERTa's positions start after its padding's, so its tokenizer has the lower limit.
+    limits = config.get("max_position_embeddings"), config.get("n_positions")
+    lengths = [x for x in (*limits, tokenizer.get("model_max_length")) if type(x) is int]
+    usual: dict[str, tuple[Any, ...]] = {}
+    if any(limits) and lengths:
+        usual |= dict.fromkeys(_TOKENS, (_BATCHES, range(1, min(lengths) + 1)))
+    if type(side := config.get("image_size")) is int:
+        usual["pixel_values"] = _BATCHES, config.get("num_channels", 3), side, side
+    return {
+        name: tuple(x if isinstance(x, int) else y for x, y in zip(dims, usual[name], strict=True))
+        for name, dims in declared.items()
+        if dims and len(dims) == len(usual.get(name, ()))
+    }
+
+
+def _settings(repository: str, name: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(_fetch(repository, name).read_bytes()))
+    except Exception:  # Without them, the user is asked for the sizes.
+        return {}
 
 
 def _download_file(repository: str, name: str, label: str) -> tuple[str, Path]:

@@ -9,7 +9,7 @@ import onnx
 
 from crosstune.dtypes import BYTES, PRECISIONS, loaded_as
 from crosstune.errors import ModelError, UsageError
-from crosstune.frontend.operators import CONVERTERS, definitions, quantization
+from crosstune.frontend.operators import CONVERTERS, definitions, quantization, shape_arithmetic
 from crosstune.frontend.operators.call import Call
 from crosstune.frontend.operators.tensor import Tensor, constant
 from crosstune.frontend.refusal import Refusal
@@ -21,6 +21,7 @@ from crosstune.graph.mixer import Mixer
 from crosstune.graph.network import Network
 from crosstune.graph.nodes import Graph, Node
 from crosstune.records.types import Device
+from crosstune.sizes import Constraint, Undecided
 
 # Shape arithmetic has to be a constant by the time that an operator reads it. These converters
 # make constants of constants. For the others, ONNX's evaluator does, which is slower.
@@ -31,6 +32,28 @@ _FOLD_THEMSELVES = """
 _HALVES = {onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.BFLOAT16: "bfloat16"}
 _ANY_CPU = Device("")
 _FOLDING = frozenset(_FOLD_THEMSELVES.split())
+
+
+class NeedsFixedSizes(ModelError):
+    def __init__(self, label: str, what: str, cause: Exception) -> None:
+        super().__init__(
+            f"{label}: {what} does not work over these ranges. Make the sizes that reach it fixed, "
+            "or list them, as in --shape NAME=1x32,1x64."
+        )
+        self.constraint = cause if isinstance(cause, Constraint) else None
+
+
+def within_its_limits(source: Source) -> Source:
+    """With its ranges cut down to the sizes that the model works at, such as multiples of 16."""
+    while ranges := source.ranges:
+        try:
+            import_graph(source)
+            break
+        except NeedsFixedSizes as error:
+            if not (narrower := error.constraint and ranges.within(error.constraint)):
+                raise
+            source = source.with_ranges(narrower)
+    return source
 
 
 def import_mixer(source: Source, device: Device) -> Mixer:
@@ -49,6 +72,8 @@ def import_mixer(source: Source, device: Device) -> Mixer:
         mixer.plain  # noqa: B018  Whatever cannot be lowered is refused here.
     except ModelError as error:
         raise ModelError(f"{source.name}: {error}") from None
+    except (Constraint, Undecided) as error:
+        raise NeedsFixedSizes(source.name, "the model", error) from error
     return mixer
 
 
@@ -89,9 +114,10 @@ def import_graph(source: Source) -> Graph:
     opset = next((x.version for x in model.opset_import if x.domain in STANDARD_DOMAINS), 1)
     nodes, needed = nodes_behind(model.graph, source.output_names)
     values = {x.name: _weight(source, x) for x in model.graph.initializer if x.name in needed}
-    for number, spec in enumerate(source.inputs):
+    shapes = source.ranges.shapes if source.ranges else [x.shape for x in source.inputs]
+    for number, (spec, shape) in enumerate(zip(source.inputs, shapes, strict=True)):
         attrs = {"number": number, "stored": spec.dtype}
-        values[spec.name] = Tensor(Node("input", (), spec.shape, loaded_as(spec.dtype), attrs))
+        values[spec.name] = Tensor(Node("input", (), shape, loaded_as(spec.dtype), attrs))
         if spec.fixed is not None:
             values[spec.name] = constant(np.reshape(spec.fixed, spec.shape), spec.dtype)
 
@@ -108,6 +134,8 @@ def import_graph(source: Source) -> Graph:
             )
         except (ModelError, MemoryError):
             raise
+        except (Constraint, Undecided) as error:
+            raise NeedsFixedSizes(source.name, describe_node(node), error) from error
         except Exception as error:  # A malformed node trips a converter up in any way.
             own = isinstance(error, Refusal)
             reason = (
@@ -152,7 +180,8 @@ def _convert(c: Call) -> Sequence[Tensor]:
     name = operator_name(c.node)
     if name not in CONVERTERS:
         raise Refusal(f"its definition uses {name}")
-    result = (name not in _FOLDING and definitions.folded(c)) or CONVERTERS[name](c)
+    folded = shape_arithmetic.folded(c) or (name not in _FOLDING and definitions.folded(c))
+    result = folded or CONVERTERS[name](c)
     results = [result] if isinstance(result, Tensor) else result
     if any(c.node.output[len(results) :]):
         raise Refusal(f"only its first {len(results)} outputs can be computed")

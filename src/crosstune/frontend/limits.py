@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from crosstune.frontend.refusal import Refusal
+from crosstune.sizes import smallest
 
 MOST_NODES = 100_000
 MOST_ELEMENTS = 1 << 30
@@ -14,7 +15,7 @@ DEEPEST_NESTING = 64  # Of a model's own functions.
 def check_size(shape: Sequence[int]) -> None:
     if len(shape) > MOST_AXES:
         raise Refusal(f"a tensor has {len(shape)} axes, and the limit is {MOST_AXES}")
-    if (size := math.prod(shape)) > MOST_ELEMENTS:
+    if (size := math.prod(map(smallest, shape))) > MOST_ELEMENTS:
         raise Refusal(f"a tensor has {size:,} elements, and the limit is {MOST_ELEMENTS:,}")
 
 

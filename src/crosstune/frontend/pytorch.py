@@ -19,6 +19,8 @@ from crosstune.errors import ModelError, UsageError
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source, open_model
 
+Shapes = Mapping[str, Any]
+
 
 class Export(NamedTuple):
     source: Source
@@ -57,10 +59,13 @@ def _without_tf32() -> Iterator[None]:
             x.fp32_precision = precision
 
 
-def open_module(module: Any, examples: Any, folder: Path) -> Export:
-    """`examples` are a tensor, a tuple of arguments, or a dict of keyword arguments."""
+def open_module(module: Any, examples: Any, folder: Path, shapes: Shapes | None = None) -> Export:
+    """`examples` are a tensor, a tuple of arguments, or a dict of keyword arguments.
+
+    `shapes` has ranges, by the names of the arguments.
+    """
     if isinstance(module, torch.export.ExportedProgram):
-        return _open_program(module, "the exported program", examples, folder)
+        return _open_program(module, "the exported program", examples, folder, shapes)
     if not isinstance(module, torch.nn.Module):
         raise UsageError(
             f"The model is a {type(module).__name__}. Pass the path of an ONNX or .pt2 file, or a "
@@ -73,13 +78,28 @@ def open_module(module: Any, examples: Any, folder: Path) -> Export:
         raise UsageError(f"{name}: it is in training mode. Call its eval() first.")
     with _refusing(name, "torch.export cannot trace it"), torch.no_grad():
         program = torch.export.export(module, *_arguments(examples))
-    return _open_program(program, name, examples, folder)
+        if shapes:
+            varying = _varying_axes(program, module, examples, shapes)
+            program = torch.export.export(module, *_arguments(examples), dynamic_shapes=varying)
+    return _open_program(program, name, examples, folder, shapes)
 
 
-def open_file(path: Path, examples: Any, folder: Path) -> Export:
+def _varying_axes(
+    program: torch.export.ExportedProgram, module: Any, examples: Any, shapes: Shapes
+) -> Any:
+    """`program` is an export at fixed sizes, which says what the inputs are called."""
+    varying, arguments = torch.export.ShapesCollection(), _arguments(examples)
+    for name, x in zip(program.graph_signature.user_inputs, tree_leaves(arguments), strict=True):
+        axes = [axis for axis, n in enumerate(shapes.get(str(name), ())) if isinstance(n, range)]
+        if axes:
+            varying[x] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+    return varying.dynamic_shapes(module, *arguments)
+
+
+def open_file(path: Path, examples: Any, folder: Path, shapes: Shapes | None = None) -> Export:
     with _refusing(str(path), "it is not a file that torch.export.save wrote"):
         program = torch.export.load(path)
-    return _open_program(program, str(path), examples, folder)
+    return _open_program(program, str(path), examples, folder, shapes)
 
 
 def _arguments(examples: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -100,7 +120,11 @@ def as_array(x: torch.Tensor) -> Array:
 
 
 def _open_program(
-    program: torch.export.ExportedProgram, name: str, examples: Any, folder: Path
+    program: torch.export.ExportedProgram,
+    name: str,
+    examples: Any,
+    folder: Path,
+    ranges: Shapes | None,
 ) -> Export:
     arguments = program.example_inputs if examples is None else _arguments(examples)
     if not arguments:
@@ -125,9 +149,9 @@ def _open_program(
         torch.onnx.export(program, f=path, verbose=False, external_data=True)
     names = [value.name for value in read_skeleton(path, name).graph.input]
     inputs = dict(zip(names, arrays, strict=False))
-    shapes = {name: array.shape for name, array in inputs.items()}
+    shapes = {name: array.shape for name, array in inputs.items()} | dict(ranges or {})
     try:
-        source = replace(open_model(path, shapes, inputs), name=name)
+        source = replace(open_model(path, shapes, inputs, ranged=bool(ranges)), name=name)
     except ModelError as error:
         raise ModelError(str(error).replace(str(path), name)) from None
     if len(source.output_names) != len(expected):

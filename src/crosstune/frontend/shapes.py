@@ -1,14 +1,19 @@
-"""Turns a model's declared input dimensions and the user's `--shape` flags into static shapes."""
+"""Turns a model's declared input dimensions and the user's `--shape` flags into shapes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
+from typing import Any
 
+from crosstune.arrays import format_extent
 from crosstune.errors import UsageError
 from crosstune.kernel.types import Shape
+from crosstune.sizes import MOST_VALUES
 
 # A dimension is a size, a symbol that inputs may share, or None for an unnamed dynamic one.
 Dim = int | str | None
 Dims = tuple[Dim, ...]
+
+_USUAL_RANGES = {1: range(1, 9), 128: range(1, 513), 224: range(64, 513)}
 
 
 def bind_shapes(
@@ -16,42 +21,58 @@ def bind_shapes(
     declared: Mapping[str, Dims | None],
     given: Mapping[str, Shape],
     defaults: Mapping[str, int] | None = None,
+    ranged: bool = False,
 ) -> dict[str, Shape]:
-    """A static shape for every input, in the order of `declared`.
+    """A shape for every input, in the order of `declared`. A `range` may stand for any size.
 
     A size given for a symbol holds in every input that shares it, and `defaults` covers the
-    symbols that remain. An input declared as None has no known rank. Errors start with `label`.
+    symbols that remain. An input declared as None has no known rank. Errors start with `label`,
+    and suggest ranges if the caller takes them, as `ranged` says.
     """
+    given = {name: tuple(map(_plain, shape)) for name, shape in given.items()}
     for name, shape in given.items():
         _check_fit(label, declared, name, shape)
     sizes = {**(defaults or {}), **_symbol_sizes(label, declared, given)}
     bound: dict[str, Shape] = {}
     for name, dims in declared.items():
         if name in given:
-            bound[name] = tuple(int(size) for size in given[name])
+            bound[name] = given[name]
         elif dims is not None and (filled := _fill(dims, sizes)) is not None:
             bound[name] = filled
     if missing := {name: dims for name, dims in declared.items() if name not in bound}:
         found = ", ".join(f"{name} is {_show(dims)}" for name, dims in missing.items())
         raise UsageError(
-            f"{label}: the model has dynamic dimensions ({found}), and tuning needs fixed ones. "
-            f"Pass the sizes that you will run, such as {_example_flags(missing, sizes)}"
+            f"{label}: the model has dynamic dimensions ({found}). Pass the sizes that you will "
+            f"run, such as {_example_flags(missing, sizes, ranged)}"
         )
     return bound
 
 
-def format_shape(shape: Shape) -> str:
+def format_shape(shape: Sequence[int | range]) -> str:
     """The shape as `--shape` takes it."""
-    return "x".join(map(str, shape))
+    return "x".join(map(format_extent, shape))
 
 
-def _check_fit(label: str, declared: Mapping[str, Dims | None], name: str, shape: Shape) -> None:
+def _plain(size: Any) -> Any:
+    """A range ends just after its last value, and has more than one."""
+    if isinstance(size, range) and size:
+        return range(size[0], size[-1] + 1, size.step) if len(size) > 1 else size[0]
+    return int(size) if isinstance(size, Integral) else size
+
+
+def _check_fit(label: str, declared: Mapping[str, Dims | None], name: str, shape: Any) -> None:
     flag = f"{label}: --shape {name}={format_shape(shape)}"
     if name not in declared:
         raise UsageError(f"{flag} names no input. Use one of: {', '.join(declared)}.")
     if shape == declared[name]:
         return
-    if not all(isinstance(size, Integral) and size > 0 for size in shape):
+    for size in (x for x in shape if isinstance(x, range)):
+        if not 0 < len(size) <= MOST_VALUES or size.start < 1 or size.step < 1:
+            raise UsageError(
+                f"{flag} has a bad range. One rises from at least 1, through at most "
+                f"{MOST_VALUES:,} sizes."
+            )
+    if not all(isinstance(size, range) or (isinstance(size, int) and size > 0) for size in shape):
         raise UsageError(f"{flag} is not a shape. Give whole numbers of at least 1.")
     dims = declared[name]
     if dims is None:
@@ -79,10 +100,11 @@ def _symbol_sizes(
             if not isinstance(dim, str):
                 continue
             setter.setdefault(dim, name)
-            if sizes.setdefault(dim, int(size)) != size:
+            if sizes.setdefault(dim, size) != size:
                 raise UsageError(
-                    f"{label}: --shape makes the dimension {dim} both {sizes[dim]} (in "
-                    f"{setter[dim]}) and {size} (in {name}). Give it one size."
+                    f"{label}: --shape makes the dimension {dim} both "
+                    f"{format_extent(sizes[dim])} (in {setter[dim]}) and {format_extent(size)} "
+                    f"(in {name}). Give it one size."
                 )
     return sizes
 
@@ -93,9 +115,11 @@ def _fill(dims: Dims, sizes: Mapping[str, int]) -> Shape | None:
     return known if len(known) == len(dims) else None
 
 
-def _example_flags(missing: Mapping[str, Dims | None], known: Mapping[str, int]) -> str:
+def _example_flags(
+    missing: Mapping[str, Dims | None], known: Mapping[str, int], ranged: bool
+) -> str:
     """Flags that work when pasted: shared symbols get the same size in each."""
-    sizes = dict(known)
+    sizes: dict[str, Any] = dict(known)
     flags = []
     for name, declared in missing.items():
         dims = (None, None) if declared is None else declared
@@ -104,7 +128,8 @@ def _example_flags(missing: Mapping[str, Dims | None], known: Mapping[str, int])
             if isinstance(dim, int):
                 shape.append(dim)
                 continue
-            usual = 1 if axis == 0 else (3, 224, 224)[axis - 1] if len(dims) == 4 else 128
+            usual: Any = 1 if axis == 0 else (3, 224, 224)[axis - 1] if len(dims) == 4 else 128
+            usual = _USUAL_RANGES.get(usual, usual) if ranged else usual
             shape.append(usual if dim is None else sizes.setdefault(dim, usual))
         flags.append(f"--shape {name}={format_shape(tuple(shape))}")
     return " ".join(flags)

@@ -1,9 +1,11 @@
 """Finds the model that a user names, checks it and fixes its input shapes."""
 
+from __future__ import annotations
+
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from crosstune.errors import ModelError, UsageError
 from crosstune.files import replacing
 from crosstune.frontend import zoo
 from crosstune.frontend.limits import MOST_AXES, check_size
+from crosstune.frontend.ranges import Point, Ranges
 from crosstune.frontend.shape_inputs import deciding_inputs
 from crosstune.frontend.shapes import Dim, Dims, bind_shapes, format_shape
 from crosstune.frontend.skeleton import read_skeleton
@@ -43,17 +46,30 @@ class Source:
     output_names: tuple[str, ...]
     precision: str = "float32"  # The narrowest that the file has.
     metadata: Mapping[str, Any] = field(default_factory=dict, compare=False)  # For a session.
+    ranges: Ranges | None = None  # If it is for ranges, `inputs` are at their typical sizes.
+
+    def at(self, point: Point) -> Source:
+        """At fixed sizes within its ranges."""
+        assert self.ranges
+        pairs = zip(self.inputs, self.ranges.shapes_at(point), strict=True)
+        return replace(self, inputs=tuple(replace(x, shape=own) for x, own in pairs), ranges=None)
+
+    def with_ranges(self, ranges: Ranges) -> Source:
+        fixed = replace(self, ranges=ranges).at(ranges.typical)
+        return replace(fixed, ranges=ranges) if any(len(x) > 1 for x in ranges.values) else fixed
 
 
 def open_model(
     spec: str | os.PathLike[str],
     shapes: Mapping[str, Shape] | None = None,
     values: Mapping[str, NDArray[Any]] | None = None,
+    ranged: bool = False,
 ) -> Source:
     """Opens an ONNX file, `hf:OWNER/NAME` or `zoo:NAME`, and reads none of its weights.
 
     Raises ModelError for a model that cannot be compiled, and UsageError for shapes that do not
     fit it or leave a dimension dynamic. An input that decides a shape is fixed at its `values`.
+    If it may be `ranged`, a repository's configuration gives the ranges where `shapes` give none.
     """
     name = os.fspath(spec)
     path = _locate(name, shapes or {})
@@ -62,15 +78,24 @@ def open_model(
     check_weights(model, path, name)
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in weights]
-    bound = bind_shapes(name, {value.name: _dims(value) for value in inputs}, shapes or {})
+    declared = {value.name: _dims(value) for value in inputs}
+    if ranged and not shapes and name.startswith("hf:"):
+        from crosstune.frontend.hub import configured_shapes
+
+        shapes = configured_shapes(name.removeprefix("hf:"), declared)
+    bound = bind_shapes(name, declared, shapes or {}, ranged=ranged)
+    if ranges := Ranges.of(bound, declared):
+        if not ranged:
+            raise UsageError(f"{name}: ranges are for `tune`, on a CPU. Give fixed sizes here.")
+        bound = dict(zip(bound, ranges.shapes_at(ranges.typical), strict=True))
     _check_sizes(name, bound | {tensor.name: tensor.dims for tensor in model.graph.initializer})
     fixed = {
         input_name: _fixed(name, input_name, bound[input_name], reader, values or {})
         for input_name, reader in deciding_inputs(model.graph).items()
     }
     specs = (TensorSpec(x.name, bound[x.name], _dtype(x, name), fixed.get(x.name)) for x in inputs)
-    outputs = tuple(x.name for x in model.graph.output)
-    return Source(name, path, tuple(specs), outputs, precision_of(model.graph), _metadata(model))
+    outputs, precision = tuple(x.name for x in model.graph.output), precision_of(model.graph)
+    return Source(name, path, tuple(specs), outputs, precision, _metadata(model), ranges)
 
 
 def _metadata(model: onnx.ModelProto) -> dict[str, Any]:

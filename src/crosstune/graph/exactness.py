@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from crosstune.graph.nodes import VIEWS, Graph, Node
+from crosstune.sizes import smallest
 
 _DISCRETE = frozenset(
     {"floor", "ceil", "round", "cast", "reinterpret", "remainder", "generic"}
@@ -56,6 +57,8 @@ def _sign(node: Node, args: list[int]) -> int:
             return _ANY
         least = np.min(node.attrs["value"])
         return _POSITIVE if least > 0 else _NOT_NEGATIVE if least == 0 else _ANY
+    if node.op == "size":
+        return _POSITIVE if smallest(node.attrs["value"]) > 0 else _ANY
     if node.op in ("exp", "sigmoid", "softmax"):
         return _POSITIVE
     if node.op == "abs" or (node.op == "multiply" and node.args[0] is node.args[1]):

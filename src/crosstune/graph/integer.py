@@ -24,6 +24,7 @@ from crosstune.graph.integer_layers import (
 )
 from crosstune.graph.nodes import VIEWS, Graph, Node, is_depthwise
 from crosstune.kernel.dots import Dot
+from crosstune.sizes import largest
 
 _SMALLEST_TABLE = 1 << 12  # That is worth keeping in bytes.
 
@@ -166,7 +167,8 @@ class _Rewriter:
 
     def _gather(self, node: Node) -> Affine | None:
         table, indices = (self._new[x] for x in node.args)
-        if table.size < _SMALLEST_TABLE or not (own := quantized_weights(table, (0, 1, 2))):
+        is_small = largest(table.size) < _SMALLEST_TABLE
+        if is_small or not (own := quantized_weights(table, (0, 1, 2))):
             return None
         rows = replace(node, args=(own.values, indices), dtype=own.values.dtype)
         return Affine(rows).plus(-own.zero.attrs["value"]).times(constant_of(own.scale))

@@ -8,6 +8,7 @@ term is part of the bias. The middle one needs sums at run time, but weights sel
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from crosstune.graph import ops
 from crosstune.graph.affine import Affine, Constant
 from crosstune.graph.nodes import Node
 from crosstune.kernel.dots import Dot
+from crosstune.sizes import larger, largest
 
 
 class Quantized(NamedTuple):
@@ -81,7 +83,7 @@ def integer_layer(layer: Node, a: Quantized, b: Quantized, dot: Dot, extra: Cons
         correction = ops.elementwise("multiply", _sums_of_left(sums), zb)
         sums = ops.elementwise("subtract", sums, correction)
     axes = (0, 1, 2) if layer.op == "conv" else (-2,)
-    depth = int(np.prod([b.values.shape[axis] for axis in axes]))
+    depth = math.prod(b.values.shape[axis] for axis in axes)
     columns = ops.reduce("sum", _integers(b.values), axes)
     columns = ops.elementwise("subtract", columns, ops.elementwise("multiply", zb, depth))
     correction = ops.elementwise("multiply", columns, za)
@@ -123,8 +125,8 @@ def _padded(conv: Node, a: Quantized, attrs: dict[str, object]) -> Node:
         )
         after = (conv.shape[axis] - 1) * stride + (taps - 1) * dilation + 1 - before - x.shape[axis]
         ends: Sequence[Node] = [
-            ops.broadcast(fill, (*x.shape[:axis], max(extent, 0), *x.shape[axis + 1 :]))
-            for extent in (before, after)
+            ops.broadcast(fill, (*x.shape[:axis], larger(extent, 0), *x.shape[axis + 1 :]))
+            for extent in (before, largest(after))
         ]
         x = ops.concat([ends[0], x, ends[1]], axis)
     attrs["pads"] = 0, 0

@@ -15,7 +15,9 @@ from crosstune.graph.network import KernelCall, Network, misalignment
 from crosstune.graph.nodes import VIEWS, Graph, Node, has_weights
 from crosstune.graph.programs import write_program
 from crosstune.graph.views import View, collapse
+from crosstune.kernel.steps import ELEMENTWISE
 from crosstune.kernel.types import Attribute, Kernel, Shape, Step
+from crosstune.sizes import is_fixed, span
 
 _LONGEST_CHAIN = 16  # Of views and concats that a result is placed through.
 _MOST_GPU_ELEMENTS = 1 << 30  # Its kernels count in 32 bits.
@@ -62,6 +64,8 @@ class _Lowering:
             elif node.op == "const":
                 value = node.attrs["value"]
                 self._views[node] = View.whole("constant", node.shape, node.dtype, value=value)
+            elif node.op == "size":
+                self._size(node)
             elif node.op in VIEWS:
                 self._views[node] = self._view(node)
             elif node.op == "concat":
@@ -85,6 +89,14 @@ class _Lowering:
             return self._views.get(node)
         source = self.stored(node.args[0])
         return source and (source if node.op == "flip_sign" else _viewed_as(node, source))
+
+    def _size(self, node: Node) -> None:
+        """An elementwise program has it as a constant. Anything else reads it from memory."""
+        users = self._graph.users[node]
+        if node in self._graph.outputs or any(user.op not in ELEMENTWISE for user in users):
+            self._views[node] = self._place(node)
+            steps = (Step("const", value=node.attrs["value"], dtype=node.dtype),)
+            self._add_rows([], self._views[node], (node.shape, ()), steps)
 
     def _view(self, node: Node) -> View:
         source = self._views[node.args[0]]
@@ -219,6 +231,8 @@ class _Lowering:
 
     def _generic(self, node: Node) -> None:
         """TVM's definitions take dense buffers, and assume that they are aligned."""
+        if not all(is_fixed(x.shape) for x in (node, *node.args)):
+            raise ModelError(f"its {node.attrs['name']} needs fixed sizes. Give no range for them.")
         views = (self._views[arg] for arg in node.args)
         inputs = [view if view.aligned else self._compact(view) for view in views]
         self._views[node] = View.whole("arena", node.shape, node.dtype)
@@ -238,7 +252,7 @@ def _viewed_as(node: Node, source: View) -> View | None:
 def _slot(concat: Node, number: int, whole: View) -> View:
     axis = concat.attrs["axis"]
     start = sum(part.shape[axis] for part in concat.args[:number])
-    return whole.sliced(axis, range(start, start + concat.args[number].shape[axis]))
+    return whole.sliced(axis, span(start, start + concat.args[number].shape[axis]))
 
 
 def _flops(anchor: Node) -> int:

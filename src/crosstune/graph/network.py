@@ -12,8 +12,9 @@ from crosstune.arithmetic import round_up
 from crosstune.dtypes import HALVES
 from crosstune.graph.views import Buffer, View
 from crosstune.kernel.types import Kernel, Shape
+from crosstune.sizes import largest
 
-_ALIGNMENT = 128
+ALIGNMENT = 128
 
 
 @dataclass(frozen=True)
@@ -46,16 +47,35 @@ class Network:
         """The distinct kernels, with how often each is called."""
         return Counter(call.kernel for call in self.calls)
 
+    @cached_property
+    def _lifetimes(self) -> dict[Buffer, range]:
+        found: dict[Buffer, range] = {}
+        for number, call in enumerate(self.calls):
+            for buffer in (view.buffer for view in (*call.inputs, call.output)):
+                found[buffer] = range(
+                    found[buffer].start if buffer in found else number, number + 1
+                )
+        return found
+
+    def stacking(self) -> dict[Buffer, list[Buffer]]:
+        """The arena's buffers from the bottom up, each with those that it has to lie above."""
+        offsets, below = self.plan_memory()[0], dict[Buffer, list[Buffer]]()
+        for buffer in sorted(offsets, key=offsets.__getitem__):
+            own, times = self._lifetimes[buffer], map(self._lifetimes.__getitem__, below)
+            below[buffer] = [
+                other
+                for other, time in zip(below, times, strict=True)
+                if time.start < own.stop and own.start < time.stop
+            ]
+        return below
+
     def plan_memory(self, kinds: tuple[str, ...] = ("arena",)) -> tuple[dict[Buffer, int], int]:
         """Offsets for buffers of these kinds in one arena, and its size in bytes.
 
-        Each takes the lowest gap that fits, which keeps reusing the memory that is in cache.
+        Each takes the lowest gap that fits, which keeps reusing the memory that is in cache. With
+        ranges, this is the plan for the largest sizes.
         """
-        last_use = {
-            view.buffer: number
-            for number, call in enumerate(self.calls)
-            for view in (*call.inputs, call.output)
-        }
+        last_use = {buffer: used[-1] for buffer, used in self._lifetimes.items()}
         offsets: dict[Buffer, int] = {}
         live: list[tuple[int, int, int]] = []  # Start, end and last use, in order of start.
         size = 0
@@ -64,7 +84,7 @@ class Network:
             for buffer in (view.buffer for view in (*call.inputs, call.output)):
                 if buffer.kind not in kinds or buffer in offsets:
                     continue
-                length, start = round_up(buffer.size_bytes, _ALIGNMENT), 0
+                length, start = round_up(largest(buffer.size_bytes), ALIGNMENT), 0
                 for taken_start, taken_end, _ in live:
                     if start + length <= taken_start:
                         break

@@ -4,6 +4,7 @@
 |-------------------------------------------|--------------------------------------------------|
 | input                                     | `number`, and the type that it is `stored` in    |
 | const                                     | `value`; `steps`, the scales of its integers     |
+| size                                      | `value`, a `Size` that is its one element        |
 | reshape, broadcast, transpose, slice      | none; none; `order`; `axis` and `positions`      |
 | those of `kernel.steps.ELEMENTWISE`       | none; arguments have equal ranks and broadcast   |
 | sum, prod, max, min, softmax              | `axes`; reduced axes are kept, with extent 1     |

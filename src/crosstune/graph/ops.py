@@ -18,6 +18,16 @@ from crosstune.graph.nodes import VIEWS, Node
 from crosstune.graph.views import View
 from crosstune.kernel import steps
 from crosstune.kernel.types import Shape
+from crosstune.sizes import (
+    Positions,
+    Size,
+    broadcast_shapes,
+    count_of,
+    is_fixed,
+    largest,
+    smallest,
+    span,
+)
 
 _COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum", "equal", "not_equal"})
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal"})
@@ -26,6 +36,8 @@ _MOST_WRITTEN_OUT = 1 << 16
 
 def const(value: Any, dtype: str | None = None, steps: Array | None = None) -> Node:
     """Dequantised weights are whole multiples of their `steps`, which lead back to the bytes."""
+    if isinstance(value, Size):
+        return Node("size", (), (), dtype or "int64", {"value": value})
     array = np.asarray(value, dtype)
     attrs = {} if steps is None else {"steps": np.broadcast_to(steps, array.shape)}
     return Node("const", (), array.shape, array.dtype.name, {"value": array, **attrs})
@@ -38,7 +50,7 @@ def _moved(x: Node, move: Callable[[Array], Array]) -> Node:
 
 
 def _repeats_constant(x: Node) -> bool:
-    return x.op == "broadcast" and x.args[0].op == "const"
+    return x.op == "broadcast" and x.args[0].op == "const" and is_fixed(x.shape)
 
 
 def written_out(x: Node) -> Node:
@@ -64,7 +76,9 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
         x = x.args[0]
     if shape == x.shape:
         return x
-    if _repeats_constant(x) and x.args[0].size == 1:
+    if x.op == "size":
+        return Node(x.op, (), shape, x.dtype, x.attrs)
+    if x.op == "broadcast" and x.args[0].op == "const" and x.args[0].size == 1:
         return broadcast(reshape(x.args[0], ()), shape)
     if x.op == "const" or (_repeats_constant(x) and x.size <= _MOST_WRITTEN_OUT):
         return _moved(written_out(x), lambda array: array.reshape(shape))
@@ -72,10 +86,9 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
         source = View.whole("arena", x.args[0].shape, x.dtype)
         if view := source.transposed(x.attrs["order"]).reshaped(shape):
             # The axes in memory order, where those of extent 1 keep their places.
-            long = iter(
-                sorted((a for a, n in enumerate(shape) if n > 1), key=lambda a: -view.strides[a])
-            )
-            order = [next(long) if extent > 1 else axis for axis, extent in enumerate(shape)]
+            long = (axis for axis, extent in enumerate(shape) if extent > 1)
+            ordered = iter(sorted(long, key=lambda axis: -largest(view.strides[axis])))
+            order = [next(ordered) if extent > 1 else axis for axis, extent in enumerate(shape)]
             return transpose(reshape(x.args[0], [shape[axis] for axis in order]), inverse(order))
     return Node("reshape", (x,), shape, x.dtype)
 
@@ -100,17 +113,17 @@ def broadcast(x: Node, shape: Sequence[int]) -> Node:
     return x if x.shape == tuple(shape) else Node("broadcast", (x,), tuple(shape), x.dtype)
 
 
-def sliced(x: Node, axis: int, positions: range) -> Node:
+def sliced(x: Node, axis: int, positions: Positions) -> Node:
     """`positions` must rise."""
-    if len(positions) == x.shape[axis]:
+    if count_of(positions) == x.shape[axis]:
         return x
-    if x.op == "const":
+    if x.op == "const" and isinstance(positions, range):
         index = slice(positions.start, positions.stop, positions.step)
         return _moved(x, lambda array: array[(*[slice(None)] * axis, index)])
     if x.op == "transpose":
         order = x.attrs["order"]
         return transpose(sliced(x.args[0], order[axis], positions), order)
-    shape = (*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
+    shape = (*x.shape[:axis], count_of(positions), *x.shape[axis + 1 :])
     return Node("slice", (x,), shape, x.dtype, {"axis": axis, "positions": positions})
 
 
@@ -130,9 +143,11 @@ def elementwise(op: str, *operands: Node | float, dtype: str | None = None) -> N
     dtype = dtype or ("bool" if op in COMPARISONS else args[-1].dtype)
     if op == "cast" and args[0].dtype == dtype:
         return args[0]
+    if op == "cast" and args[0].op == "size" and (args[0].dtype, dtype) == ("int64", "float32"):
+        return Node("size", (), args[0].shape, dtype, args[0].attrs)
     if op in _COMMUTATIVE and args[0].op == "const":
         args.reverse()
-    shape = np.broadcast_shapes(*(x.shape for x in args))
+    shape = broadcast_shapes(*(x.shape for x in args))
     args = args if all(x.op == "const" for x in args) else list(map(_narrowed, args))
     if any(x.op == "broadcast" for x in args):
         narrow = (x.args[0] if x.op == "broadcast" else x for x in args)
@@ -155,7 +170,7 @@ def elementwise(op: str, *operands: Node | float, dtype: str | None = None) -> N
 
 def _under_reshapes(op: str, args: Sequence[Node], dtype: str) -> Node:
     """The operator applied before a reshape that all its tensors share, where it can fuse."""
-    shape = np.broadcast_shapes(*(x.shape for x in args))
+    shape = broadcast_shapes(*(x.shape for x in args))
     tensors = [x for x in args if x.scalar is None]
     reshaped = all(x.op == "reshape" and x.shape == shape for x in tensors)
     if reshaped and len({x.args[0].shape for x in tensors}) == 1:
@@ -196,9 +211,9 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
         return parts[0]
     if all(part.op == "const" or _repeats_constant(part) for part in parts):
         return const(np.concatenate([written_out(part).attrs["value"] for part in parts], axis))
-    largest = max(parts, key=lambda part: part.size)
-    if largest.op == "transpose":
-        order = largest.attrs["order"]
+    main = max(parts, key=lambda part: largest(part.size))
+    if main.op == "transpose":
+        order = main.attrs["order"]
         inner = [transpose(part, inverse(order)) for part in parts]
         return transpose(_joined(inner, order[axis]), order)
     return _joined(parts, axis)
@@ -229,7 +244,7 @@ def _is_zero(x: Node) -> bool:
 
 def matmul(a: Node, b: Node) -> Node:
     """Both have two axes or more. A constant matrix on the right stays one, to be packed."""
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = (*batch, a.shape[-2], b.shape[-1])
     if b.op == "const" and math.prod(b.shape[:-2]) == 1:
         b = reshape(b, b.shape[-2:])
@@ -245,9 +260,9 @@ def gather(table: Node, indices: Node, axis: int, error: str = "") -> Node:
     shape = (*before, *indices.shape, *after)
     if indices.op == "const" and table.op == "const":
         return const(np.take(table.attrs["value"], indices.attrs["value"], axis))
-    if indices.scalar is not None and -extent <= indices.scalar < extent:
-        position = int(indices.scalar) % extent
-        return reshape(sliced(table, axis, range(position, position + 1)), shape)
+    if indices.scalar is not None and -smallest(extent) <= indices.scalar < smallest(extent):
+        position = int(indices.scalar) + extent * (indices.scalar < 0)
+        return reshape(sliced(table, axis, span(position, position + 1)), shape)
     if table.op == "transpose" and len(indices.shape) == 1:
         order = table.attrs["order"]
         if order[axis] < len(order) - 1:  # Along the last axis, it would copy single values.

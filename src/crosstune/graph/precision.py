@@ -24,6 +24,7 @@ from crosstune.kernel.geometry import factors, is_window
 from crosstune.kernel.types import Kernel, Step
 from crosstune.records.types import Device
 from crosstune.rounding import stored
+from crosstune.sizes import is_fixed, largest
 
 Precisions = Mapping[int, str]  # By the numbers of the layers. Any other is float32.
 
@@ -57,7 +58,7 @@ class Narrower:
             inputs, precision = list(map(retyped, call.inputs)), _precision_of(call, precisions)
             dtype = storage_of(precision)
             for n in factors(call.kernel) if precision != "float32" else ():
-                if (x := inputs[n]).buffer.kind == "constant":
+                if (x := inputs[n]).buffer.kind == "constant" and is_fixed(x.shape):
                     inputs[n] = self._weight(x, dtype, _DEPTH_AXES.get(call.kernel.op, 0) * n)
                 # A GPU's layer reads shorter lines by single elements anyway, and converts those.
                 elif x.dtype != dtype and not (self._gpu and x.shape[-1] % _LINE):
@@ -150,7 +151,9 @@ def _in_lines(values: Array, first_axis: int, dtype: str) -> View:
 def _copy(view: View, dtype: str, keeps_order: bool) -> tuple[View, View, View]:
     """A dense copy of that type, and both ends of the call that makes it."""
     source = view.distinct()
-    order = sorted(range(len(view.shape)), key=lambda axis: -source.strides[axis] * keeps_order)
+    order = sorted(
+        range(len(view.shape)), key=lambda axis: -largest(source.strides[axis]) * keeps_order
+    )
     source = source.transposed(order)
     copy = View.whole("arena", source.shape, dtype)
     (x, y), _ = collapse([source.squeezed(), copy.squeezed()], [range(len(copy.squeezed().shape))])

@@ -47,6 +47,8 @@ def write_program(
     def write(node: Node) -> int:
         if node is group.anchor:
             return add("anchor", dtype=node.dtype)
+        if node.op == "size":
+            return add("const", value=node.attrs["value"], dtype=node.dtype)
         if (value := node.scalar) is not None:
             # One NaN object, so that kernels which hold it still compare equal.
             value = math.nan if math.isnan(value) else value if node.dtype != "bool" else int(value)

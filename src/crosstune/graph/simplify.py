@@ -13,6 +13,7 @@ from crosstune.arrays import Array
 from crosstune.graph import ops
 from crosstune.graph.exactness import exact_nodes
 from crosstune.graph.nodes import VIEWS, Graph, Node, has_weights, is_float_product
+from crosstune.sizes import is_variable
 
 New = Mapping[Node, Node]
 
@@ -170,7 +171,8 @@ def _split_depths(graph: Graph) -> Graph:
     """A product keeps one float32 total for each result, which a very long sum would wear out."""
 
     def rule(node: Node, new: New) -> Node | None:
-        if node.op != "matmul" or (depth := node.args[0].shape[-1]) <= _DEEPEST_PRODUCT:
+        depth = node.args[0].shape[-1] if node.op == "matmul" else 0
+        if is_variable(depth) or depth <= _DEEPEST_PRODUCT:
             return None
         # Attention's scores would have to be stored, and sums of integers are exact.
         if node.args[0].op == "softmax" or node.dtype != "float32":

@@ -11,6 +11,7 @@ import numpy as np
 from crosstune.arrays import Array
 from crosstune.dtypes import itemsize
 from crosstune.kernel.types import Operand, Shape
+from crosstune.sizes import Positions, count_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,9 +87,9 @@ class View:
     def broadcast(self, shape: Shape) -> View:
         return self._with(shape, self.strides)
 
-    def sliced(self, axis: int, positions: range) -> View:
+    def sliced(self, axis: int, positions: Positions) -> View:
         shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = len(positions), strides[axis] * positions.step
+        shape[axis], strides[axis] = count_of(positions), strides[axis] * positions.step
         offset = self.offset + positions.start * self.strides[axis]
         return replace(self._with(shape, strides), offset=offset)
 

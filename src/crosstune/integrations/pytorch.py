@@ -1,20 +1,23 @@
 """`torch.compile(model, backend="crosstune")`, for inference.
 
 Dynamo hands over a graph whose arguments include the weights, and sizes that may vary. A tuned
-model has both built in, so there is one for each set of them.
+model has the weights built in, so there is one for each set of them. On a CPU it takes ranges.
 """
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from crosstune.errors import UsageError
+from crosstune.errors import ModelError, UsageError
 from crosstune.files import scratch_folder
 from crosstune.frontend.pytorch import as_array
+from crosstune.integrations import dynamic_sizes
 from crosstune.integrations.graph_split import Forward, SplitGraph, split_graph
 from crosstune.integrations.weight_watch import WeightWatch
 from crosstune.runtime.model import Model, load
@@ -89,6 +92,9 @@ class _Built(NamedTuple):
     model: Model
     watch: WeightWatch  # It holds the weights, so that no other tensor comes to have their `id`.
 
+    def takes(self, shapes: Sequence[Sequence[int]]) -> bool:
+        return dynamic_sizes.takes([x.shape for x in self.model.get_inputs()], shapes)
+
 
 class _CompiledGraph:
     def __init__(self, graph: torch.fx.GraphModule, options: Mapping[str, Any]) -> None:
@@ -98,6 +104,7 @@ class _CompiledGraph:
         self._weights: list[int] = []
         self._built: dict[Hashable, _Built] = {}
         self._searched: set[Hashable] = set()
+        self._varying: list[list[int]] = []  # For each fed tensor, the axes that get ranges.
 
     def run(self, arguments: Sequence[Any]) -> Sequence[Any]:
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments):
@@ -109,9 +116,10 @@ class _CompiledGraph:
         shapes = tuple(tensors[place].shape for place in self._fed)
         # By their text, since 0.0 equals -0.0 and a NaN equals nothing.
         key = shapes, repr(fixed), tuple(id(tensors[place]) for place in self._weights)
-        built = self._built.get(key)
-        if built is None or built.watch.has_changed():
-            built = self._built[key] = self._build(split, tensors, numbers, fixed)
+        built = self._built.get(key) or self._built.get(key[1:])
+        if built is None or built.watch.has_changed() or not built.takes(shapes):
+            built = self._build(split, tensors, numbers, fixed)
+            self._built[key[1:] if any(self._varying) else key] = built
         values = [x.detach() for x in map(tensors.__getitem__, self._fed)]
         arrays = [x.contiguous() if x.is_cuda else as_array(x) for x in values]
         arrays += [np.array(number, np.float32) for number in numbers]
@@ -128,10 +136,14 @@ class _CompiledGraph:
             )
         if "cuda:0" in devices:
             self._options = {**self._options, "target": "cuda"}
+        varying = dynamic_sizes.read_sizes_from_tensors(self._graph)
         split = split_graph(self._graph, arguments)
         tensors, _, _ = split.before(*arguments)
         self._weights = [place for place, x in enumerate(tensors) if _is_weight(x)]
         self._fed = [place for place, x in enumerate(tensors) if not _is_weight(x)]
+        by_tensor = {id(x): axes for x, axes in zip(arguments, varying, strict=True)}
+        if "cuda:0" not in devices:
+            self._varying = [by_tensor[id(tensors[place])] for place in self._fed]
         self._split = split
         return split
 
@@ -148,10 +160,31 @@ class _CompiledGraph:
         fed = [*self._fed, *range(len(tensors), len(tensors) + len(numbers))]
         examples = tuple(arguments[place].detach().clone() for place in fed)
         # Other weights or floats leave the loops as they were, so the earlier search serves.
-        sizes = *(x.shape for x in examples), *(x for x in fixed if not isinstance(x, float))
+        shapes = [] if any(self._varying) else [x.shape for x in examples]
+        sizes = *shapes, *(x for x in fixed if not isinstance(x, float))
         options = {**self._options, "trials": 0} if sizes in self._searched else self._options
         with scratch_folder() as folder:
             module, path = _FedModule(split.tensors, arguments, fed).eval(), folder / "model.ct"
-            tune(module, path, example_inputs=examples, **options)
+            self._tune(module, path, examples, options)
             self._searched.add(sizes)
             return _Built(load(path), watch)
+
+    def _tune(
+        self, module: _FedModule, path: Path, examples: Sequence[Any], options: Mapping[str, Any]
+    ) -> None:
+        for is_generous in (True, False) if any(self._varying) else ():
+            shapes = {
+                f"tensors_{number}": dynamic_sizes.ranges_around(x.shape, axes, is_generous)
+                for number, (x, axes) in enumerate(zip(examples, self._varying, strict=False))
+            }
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "The model does not work at every size")
+                    tune(module, path, example_inputs=examples, shapes=shapes, **options)
+                return
+            except (ModelError, UsageError) as error:
+                refusal = error
+        tune(module, path, example_inputs=examples, **options)
+        if any(self._varying):
+            warnings.warn(f"This graph is tuned anew for each shape. {refusal}", stacklevel=1)
+            self._varying = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from crosstune.kernel.types import Kernel
+from crosstune.sizes import largest
 
 
 class WindowAxis(NamedTuple):
@@ -30,7 +31,8 @@ class WindowAxis(NamedTuple):
 
     @property
     def padded(self) -> bool:
-        return self.pad > 0 or self.reach(self.outputs) > self.inputs
+        """At any of its sizes."""
+        return bool(largest(self.pad) > 0 or largest(self.reach(self.outputs) - self.inputs) > 0)
 
 
 def window_axes(kernel: Kernel) -> tuple[WindowAxis, WindowAxis]:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from crosstune.dtypes import BYTES, HALVES, itemsize
 from crosstune.keys import key_of
+from crosstune.sizes import Size, value_at
 
-Shape = tuple[int, ...]
+Shape = tuple[int, ...]  # In a model for ranges, a `Size` may stand for any such int.
 Attribute = int | float | str | Shape
 
 
@@ -83,6 +85,38 @@ class Kernel:
     @cached_property
     def key(self) -> str:
         return key_of(self)
+
+    @cached_property
+    def is_ranged(self) -> bool:
+        """Whether any of its numbers is known only when it runs."""
+        operands = [(x.shape, x.strides) for x in (*self.inputs, self.output)]
+        return _has_size((*operands, self.attrs, self.epilogue, self.prologue))
+
+    def at(self, point: Sequence[int]) -> Kernel:
+        """At fixed sizes. `point` is as for `sizes.value_at`."""
+        if not self.is_ranged:
+            return self
+
+        def fixed(value: Any) -> Any:
+            return tuple(map(fixed, value)) if type(value) is tuple else value_at(value, point)
+
+        def operand(x: Operand) -> Operand:
+            shape = fixed(x.shape)
+            strides = (s * (n > 1) for n, s in zip(shape, fixed(x.strides), strict=True))
+            return replace(x, shape=shape, strides=tuple(strides))
+
+        epilogue, prologue = (
+            tuple(step._replace(value=fixed(step.value)) for step in steps)
+            for steps in (self.epilogue, self.prologue)
+        )
+        inputs, output = tuple(map(operand, self.inputs)), operand(self.output)
+        return Kernel(
+            self.op, inputs, output, fixed(self.attrs), epilogue, prologue, fixed(self.flops)
+        )
+
+
+def _has_size(value: object) -> bool:
+    return any(map(_has_size, value)) if isinstance(value, tuple) else isinstance(value, Size)
 
 
 def operand_bytes(kernel: Kernel, constant: bool) -> int:

@@ -54,7 +54,7 @@ class Timer:
             x.constant and (x.dtype == "float32" or itemsize(x.dtype) < 4) for x in kernel.inputs
         ]
         warm = [probes.touch(x) for x, is_cold in zip(inputs, cold, strict=True) if not is_cold]
-        harness.cold(max(x.nbytes for x in inputs))  # So that the ring does not move later.
+        harness.cold(max((x.nbytes for x in inputs), default=0))  # So the ring does not move later.
 
         def measure(runs: int) -> tuple[list[float], list[float]]:
             launches = [probes.reference()] * 4  # Covers the other threads' waking up.

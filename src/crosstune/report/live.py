@@ -57,7 +57,9 @@ def _table(progress: Progress, height: int) -> Table:
     shown = rows[: max(height - 6, 3)]
     for row in shown:
         best = duration(row.best_s) if row.best_s else "-"
-        table.add_row(kernel_label(row.kernel), row.sketch, str(row.calls), str(row.trials), best)
+        table.add_row(
+            kernel_label(row.kernel), row.sketch, f"{row.calls:.3g}", str(row.trials), best
+        )
     if len(rows) > len(shown):
         table.add_row(f"and {len(rows) - len(shown)} quicker ones")
     table.caption, table.caption_justify = _line(progress), "left"

@@ -101,6 +101,9 @@ def tuning_summary(result: TuneResult) -> str:
         f" {path} after {result.elapsed_s:.0f} s, with {result.trials} new trials and "
         f"{result.trials_reused} reused."
     )
+    if result.ranges:
+        name, shape_text = next(iter(result.ranges.items()))
+        start += f" It takes {printable(name)}={shape_text}."
     if len(result.targets) > 1:
         start += f" It holds {' and '.join(result.targets)}. What follows is of {result.target}."
     if result.max_error or result.precision != "float32":
@@ -108,6 +111,9 @@ def tuning_summary(result: TuneResult) -> str:
     if result.checked_against or result.blind_spot:
         untimed = "A stand-in for the device ran it, so it has no measured speed."
         what = "a run" if result.shapes == 1 else f"for a run at each of {result.shapes} shapes"
+        if result.typical_shapes:
+            name, shape = next(iter(result.typical_shapes.items()))
+            what += f" at {printable(name)}={format_shape(shape)}"
         speed = untimed if result.latency_s is None else _latency_line(result, result, what)
         check = check_sentence(
             result.checked_against, result.error, result.max_error, result.error_inputs
@@ -140,7 +146,10 @@ def print_info(info: Info) -> None:
     for side in ("input", "output"):
         for same in zip(*(variant[f"{side}s"] for variant in info.variants), strict=True):
             shapes = (f"{x['shape']}" + (f" = {x['fixed']}" if "fixed" in x else "") for x in same)
-            rows.append((side, f"{same[0]['name']}: {same[0]['dtype']} {' or '.join(shapes)}"))
+            text = " or ".join(shapes) + " at typical sizes" * bool(info.ranges)
+            if side == "input" and info.ranges:
+                text = f"[{info.ranges[same[0]['name']].replace('x', ', ')}]"
+            rows.append((side, f"{same[0]['name']}: {same[0]['dtype']} {text}"))
     sizes = (f"{size / 2**20:.1f} MiB" for size in (info.weight_bytes, info.activation_bytes))
     rows += [
         ("kernels", f"{info.kernels}, in {info.calls} calls, from {info.trials:,} trials"),

@@ -12,7 +12,7 @@ import lzma
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -20,10 +20,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays import array_type
+from ..arrays import array_type, resized
 from ..dtypes import HALVES
-from ..errors import ArtifactError
-from . import cpu
+from ..errors import ArtifactError, UsageError
+from . import cpu, formulas
 from .manifest import check_history, check_manifest
 from .native import allocate
 
@@ -62,7 +62,10 @@ def _manifests(archive: zipfile.ZipFile) -> Iterator[tuple[str, dict[str, Any]]]
 
 
 class ArtifactReader:
-    """It reads the members of one `target`: by default, the best that this CPU can run."""
+    """It reads the members of one `target`: by default, the best that this CPU can run.
+
+    `stored` is its manifest. `manifest` is the same, but for ranges it is at their typical sizes.
+    """
 
     def __init__(self, file: IO[bytes], target: str | None = None) -> None:
         self._file, self._archive = file, zipfile.ZipFile(file)
@@ -72,8 +75,33 @@ class ArtifactReader:
         if target is not None and target not in builds:
             raise ArtifactError(f"it has no code for {target}. It is for {' and '.join(builds)}")
         chosen = target or (cpu.best_target(self.targets) if len(builds) > 1 else self.targets[0])
-        self._folder, self.manifest = builds[chosen]
+        self._folder, self.stored = builds[chosen]
+        self.is_ranged = "formulas" in self.stored
+        self.manifest = self.stored
+        if self.is_ranged:
+            self.manifest = formulas.at_shapes(
+                self.stored, formulas.shapes_for(self.stored, {}) or ()
+            )
         check_manifest(self.manifest, self.weight_bytes)
+
+    def at(
+        self, given: Mapping[str, Sequence[int]]
+    ) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+        """A manifest with the one variant that has those shapes, and valid inputs for it."""
+        if self.is_ranged and (shapes := formulas.shapes_for(self.stored, given)):
+            pairs = zip(self.sample_inputs()[0].items(), shapes, strict=True)
+            feed = {name: resized(x, shape) for (name, x), shape in pairs}
+            return formulas.at_shapes(self.stored, shapes), feed
+        known = []
+        for variant, feed in zip(self.manifest["variants"], self.sample_inputs(), strict=True):
+            known.append({name: x.shape for name, x in feed.items()})
+            if (
+                not self.is_ranged
+                and {n: tuple(x) for n, x in given.items()}.items() <= known[-1].items()
+            ):
+                return self.manifest | {"variants": [variant]}, feed
+        takes = formulas.describe(self.stored) if self.is_ranged else "; or ".join(map(str, known))
+        raise UsageError(f"{self.path}: --shape does not fit it. It takes {takes}.")
 
     @property
     def fingerprint(self) -> list[int]:
@@ -150,6 +178,8 @@ def read_artifact(path: Path, target: str | None = None) -> Iterator[ArtifactRea
     try:
         with path.open("rb") as file:
             yield ArtifactReader(file, target)
+    except UsageError:
+        raise
     except ArtifactError as error:
         raise ArtifactError(f"{path}: {error}.") from None
     except OSError as error:

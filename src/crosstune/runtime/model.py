@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from ..arrays import array_type
 from ..errors import ArtifactError, UsageError
-from . import cpu, dlpack
+from . import cpu, dlpack, formulas
 from .artifact import ArtifactReader, read_artifact
+from .cpu_engine import CpuEngine
 from .engines import open_engine
 from .gpu_engine import GpuEngine
 from .probing import probed_values
@@ -21,7 +22,7 @@ from .probing import probed_values
 
 class TensorInfo(NamedTuple):
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # Of ints. An extent that varies is a range in an input, and else None.
     dtype: str  # NumPy's name for it.
 
 
@@ -90,6 +91,15 @@ class Model:
         self._origin = artifact.path, artifact.fingerprint, threads, streams, shared
         self._variants = [_Variant(variant) for variant in manifest["variants"]]
         self._inputs, self._outputs = self._variants[0].inputs, self._variants[0].outputs
+        self._ranged = artifact.stored if artifact.is_ranged else None
+        if self._ranged:
+            taken, stored = formulas.taken_shapes(self._ranged), self._ranged["variants"][0]
+            self._inputs = [x._replace(shape=taken[x.name]) for x in self._inputs]
+            self._outputs = [
+                x._replace(shape=tuple(n if isinstance(n, int) else None for n in own["shape"]))
+                for x, own in zip(self._outputs, stored["outputs"], strict=True)
+            ]
+        self._output_types = [array_type(spec.dtype) for spec in self._outputs]
         self._input_types = [array_type(spec.dtype) for spec in self._inputs]
         self._output_numbers = {spec.name: number for number, spec in enumerate(self._outputs)}
         self._engine = open_engine(artifact, threads, streams, shared)
@@ -99,8 +109,10 @@ class Model:
         return _reopen, self._origin
 
     @property
-    def shapes(self) -> list[dict[str, tuple[int, ...]]]:
-        """Each set of input shapes that it was tuned for."""
+    def shapes(self) -> list[dict[str, tuple[Any, ...]]]:
+        """Each set of input shapes that it was tuned for. A `range` stands for all its sizes."""
+        if self._ranged:
+            return [{x.name: x.shape for x in self._inputs}]
         return [{x.name: x.shape for x in variant.inputs} for variant in self._variants]
 
     def get_inputs(self) -> list[TensorInfo]:
@@ -122,8 +134,7 @@ class Model:
             outputs = self._run_on_stream(engine, caller, values)
         else:
             inputs = [self._array(*pair) for pair in enumerate(values)]
-            number = self._chosen(inputs)
-            outputs = self._variants[number].empty_outputs()
+            number, outputs = self._prepared(inputs)
             engine.run(number, inputs, outputs)
         return outputs if wanted is None else [outputs[number] for number in wanted]
 
@@ -132,12 +143,31 @@ class Model:
         if isinstance(engine := self._engine, GpuEngine):
             return {}
         inputs = [self._array(*pair) for pair in enumerate(self._values(feed))]
-        outputs = self._variants[number := self._chosen(inputs)].empty_outputs()
+        number, outputs = self._prepared(inputs)
+        if "probes" not in (manifest := self._manifest)["variants"][number]:
+            return {}
+        if self._ranged:
+            manifest = formulas.at_shapes(self._ranged, [x.shape for x in inputs])
         return probed_values(
-            self._manifest,
-            self._manifest["variants"][number],
+            manifest,
+            manifest["variants"][number],
             lambda steps: [*engine.run_part(number, inputs, outputs, steps), *inputs, *outputs],
         )
+
+    def _prepared(self, inputs: Sequence[NDArray[Any]]) -> tuple[int, list[Any]]:
+        """The variant that takes them, and its outputs' memory."""
+        if not self._ranged:
+            number = self._chosen(inputs)
+            return number, self._variants[number].empty_outputs()
+        assert isinstance(self._engine, CpuEngine)
+        if (shapes := self._engine.shapes_for(inputs)[1]) is None:
+            pairs = zip(self._inputs, inputs, strict=True)
+            given = ", ".join(f"{x.name!r} has shape {array.shape}" for x, array in pairs)
+            raise UsageError(
+                f"Input {given}, but the model takes {formulas.describe(self._ranged)}. Keep to "
+                "that, or tune it again with other ranges in --shape."
+            )
+        return 0, list(map(np.empty, shapes, self._output_types))
 
     def _run_on_stream(
         self, engine: GpuEngine, caller: dlpack.Caller, values: Sequence[Any]

@@ -43,7 +43,7 @@ class Clock(NamedTuple):
 
     @property
     def wall_s(self) -> NDArray[np.float64]:
-        return np.asarray(np.diff(self.times_ns[:, :, 0].max(axis=0)) / 1e9)
+        return np.asarray(np.diff(np.maximum.accumulate(self.times_ns[:, :, 0].max(axis=0))) / 1e9)
 
     @property
     def busy_s(self) -> NDArray[np.float64]:

@@ -19,7 +19,7 @@ _ONNX_TYPES = {"float32": "float", "float64": "double"}  # The others have NumPy
 class NodeArg(NamedTuple):
     name: str
     type: str  # Such as "tensor(float)".
-    shape: list[int | str | None]  # Where the variants differ, the dimension's name if it has one.
+    shape: list[int | str | None]  # Where it may vary, the dimension's name if it has one.
 
 
 class ModelMetadata(NamedTuple):
@@ -94,13 +94,16 @@ class InferenceSession:
             ) from None
 
     def _tensors(self, side: str) -> list[NodeArg]:
-        manifest, found = self._model._manifest, []
+        manifest, found = self._model._ranged or self._model._manifest, []
         names = manifest.get("metadata", {}).get("dimensions", {})
         for same in zip(*(variant[side] for variant in manifest["variants"]), strict=True):
             name, dtype, shapes = same[0]["name"], same[0]["dtype"], [x["shape"] for x in same]
             own = dict(enumerate(names.get(name, ())))
             axes = enumerate(zip(*shapes, strict=False))
-            shape = [sizes[0] if len(set(sizes)) == 1 else own.get(axis) for axis, sizes in axes]
+            shape = [
+                first if isinstance(first, int) and {*others} <= {first} else own.get(axis)
+                for axis, (first, *others) in axes
+            ]
             found.append(NodeArg(name, f"tensor({_ONNX_TYPES.get(dtype, dtype)})", shape))
         return found
 

@@ -18,18 +18,29 @@ _SEEDS_EVOLVED, _SEEDS_TIMED = 6, 2
 
 
 def _evolve_sketch(
-    space: Space, sketch: str, score: _Scorer, starts: Sequence[Candidate] = ()
+    space: Space,
+    sketch: str,
+    score: _Scorer,
+    starts: Sequence[Candidate] = (),
+    generations: int = _GENERATIONS,
 ) -> dict[Candidate, float]:
     """The scores of all that an evolution within one sketch visits."""
     rng = random.Random(0)
     scores: dict[Candidate, float] = {}
     population = [*starts, *(space.sample(rng, sketch) for _ in range(_RANDOM_STARTS))]
-    for _ in range(_GENERATIONS + 1):
+    for _ in range(generations + 1):
         new = [candidate for candidate in dict.fromkeys(population) if candidate not in scores]
         scores |= zip(new, score([space.features(candidate) for candidate in new]), strict=True)
         survivors = sorted(scores, key=lambda candidate: -scores[candidate])[:_SURVIVORS]
         population = [space.mutate(parent, rng) for parent in survivors * _CHILDREN]
     return scores
+
+
+def best_by(space: Space, score: _Scorer, near: Iterable[Candidate]) -> Candidate:
+    """In a space of one sketch, starting from what is left of some other candidates."""
+    starts = list(filter(None, map(space.nearest, near)))
+    scores = _evolve_sketch(space, space.sketches[0], score, starts, generations=2)
+    return max(scores, key=scores.__getitem__)
 
 
 def by_estimate(space: Space) -> list[Candidate]:

@@ -21,7 +21,7 @@ def _profile(kernel: Kernel, device: Device) -> list[float]:
     """Logarithms of what decides a schedule, each scaled by how much it does."""
     *outer, width, columns = (1, *kernel.output.shape)
     attrs = dict(kernel.attrs)
-    strides, weights = attrs.get("strides"), kernel.inputs[min(1, len(kernel.inputs) - 1)]
+    strides, weights = attrs.get("strides"), (kernel.output, *kernel.inputs[:2])[-1]
     weighted = (
         (math.prod(outer) * width, 1.0),
         (width, 0.5),

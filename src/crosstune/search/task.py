@@ -27,7 +27,7 @@ class Task:
     def __init__(
         self,
         space: Space,
-        calls: int,
+        calls: float,
         stored: Iterable[Record],
         initialiser: Initialiser = by_estimate,
     ) -> None:
@@ -58,6 +58,13 @@ class Task:
         # If nothing passes, the check may be at fault: made-up inputs can make a kernel
         # ill-conditioned. An untried candidate is then left to the whole model's check.
         self.exhausted |= not self.valid and len(self.failed) >= _MOST_FAILURES
+
+    def keep_to(self, space: Space, first: Candidate) -> None:
+        """From now on it proposes only from this part of its space, and races only within that."""
+        self.space, self.winner, self._first_choices = space, None, [first]
+        inside = (record for candidate, record in self.valid.items() if candidate in space)
+        self.best = min(inside, key=lambda record: record.cost, default=None)
+        self.valid = {c: record for c, record in self.valid.items() if c in space}
 
     def is_new(self, candidate: Candidate) -> bool:
         return candidate not in self.valid and candidate not in self.failed

@@ -33,7 +33,7 @@ _DESCENT_FROM = 0.75  # The share of the budget after which coordinate descent t
 class Tuner:
     def __init__(
         self,
-        kernels: Mapping[Kernel, int],
+        kernels: Mapping[Kernel, float],
         device: Device,
         runner: Runner,
         store: Store,
@@ -88,6 +88,11 @@ class Tuner:
         ranked = [(n, task, c) for task in tasks for n, c in enumerate(task.first_choices())]
         ranked.sort(key=lambda entry: entry[0])
         picks = [(task, candidate) for _, task, candidate in ranked if task.is_new(candidate)]
+        self.measure_in_batches(picks, stop)
+
+    def measure_in_batches(
+        self, picks: Sequence[tuple[Task, Candidate]], stop: Callable[[], bool]
+    ) -> None:
         for first in range(0, len(picks), _FIRST_BATCH):
             self.measure(picks[first : first + _FIRST_BATCH], stop)
 

@@ -11,9 +11,10 @@ from crosstune.errors import CrosstuneError
 from crosstune.kernel.types import Kernel
 from crosstune.measure.agent import Feed, ModelRun, TimerSetup, record_of
 from crosstune.measure.network_timer import PlacedCall
-from crosstune.records.types import Candidate, Choice, Device, Failure, Features, Record
+from crosstune.records.types import Choice, Device, Failure, Features, Record
 from crosstune.sites.local import LocalSite
 from crosstune.sites.site import Site
+from crosstune.space import dispatch
 from crosstune.version import __version__
 
 _WORTH_KEEPING = 1.5  # Times the best cost: such a candidate's code may be needed again.
@@ -76,9 +77,11 @@ class LiveRunner:
                 self._objects[program] = outcome
         return failures
 
-    def objects(self, programs: Mapping[Kernel, Candidate]) -> list[bytes]:
+    def objects(self, winners: Mapping[Kernel, dispatch.Choice]) -> list[bytes]:
         """The object code of programs that a model cannot do without."""
-        return self._required(list(programs.items()))
+        return self._required(
+            [(k, x) for k, own in winners.items() for x in dispatch.programs_of(own)]
+        )
 
     def _required(self, programs: Sequence[Choice]) -> list[bytes]:
         if self._build(programs) and (failures := self._build(programs)):  # A worker may be killed.

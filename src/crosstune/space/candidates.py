@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import math
 import random
@@ -21,6 +22,7 @@ from crosstune.space.cpu.rows import Rows
 from crosstune.space.cpu.window import SlidingWindow
 from crosstune.space.cpu.winograd import WinogradConv
 from crosstune.space.gpu import attention, gather, generic, pointwise, rows, tensor, tiled, window
+from crosstune.space.scaling import with_variable_counts
 from crosstune.space.sketch import Decisions, Sketch
 
 SKETCHES: dict[str, tuple[type[Sketch], ...]] = {  # By `Device.kind`.
@@ -38,7 +40,8 @@ _MOST_DRAWS = 20_000
 
 
 def plan_for(kernel: Kernel, device: Device, candidate: Candidate) -> Sketch:
-    return _BY_NAME[candidate.sketch](kernel, device, dict(candidate.decisions))
+    decisions = with_variable_counts(candidate) if kernel.is_ranged else dict(candidate.decisions)
+    return _BY_NAME[candidate.sketch](kernel, device, decisions)
 
 
 def phase_symbols(kernel: Kernel, candidate: Candidate, phases: int) -> list[str]:
@@ -59,6 +62,13 @@ class Space:
         applicable = ((sketch.name, sketch.choices(kernel, device)) for sketch in own)
         self._choices = {name: choices for name, choices in applicable if choices}
         self.sketches = tuple(self._choices)
+
+    def pinned(self, sketch: str, decisions: Decisions) -> Space:
+        """Only that sketch's candidates that have these decisions."""
+        space = copy.copy(self)
+        own = self._choices[sketch] | {name: (value,) for name, value in decisions.items()}
+        space._choices, space.sketches = {sketch: own}, (sketch,)
+        return space
 
     def _make(self, sketch: str, decisions: Decisions) -> Candidate | None:
         if not _BY_NAME[sketch](self.kernel, self.device, decisions).plausible():

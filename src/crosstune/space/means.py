@@ -9,8 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from crosstune.kernel.types import Kernel, Step
+from crosstune.sizes import is_variable
 
 
 def with_corrected_means(kernel: Kernel) -> Kernel:
@@ -20,7 +22,7 @@ def with_corrected_means(kernel: Kernel) -> Kernel:
     steps: list[Step] = []
     numbers: list[int] = []  # What each of the old steps has become.
 
-    def add(op: str, *args: int, value: float = 0) -> int:
+    def add(op: str, *args: int, value: Any = 0) -> int:
         steps.append(Step(op, args, value))
         return len(steps) - 1
 
@@ -29,7 +31,8 @@ def with_corrected_means(kernel: Kernel) -> Kernel:
         result = len(steps) - 1
         if number in centred:
             rest = add("sum", add("subtract", numbers[centred[number]], result))
-            result = add("add", result, add("multiply", rest, add("const", value=1 / count)))
+            op, by = ("divide", count) if is_variable(count) else ("multiply", 1 / count)
+            result = add("add", result, add(op, rest, add("const", value=by)))
         numbers.append(result)
     return replace(kernel, epilogue=tuple(steps))
 
@@ -42,9 +45,13 @@ def _centred_values(steps: Sequence[Step], count: int) -> dict[int, int]:
         if step.op != "subtract" or step.dtype != "float32":
             continue
         mean = step.args[1]
-        if wanted := {"multiply": 1 / count, "divide": count}.get(steps[mean].op):
+        if steps[mean].op in ("multiply", "divide"):
             total, factor = (steps[arg] for arg in steps[mean].args)
-            counts = factor.op == "const" and math.isclose(factor.value, wanted, rel_tol=2e-7)
+            if is_variable(count) or is_variable(factor.value):
+                counts = (steps[mean].op, factor.value) == ("divide", count)
+            else:
+                wanted = count if steps[mean].op == "divide" else 1 / count
+                counts = factor.op == "const" and math.isclose(factor.value, wanted, rel_tol=2e-7)
             if counts and total.op == "sum":
                 found[mean] = total.args[0]
     return found

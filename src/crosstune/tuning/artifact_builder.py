@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import IO, NamedTuple
 
 from crosstune.arrays import Array
@@ -17,14 +17,13 @@ from crosstune.errors import MismatchError
 from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import Source
 from crosstune.frontend.support import describe_node
-from crosstune.kernel.types import Kernel
 from crosstune.runtime.manifest import Accuracy
 from crosstune.runtime.model import Model
-from crosstune.search.task import Task
 from crosstune.tuning.drafts import LESS_EXACT, Drafts, Winners
 from crosstune.tuning.history import History
 
 _TIMING_S = 1.0  # On another machine.
+_EXTRA_ERROR = 3  # Times the bound, for one run at an unusual size.
 _WIDEN = "Give --calibrate more inputs like those that it will meet, or raise --max-error."
 
 
@@ -37,23 +36,28 @@ class CheckedModel(NamedTuple):
 
 class Check(NamedTuple):
     variant: Variant
+    source: Source  # The variant's, or that at fixed sizes within its ranges.
     cases: Cases
+    is_extra: bool = False  # It is one run at an unusual size, whose error is not the model's.
+
+
+Chooser = Callable[[Collection[str]], Winners]  # From any sketch but those.
 
 
 @dataclass(frozen=True)
 class ArtifactBuilder:
     """Raises MismatchError for a model that is wrong."""
 
-    checks: Sequence[Check]  # One for each set of shapes.
+    checks: Sequence[Check]
     wanted: Accuracy
     drafts: Drafts
     history: History
 
-    def try_out(self, tasks: Mapping[Kernel, Task]) -> None:
-        self._build(tasks, publish=False)
+    def try_out(self, choose: Chooser) -> None:
+        self._build(choose, publish=False)
 
-    def publish(self, tasks: Mapping[Kernel, Task]) -> CheckedModel:
-        checked = self._build(tasks, publish=True)
+    def publish(self, choose: Chooser) -> CheckedModel:
+        checked = self._build(choose, publish=True)
         if self.blind_spot:
             warnings.warn(
                 f"{self.drafts.destination.path} is not checked: {self.blind_spot}. Tune it again "
@@ -67,13 +71,13 @@ class ArtifactBuilder:
         spots = (check.cases.blind_spot for check in self.checks if self.drafts.place.machine)
         return next(filter(None, spots), None)
 
-    def _build(self, tasks: Mapping[Kernel, Task], publish: bool) -> CheckedModel:
-        inexact = any(task.leader().sketch in LESS_EXACT for task in tasks.values())
+    def _build(self, choose: Chooser, publish: bool) -> CheckedModel:
+        winners = choose(())
         try:
-            if inexact:
+            if any(choice.sketch in LESS_EXACT for choice in winners.values()):
                 with contextlib.suppress(verdict.Mismatch):
-                    return self._attempt(_leaders(tasks, ()), publish)
-            winners = _leaders(tasks, LESS_EXACT)
+                    return self._attempt(winners, publish)
+                winners = choose(LESS_EXACT)
             return self._attempt(winners, publish)
         except verdict.Mismatch as failure:
             raise MismatchError(
@@ -83,7 +87,10 @@ class ArtifactBuilder:
             ) from None
 
     def _attempt(self, winners: Winners, publish: bool) -> CheckedModel:
-        variants, history = [check.variant for check in self.checks], self.history.data(winners)
+        variants, history = (
+            [x.variant for x in self.checks if not x.is_extra],
+            self.history.data(winners),
+        )
         drafts, runs = self.drafts, self.drafts.place.machine
         by = self.checks[0].cases.by if runs and not self.blind_spot else None
         claimed = CheckedModel(by, self.wanted)
@@ -100,12 +107,17 @@ class ArtifactBuilder:
         feeds = [case.inputs for x in self.checks for case in x.cases.cases]
         model, runs = self.drafts.run(draft, feeds)
         results, found, real = iter(runs), self.wanted, True
-        for (source, _, _), cases in self.checks:
+        for _, source, cases, is_extra in self.checks:
             own = itertools.islice(results, len(cases.cases))
             if found.max_error is not None:
-                with self._refusing(source, _WIDEN):
+                with self._refusing(
+                    source, f"That was on {cases.cases[0].kind}. " * is_extra + _WIDEN
+                ):
                     outputs = (run.fault or run.outputs for run in own)
-                    error = accuracy.require_within(source, cases, outputs, found.max_error)
+                    bound = found.max_error * (_EXTRA_ERROR if is_extra else 1)
+                    error = accuracy.require_within(source, cases, outputs, bound)
+                if is_extra:
+                    continue
                 real = real and cases.cases[0].kind == GIVEN
                 found = found._replace(
                     error=max(error, found.error or 0.0),
@@ -124,7 +136,8 @@ class ArtifactBuilder:
         is_device = self.drafts.place.real
         if model or not (timed and is_device):
             return CheckedModel(by, found, model if is_device else None)
-        _, runs = self.drafts.run(draft, [x.cases.cases[0].inputs for x in self.checks], _TIMING_S)
+        feeds = [x.cases.cases[0].inputs for x in self.checks if not x.is_extra]
+        _, runs = self.drafts.run(draft, feeds, _TIMING_S)
         return CheckedModel(by, found, None, sum(run.latency_s or 0 for run in runs))
 
     @contextlib.contextmanager
@@ -142,6 +155,7 @@ class ArtifactBuilder:
         device, inputs = self.drafts.place.device, failure.case.inputs
 
         def run(part: Source) -> Sequence[Array]:
+            part = replace(part, ranges=None)
             variant = Variant(part, import_network(part, device), inputs)
             (result,) = self.drafts.run_untuned(variant, [inputs], winners)
             if result.fault:
@@ -152,7 +166,3 @@ class ArtifactBuilder:
             if node := locate.first_wrong_node(failure.source, failure.case, run):
                 return f" The first wrong values are those of {describe_node(node)}."
         return ""
-
-
-def _leaders(tasks: Mapping[Kernel, Task], barred: Collection[str]) -> Winners:
-    return {kernel: task.leader(barred) for kernel, task in tasks.items()}

@@ -38,13 +38,9 @@ def read_feeds(calibrate: Calibration | None, sources: Sequence[Source]) -> list
             isinstance(x, np.ndarray | np.generic) for x in feed.values()
         ):
             raise UsageError(f"{label} is not a dict of NumPy arrays by name.")
-        fitting = (feeds for source, feeds in zip(sources, own, strict=True) if _fits(feed, source))
+        fitting = (feeds for source, feeds in zip(sources, own, strict=True) if fits(feed, source))
         if (feeds := next(fitting, None)) is None:
-            has = ", ".join(f"{name} {x.dtype} {format_shape(x.shape)}" for name, x in feed.items())
-            takes = ", ".join(
-                f"{x.name} {x.dtype} {format_shape(x.shape)}" for x in sources[0].inputs
-            )
-            raise UsageError(f"{label} has {has or 'no arrays'}, and the model takes {takes}.")
+            raise UsageError(f"{label} {describe_misfit(feed, sources[0])}.")
         feeds.append({name: np.array(x, order="C") for name, x in feed.items()})
     if not any(own):
         raise UsageError("--calibrate holds no inputs. Give an .npz file, or a folder of them.")
@@ -67,23 +63,36 @@ def _labelled(calibrate: Calibration) -> Iterable[tuple[str, Any]]:
     return ((f"Feed {number} of calibrate", feed) for number, feed in enumerate(feeds))
 
 
-def _fits(feed: Feed, source: Source) -> bool:
-    return feed.keys() == {x.name for x in source.inputs} and all(
+def fits(feed: Feed, source: Source) -> bool:
+    if feed.keys() != {x.name for x in source.inputs}:
+        return False
+    if source.ranges:
+        point = source.ranges.point_of([feed[x.name].shape for x in source.inputs])
+        return point is not None and fits(feed, source.at(point))
+    return all(
         (feed[x.name].shape, feed[x.name].dtype.name) == (x.shape, x.dtype)
         and (x.fixed is None or x.fixed == tuple(feed[x.name].ravel().tolist()))
         for x in source.inputs
     )
 
 
+def describe_misfit(feed: Feed, source: Source) -> str:
+    has = ", ".join(f"{name} {x.dtype} {format_shape(x.shape)}" for name, x in feed.items())
+    shapes = source.ranges.taken if source.ranges else [x.shape for x in source.inputs]
+    pairs = zip(source.inputs, shapes, strict=True)
+    takes = ", ".join(f"{x.name} {x.dtype} {format_shape(shape)}" for x, shape in pairs)
+    return f"has {has or 'no arrays'}, and the model takes {takes}"
+
+
 def split(
-    source: Source, feeds: Sequence[Feed], given: Feed | None, seed: int, threads: int
+    source: Source, feeds: Sequence[Feed], given: Sequence[Feed], seed: int, threads: int
 ) -> Split:
-    """Every second feed is held back, with the `given` one. Generated ones fill an empty side."""
+    """Every second feed is held back, with the `given` ones. Generated ones fill an empty side."""
 
     def cases(real: Sequence[Feed], seed: int) -> Cases:
         if real:
             return given_cases(source, real, threads)
         return generated_cases(source, seed, threads, np.inf, ORDINARY_KINDS)
 
-    held_back = [*([] if given is None else [given]), *feeds[1::2]]
+    held_back = [*given, *feeds[1::2]]
     return Split(cases(feeds[::2], seed + 1), cases(held_back, seed))

@@ -10,19 +10,22 @@ from typing import IO, Any
 
 from crosstune.compiler.assemble import Variant, write_artifact
 from crosstune.destination import Destination
+from crosstune.frontend.ranges import Point
 from crosstune.kernel.types import Kernel
 from crosstune.measure.agent import Feed, ModelRun, run_once
-from crosstune.records.types import Candidate, Device
+from crosstune.records.types import Device
 from crosstune.runtime.model import Model, load
 from crosstune.search.initialisers import by_estimate
+from crosstune.search.ranged import for_any_size
 from crosstune.sites.placement import Placement
 from crosstune.sites.runner import LiveRunner
 from crosstune.space.candidates import Space
+from crosstune.space.dispatch import Choice
 
 # The sketches that round differently enough to carry a sensitive model out of tolerance.
 LESS_EXACT = ("winograd",)
 
-Winners = Mapping[Kernel, Candidate]
+Winners = Mapping[Kernel, Choice]
 
 
 @dataclass(frozen=True)
@@ -55,12 +58,15 @@ class Drafts:
         self, variant: Variant, feeds: Sequence[Feed], known: Winners
     ) -> Iterator[ModelRun]:
         """Kernels that have no `known` winner get the estimate's choice."""
-        device = self.place.device
-        winners = {k: known.get(k) or _first_choice(k, device) for k in variant.network.kernels}
+        at = self.place.device, ranges.typical if (ranges := variant.source.ranges) else ()
+        winners = {k: known.get(k) or _first_choice(k, *at) for k in variant.network.kernels}
         with self.written([variant], winners) as draft:
             yield from self.run(draft, feeds)[1]
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def _first_choice(kernel: Kernel, device: Device) -> Candidate:
-    return next(c for c in by_estimate(Space(kernel, device)) if c.sketch not in LESS_EXACT)
+def _first_choice(kernel: Kernel, device: Device, typical: Point) -> Choice:
+    best = next(
+        x for x in by_estimate(Space(kernel.at(typical), device)) if x.sketch not in LESS_EXACT
+    )
+    return for_any_size(kernel, device, best) if kernel.is_ranged else best

@@ -7,15 +7,17 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from crosstune.frontend.ranges import Point
 from crosstune.kernel.types import Kernel
-from crosstune.records.types import Candidate, Status
+from crosstune.records.types import Status
 from crosstune.search.tuner import Tuner
+from crosstune.space.dispatch import Choice, Dispatch
 from crosstune.tuning.budget import Budget
 
 
 class History:
-    def __init__(self, tuner: Tuner, budget: Budget) -> None:
-        self._tuner, self._budget = tuner, budget
+    def __init__(self, tuner: Tuner, budget: Budget, typical: Point = ()) -> None:
+        self._tuner, self._budget, self._typical = tuner, budget, typical
         self._timeline: list[tuple[float, int, float]] = []
 
     def note(self) -> None:
@@ -26,10 +28,11 @@ class History:
             if cost and (not self._timeline or self._timeline[-1][2] != cost):
                 self._timeline.append((self._budget.elapsed_s(), self._tuner.trials, cost))
 
-    def data(self, winners: Mapping[Kernel, Candidate]) -> dict[str, Any]:
+    def data(self, winners: Mapping[Kernel, Choice]) -> dict[str, Any]:
         tuner, kernels = self._tuner, []
-        for kernel, candidate in winners.items():
-            task = tuner.tasks[kernel]
+        for kernel, choice in winners.items():
+            task = tuner.tasks[kernel.at(self._typical)]
+            candidate = choice.typical if isinstance(choice, Dispatch) else choice
             record = task.valid.get(candidate)
             kernels.append(
                 {

@@ -90,6 +90,7 @@ class MixTrials:
 
     def latencies_s(self, precision: str) -> Mapping[int, float]:
         calls = self._mixer(dict.fromkeys(self.layers, precision)).calls
-        own = {call.layer: call.kernel for call in calls if call.layer is not None}
+        typical = ranges.typical if (ranges := self._variant.source.ranges) else ()
+        own = {call.layer: call.kernel.at(typical) for call in calls if call.layer is not None}
         latencies_s = self._timed(own.values())
         return {layer: latencies_s[kernel] for layer, kernel in own.items()}

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from crosstune.check.accuracy import usual_max_error
 from crosstune.check.cases import Cases, generated_cases, given_cases
 from crosstune.check.inputs import KINDS, ORDINARY_KINDS, sample_inputs
 from crosstune.check.reference import Feed
+from crosstune.check.sizes import cases_at_other_sizes
 from crosstune.compiler.assemble import Variant
 from crosstune.errors import UsageError
 from crosstune.frontend.importer import import_mixer, lowest_precision
@@ -19,6 +21,7 @@ from crosstune.measure.host import full_target_of
 from crosstune.records.types import Device
 from crosstune.runtime.manifest import Accuracy
 from crosstune.sites.placement import Placement
+from crosstune.sizes import value_at
 from crosstune.tuning import calibration, mixing
 from crosstune.tuning.artifact_builder import Check
 from crosstune.tuning.drafts import Drafts
@@ -38,38 +41,45 @@ class Preparation:
         self, opened: Sequence[Opened], settings: Settings, place: Placement, threads: int
     ) -> None:
         """`threads` are the reference's."""
-        self._opened, self._settings, self._place, self._threads = opened, settings, place, threads
-        sources = [source for source, _ in opened]
+        self._settings, self._place, self._threads = settings, place, threads
+        self._given: dict[Source, list[Feed]] = {source: [] for source, _ in opened}
+        for source, inputs in opened:
+            self._given[source] += [] if inputs is None else [inputs]
+        sources = list(self._given)
         self.wanted = _wanted(settings, sources[0], place)
         self._feeds = calibration.read_feeds(settings.calibrate, sources)
 
     def checks(
         self, drafts: Drafts, timed: Latencies, on_choosing: Callable[[], None]
     ) -> list[Check]:
-        """One for each set of shapes."""
+        """One for each set of shapes. With ranges, those at other sizes follow."""
         wanted, seed, checks = self.wanted, self._settings.seed, []
-        seconds = self._settings.budget_s / len(self._opened)
-        for (source, inputs), feeds in zip(self._opened, self._feeds, strict=True):
+        seconds = self._settings.budget_s / len(self._given)
+        for (source, given), feeds in zip(self._given.items(), self._feeds, strict=True):
             mixer = import_mixer(source, self._place.device)
             variant = Variant(source, mixer.plain, sample_inputs(source, seed))
             if wanted.max_error is None:
-                checks.append(
-                    Check(variant, self._cases(source, inputs, _CHECKING_SHARE * seconds))
-                )
-                continue
-            choosing, checking = calibration.split(source, feeds, inputs, seed, self._threads)
-            if self._place.machine and len(ladder(self._place.device, wanted.precision)) > 1:
-                on_choosing()
-                trials = MixTrials(variant, mixer, wanted.precision, choosing, drafts, timed)
-                network = mixer(mixing.choose(trials, wanted.max_error, _CHOOSING_SHARE * seconds))
+                cases = self._cases(source, given, _CHECKING_SHARE * seconds)
             else:
-                network = mixer.uniform(wanted.precision)
-            checks.append(Check(variant._replace(network=network), checking))
+                choosing, cases = calibration.split(source, feeds, given, seed, self._threads)
+                if self._place.machine and len(ladder(self._place.device, wanted.precision)) > 1:
+                    on_choosing()
+                    trials = MixTrials(variant, mixer, wanted.precision, choosing, drafts, timed)
+                    mix = mixing.choose(trials, wanted.max_error, _CHOOSING_SHARE * seconds)
+                    variant = variant._replace(network=mixer(mix))
+                else:
+                    variant = variant._replace(network=mixer.uniform(wanted.precision))
+            checks.append(Check(variant, source, cases))
+            if source.ranges and self._place.machine:
+                flops = partial(value_at, sum(call.kernel.flops for call in variant.network.calls))
+                real = next(iter([*given, *feeds]), None)
+                others = cases_at_other_sizes(source, flops, real, seed, self._threads)
+                checks += [Check(variant, *pair, is_extra=True) for pair in others]
         return checks
 
-    def _cases(self, source: Source, inputs: Feed | None, seconds: float) -> Cases:
-        if inputs is not None:
-            return given_cases(source, [inputs], self._threads)
+    def _cases(self, source: Source, given: Sequence[Feed], seconds: float) -> Cases:
+        if given:
+            return given_cases(source, given, self._threads)
         kinds = len(KINDS) if source.precision == "float32" else ORDINARY_KINDS
         seconds *= self._place.machine is not None
         return generated_cases(source, self._settings.seed, self._threads, seconds, kinds)

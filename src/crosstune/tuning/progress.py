@@ -11,7 +11,7 @@ from crosstune.kernel.types import Kernel
 @dataclass(frozen=True)
 class KernelProgress:
     kernel: Kernel
-    calls: int
+    calls: float
     trials: int
     best_s: float | None
     sketch: str

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from crosstune.kernel.labels import Layer
@@ -34,3 +34,6 @@ class TuneResult:
     error_inputs: str | None = None  # What that was measured on: "real" or "generated".
     layers: tuple[Layer, ...] = ()  # Each product, in the order of a run.
     targets: tuple[str, ...] = ()  # All that the file holds. The other fields are of `target`.
+    # For ranges: what each input takes, as `--shape` writes it, and where the latencies were timed.
+    ranges: dict[str, str] = field(default_factory=dict)
+    typical_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import time
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
 from crosstune.check import reference
 from crosstune.compiler.lowered import LoweredFeatures
 from crosstune.destination import Destination
+from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import Source
 from crosstune.graph.network import Network
 from crosstune.kernel.labels import layer_list
@@ -27,14 +28,16 @@ from crosstune.measure.compare import (
 from crosstune.records.store import Store
 from crosstune.runtime import cpu
 from crosstune.runtime.model import Model
-from crosstune.search.initialisers import Initialiser
+from crosstune.search import dispatching
+from crosstune.search.initialisers import Initialiser, by_estimate
+from crosstune.search.ranged import RangedSearch
 from crosstune.search.tournament import max_tournament_s, tournament
 from crosstune.search.tuner import Tuner
 from crosstune.sites.placement import Placement
 from crosstune.sites.runner import LiveRunner
-from crosstune.tuning.artifact_builder import ArtifactBuilder
+from crosstune.tuning.artifact_builder import ArtifactBuilder, Chooser
 from crosstune.tuning.budget import Budget
-from crosstune.tuning.drafts import Drafts
+from crosstune.tuning.drafts import Drafts, Winners
 from crosstune.tuning.history import History
 from crosstune.tuning.preparation import Preparation
 from crosstune.tuning.progress import KernelProgress, Observer, Progress
@@ -44,6 +47,7 @@ from crosstune.tuning.variants import Opened
 
 _FINALS_SHARE = 0.1  # Of the budget.
 _LONGEST_FINALS_S = 40.0
+_RANGED_SHARE = 0.4  # That the first timings leave, for choosing and building many programs.
 _SHORTEST_SEARCH_S = 2.0  # About one batch.
 _EXIT_S = 0.7
 _USUAL_COMPARISON_S = 5.0
@@ -54,6 +58,10 @@ def _closing_s(tuner: Tuner, peer_s: float) -> float:
     """What the last comparison with ONNX Runtime and the exit take."""
     latency_s = tuner.latency_s()  # ONNX Runtime's may be twice that.
     return peer_s + latency_s + least_seconds(1.5 * latency_s, 2) + _EXIT_S
+
+
+def _leaders(tuner: Tuner, barred: Collection[str]) -> Winners:
+    return {kernel: task.leader(barred) for kernel, task in tuner.tasks.items()}
 
 
 class TuningRun:
@@ -74,7 +82,6 @@ class TuningRun:
         self._settings, self._observer, self._budget = settings, observer, budget
         self._stage, self._learning_s = "", 0.0
         self._tuner: Tuner | None = None
-        self._opened = opened
         self._preparation = Preparation(opened, settings, place, self._threads)
         self._history: History | None = None
 
@@ -107,11 +114,16 @@ class TuningRun:
             choosing = partial(self._report, "choosing precisions")
             checks = self._preparation.checks(drafts, timed, choosing)
             # What is tuned for is one run at each set of shapes.
-            network = Network(tuple(c for x in checks for c in x.variant.network.calls), ())
-            peer_s, by = sum(check.cases.first_s for check in checks), checks[0].cases.by
-            feeds = [(x.variant.source, x.cases.cases[0].inputs) for x in checks]
+            main = [check for check in checks if not check.is_extra]
+            network = Network(tuple(c for x in main for c in x.variant.network.calls), ())
+            peer_s, by = sum(check.cases.first_s for check in main), main[0].cases.by
+            feeds = [(x.source, x.cases.cases[0].inputs) for x in main]
+            # A model that makes no first choices is untrained, and would choose no better here.
+            score = dispatching.by_estimate if initialiser is by_estimate else cost_model.score
+            typical = ranges.typical if (ranges := main[0].source.ranges) else ()
+            ranged = ranges and RangedSearch(network, ranges, device, score)
             self._tuner = tuner = Tuner(
-                network.kernels,
+                ranged.kernels() if ranged else network.kernels,
                 device,
                 runner,
                 store,
@@ -120,16 +132,27 @@ class TuningRun:
                 on_record=self._report,
                 initialiser=initialiser,
             )
-            self._history = History(tuner, budget)
+            self._history = History(tuner, budget, typical)
             builder = ArtifactBuilder(checks, self._preparation.wanted, drafts, self._history)
+            choose = partial(ranged.winners, tuner) if ranged else partial(_leaders, tuner)
+            spare_s = 3 * peer_s + least_seconds(0, 2) + 1 + _EXIT_S
             if tuner.trials_left():
-                self._search(network, runner, builder, tuner, cost_model, peer_s)
+                self._report("measuring")
+                left_s = spare_s + budget.seconds * _RANGED_SHARE * bool(ranged)
+                tuner.start(partial(budget.spent, left_s))
+            if ranged:
+                self._report("choosing packings")
+                ranged.choose_packings(tuner, lambda: budget.spent(budget.seconds * _RANGED_SHARE))
+            if tuner.trials_left() and not budget.spent(2 * spare_s):
+                self._search(
+                    None if ranged else network, runner, builder, choose, tuner, cost_model, peer_s
+                )
             self._report("building")
-            checked_against, accuracy, model, latency_s = builder.publish(tuner.tasks)
+            checked_against, accuracy, model, latency_s = builder.publish(choose)
             kernels, blind_spot = len(network.kernels), builder.blind_spot
-            layers = layer_list(call.kernel for call in network.calls)
+            layers = layer_list(call.kernel.at(typical) for call in network.calls)
             # ONNX Runtime is about to load its own copy of the weights.
-            del network, checks, builder
+            del network, checks, main, builder, ranged, choose
             if base.learns and tuner.trials:
                 self._report("learning")
             left_s = min(self._learning_s, budget.remaining_s() - _closing_s(tuner, peer_s))
@@ -138,7 +161,7 @@ class TuningRun:
         with budget.deferring_interrupt():  # OUT is written, which the exit status has to say.
             comparison = self._comparison(model, feeds, by, peer_s) if model else None
         paired = comparison if comparison and "theirs" in comparison.rounds_s else None
-        machine = self._place.machine
+        machine, names = self._place.machine, [x.name for x in feeds[0][0].inputs]
         host = machine.processor if machine else cpu.processor_name()
         return TuneResult(
             path=self._destination.path,
@@ -151,7 +174,7 @@ class TuningRun:
             trials=tuner.trials,
             trials_reused=tuner.trials_reused,
             kernels=kernels,
-            shapes=len(self._opened),
+            shapes=len(feeds),
             cpu=host if self._gpu else device.name,
             gpu=device.name if self._gpu else None,
             target=device.isa,
@@ -161,6 +184,8 @@ class TuningRun:
             blind_spot=blind_spot,
             layers=layers,
             targets=(device.isa,),
+            ranges=dict(zip(names, map(format_shape, ranges.taken), strict=True)) if ranges else {},
+            typical_shapes={name: x.shape for name, x in feeds[0][1].items() if ranges},
             **accuracy._asdict(),
         )
 
@@ -204,34 +229,33 @@ class TuningRun:
 
     def _search(
         self,
-        network: Network,
+        network: Network | None,
         runner: LiveRunner,
         builder: ArtifactBuilder,
+        choose: Chooser,
         tuner: Tuner,
         cost_model: CostModel,
         peer_s: float,
     ) -> None:
-        """Spends what the budget leaves after the last steps, whose length a trial build shows."""
-        self._report("measuring")
+        """Spends what the budget leaves after the last steps, whose length a trial build shows.
+
+        The finalists race within the `network`, if it has fixed sizes.
+        """
         budget = self._budget
-        guess_s = 3 * peer_s + least_seconds(0, 2) + 1 + _EXIT_S
-        tuner.start(lambda: budget.spent(guess_s))
-        if budget.spent(2 * guess_s):
-            return
         # A model that cannot match is refused now, and not when the budget is spent.
         self._report("checking")
         start = time.monotonic()
-        builder.try_out(tuner.tasks)
+        builder.try_out(choose)
         build_s = time.monotonic() - start
         end = budget.deadline - (1.3 * build_s + self._learning_s + _closing_s(tuner, peer_s))
         finals_s = min(_FINALS_SHARE * budget.seconds, _LONGEST_FINALS_S)
-        finals_s = min(finals_s, max_tournament_s(tuner.latency_s()))
+        finals_s = min(finals_s, max_tournament_s(tuner.latency_s())) if network else 0
 
         if tuner.trials_left() and end - time.monotonic() > _SHORTEST_SEARCH_S + finals_s:
             self._report("searching")
             tuner.search(cost_model, end - finals_s, budget.was_interrupted)
         finals_s = min(finals_s, end - time.monotonic())
-        if not budget.interrupted and finals_s > 0.5:
+        if network and not budget.interrupted and finals_s > 0.5:
             self._report("re-timing the finalists")
             tuner.set_winners(
                 tournament(network, tuner.tasks, runner, finals_s, budget.was_interrupted)

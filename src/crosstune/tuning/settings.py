@@ -14,7 +14,7 @@ from crosstune.errors import UsageError
 Inputs: TypeAlias = Mapping[str, Array] | str | os.PathLike[str]
 
 Calibration: TypeAlias = Iterable[Mapping[str, Array]] | Inputs
-Shapes = Mapping[str, Sequence[int]]
+Shapes = Mapping[str, Sequence[int | range]]
 
 
 def listed(value: Any) -> list[Any]:
@@ -24,7 +24,7 @@ def listed(value: Any) -> list[Any]:
 
 def _are_shapes(shapes: Any) -> bool:
     return isinstance(shapes, Mapping) and all(
-        isinstance(shape, Iterable) and all(isinstance(n, Integral) for n in shape)
+        isinstance(shape, Iterable) and all(isinstance(n, Integral | range) for n in shape)
         for shape in shapes.values()
     )
 

@@ -43,8 +43,9 @@ def tune(
     """Tunes `model` and writes it to `out`, if it matches ONNX Runtime.
 
     `model` is an ONNX file, `hf:OWNER/NAME` or `zoo:NAME`. `budget_s` is wall-clock time for the
-    whole call, and `trials` caps the candidates that it times. `shapes` fixes dynamic inputs by
-    name. `cost_model` is a cost model's name, or a file that `crosstune train` wrote. With
+    whole call, and `trials` caps the candidates that it times. `shapes` gives dynamic inputs'
+    sizes by name, each of which is a number or a `range`.
+    `cost_model` is a cost model's name, or a file that `crosstune train` wrote. With
     `learn`, the default model is taught what this run measures, for later runs to start from.
 
     `model` may also be a .pt2 file, or a PyTorch module with its `example_inputs`. For the others,
@@ -111,7 +112,7 @@ def run_tuning(
         return placed(own.on, own.target, own.threads, times, own.device)
 
     def tune_one(own: Settings, to: Destination, within: Budget) -> TuneResult:
-        with place_for(own) as place, opened(model, own) as variants:
+        with place_for(own) as place, opened(model, own, place.device.kind == "cpu") as variants:
             for source, _ in variants:
                 to.refuse_if_same(source.path, "the model")
             with Store() as store:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,41 +15,78 @@ import numpy as np
 from crosstune.arrays import Array, read_arrays
 from crosstune.errors import UsageError
 from crosstune.files import scratch_folder
+from crosstune.frontend.importer import within_its_limits
 from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import Source, open_model
+from crosstune.tuning.calibration import describe_misfit, fits
 from crosstune.tuning.settings import Settings, listed
 
 Opened = tuple[Source, dict[str, Array] | None]  # The inputs are None unless the user gave some.
 
 
 @contextmanager
-def opened(model: Any, settings: Settings) -> Iterator[list[Opened]]:
-    """One for each set of shapes."""
+def opened(model: Any, settings: Settings, ranged: bool) -> Iterator[list[Opened]]:
+    """One for each set of shapes. With ranges, if it may be `ranged`, all have the same source."""
     is_path, examples = isinstance(model, str | os.PathLike), settings.example_inputs
     if is_path and not os.fspath(model).endswith(".pt2"):
         if examples is not None:
             raise UsageError("example_inputs are for PyTorch. Give an ONNX model inputs instead.")
-        yield _variants(model, listed(settings.shapes), listed(settings.inputs))
+        yield _variants(model, listed(settings.shapes), listed(settings.inputs), ranged)
         return
-    if any(listed(settings.shapes)) or listed(settings.inputs):
+    shapes = listed(settings.shapes)
+    if (any(shapes) and not (ranged and _has_ranges(shapes))) or listed(settings.inputs):
         raise UsageError(
             "A PyTorch model takes its shapes and inputs from its example inputs. Leave --shape "
-            "and --inputs out."
+            "and --inputs out, but for ranges on a CPU."
         )
     from crosstune.check import cases, verdict
     from crosstune.frontend import pytorch
 
     with scratch_folder() as folder:
         if is_path:
-            source, inputs, outputs = pytorch.open_file(Path(model), examples, folder)
+            source, inputs, outputs = pytorch.open_file(Path(model), examples, folder, *shapes[:1])
         else:
-            source, inputs, outputs = pytorch.open_module(model, examples, folder)
+            source, inputs, outputs = pytorch.open_module(model, examples, folder, *shapes[:1])
         (case,) = cases.given_cases(source, [inputs], 1).cases
         verdict.require_faithful(source, case, outputs, "PyTorch's")
+        if not fits(inputs, source := _limited(source)):
+            raise UsageError(f"The example {describe_misfit(inputs, source)}.")
         yield [(source, inputs)]
 
 
-def _variants(model: str | os.PathLike[str], shapes: list[Any], inputs: list[Any]) -> list[Opened]:
+def _has_ranges(shapes: list[Any]) -> bool:
+    found = any(isinstance(n, range) for own in shapes for shape in own.values() for n in shape)
+    if found and len(shapes) > 1:
+        raise UsageError("Give either ranges or a list of shapes. A range may cover them all.")
+    return found
+
+
+def _limited(source: Source) -> Source:
+    limited = within_its_limits(source)
+    taken = limited.ranges.taken if limited.ranges else [x.shape for x in limited.inputs]
+    for spec, old, new in zip(
+        source.inputs, source.ranges.taken if source.ranges else (), taken, strict=False
+    ):
+        if old != new:
+            warnings.warn(
+                f"The model does not work at every size of {spec.name}={format_shape(old)}. It is "
+                f"tuned for {format_shape(new)}.",
+                stacklevel=1,
+            )
+            break
+    return limited
+
+
+def _variants(
+    model: str | os.PathLike[str], shapes: list[Any], inputs: list[Any], ranged: bool
+) -> list[Opened]:
+    if _has_ranges(shapes) or not (inputs or len(shapes) > 1):
+        feeds = list(map(_arrays, inputs))
+        source = _limited(open_model(model, next(iter(shapes), {}), next(iter(feeds), {}), ranged))
+        for feed in feeds:
+            if not fits(feed, source):
+                raise UsageError(f"--inputs {describe_misfit(feed, source)}.")
+        return [(source, feed) for feed in feeds] or [(source, None)]
     if any(shapes) and inputs and len(shapes) != len(inputs):
         raise UsageError(
             f"There are {len(shapes)} sets of shapes and {len(inputs)} of inputs. The inputs fix "
@@ -69,11 +107,7 @@ def _with_inputs(
     fixed = {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
     if inputs is None:
         return open_model(model, fixed), None
-    arrays = read_arrays(inputs) if isinstance(inputs, str | os.PathLike) else inputs
-    if not isinstance(arrays, Mapping) or not all(
-        isinstance(array, np.ndarray | np.generic) for array in arrays.values()
-    ):
-        raise UsageError("Give inputs as a dict of NumPy arrays by name, or as an .npz file.")
+    arrays = _arrays(inputs)
     for name, array in arrays.items():
         if fixed.setdefault(name, array.shape) != array.shape:
             raise UsageError(
@@ -89,4 +123,13 @@ def _with_inputs(
             raise UsageError(f"--inputs has no array for the input {spec.name}. Give all of them.")
         if (dtype := arrays[spec.name].dtype) != spec.dtype:
             raise UsageError(f"--inputs has {spec.name} as {dtype}. Convert it to {spec.dtype}.")
-    return source, {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    return source, arrays
+
+
+def _arrays(inputs: Mapping[str, Array] | str | os.PathLike[str]) -> dict[str, Array]:
+    arrays = read_arrays(inputs) if isinstance(inputs, str | os.PathLike) else inputs
+    if not isinstance(arrays, Mapping) or not all(
+        isinstance(array, np.ndarray | np.generic) for array in arrays.values()
+    ):
+        raise UsageError("Give inputs as a dict of NumPy arrays by name, or as an .npz file.")
+    return {name: np.asarray(array, order="C") for name, array in arrays.items()}

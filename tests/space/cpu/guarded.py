@@ -8,6 +8,7 @@ import numpy as np
 
 from crosstune.compiler import toolchain
 from crosstune.compiler.objects import CpuCompiler
+from crosstune.kernel.steps import stores
 from crosstune.measure.probes import Probes, at
 from crosstune.runtime.native import Launch, Library, Schedule
 from crosstune.space.candidates import phase_symbols, plan_for
@@ -39,8 +40,12 @@ def build(kernel, device, candidate):
     program = plan_for(kernel, device, candidate).program()
     library = Library(toolchain.link(device.isa, [CpuCompiler(device).build(kernel, candidate)]))
     symbols = phase_symbols(kernel, candidate, len(program.phases))
+    return program, runner(device, program, library, symbols)
 
-    def run(inputs, output, at_end=True):
+
+def runner(device, program, library, symbols):
+    def run(inputs, output, at_end=True, bed=None):
+        """The results that a kernel stores beside its output go back to the `bed`."""
         local_floats = -(-program.local_floats // 16) * 16 * device.threads
         local, shared = (
             guarded(np.full(max(n, 16), np.nan, np.float32), at_end)
@@ -53,6 +58,8 @@ def build(kernel, device, candidate):
             for symbol, phase in zip(symbols, program.phases, strict=True)
         ]
         assert Schedule(_probes(device).pool, launches, [0], local.view(np.uint8)).run() == -1
+        for number in stores(bed.kernel).values() if bed else ():
+            bed.inputs[number][:] = arrays[1 + number]
         return arrays[0]
 
-    return program, run
+    return run

@@ -24,7 +24,7 @@ _BY_DEFINITION = """
     AffineGrid CausalConvWithState Celu CenterCropPad GeGLU GroupedMatMul NegativeLogLikelihoodLoss
     Pack RotaryEmbedding SoftmaxCrossEntropyLoss SwiGLU Swish Unpack ai.onnx.preview.FlexAttention
 """
-_TABLES = "BlackmanWindow Constant HammingWindow HannWindow MelWeightMatrix Range"
+_TABLES = "BlackmanWindow Constant HammingWindow HannWindow MelWeightMatrix"
 
 CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(_BY_DEFINITION.split(), definitions.expanded),

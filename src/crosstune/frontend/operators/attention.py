@@ -5,11 +5,17 @@ from __future__ import annotations
 import functools
 import math
 
-import numpy as np
-
 from crosstune.frontend.limits import check_size
 from crosstune.frontend.operators.call import Call, Converter
-from crosstune.frontend.operators.tensor import Tensor, apply, concat, constant, stack, where
+from crosstune.frontend.operators.tensor import (
+    Tensor,
+    apply,
+    concat,
+    constant,
+    counting,
+    stack,
+    where,
+)
 from crosstune.frontend.refusal import Refusal
 
 
@@ -65,7 +71,7 @@ def _sum(biases: list[Tensor]) -> Tensor | None:
 def _band(offset: Tensor, queries: int, keys: int, left: int, right: int, fill: float) -> Tensor:
     """0 for the keys within reach of each query, whose first stands at `offset`. -1 is no limit."""
     check_size((queries, keys))
-    ahead = constant(np.arange(keys) - np.arange(queries)[:, None], "int64") - offset
+    ahead = counting(keys) - counting(queries, 0, 2) - offset
     tests = [ahead >= -left] * (left >= 0) + [ahead <= right] * (right >= 0)
     return where(functools.reduce(Tensor.__and__, tests), 0.0, fill)
 
@@ -98,7 +104,7 @@ def _standard(c: Call) -> list[Tensor]:
         past = c[4].shape[2] if c.optional(4) else 0
         biases.append(_fixed_band(past, queries, keys, *reach, -math.inf))
     if lengths:
-        biases.append(where(lengths > np.arange(keys), 0.0, -math.inf))
+        biases.append(where(lengths > counting(keys, dtype=lengths.dtype), 0.0, -math.inf))
     scale = c.attr("scale", q.shape[3] ** -0.5)
     y, stages = _attend(q, k, v, scale, _sum(biases), c.attr("softcap", 0))
     return [_joined_heads(y) if flat else y, k, v, stages[c.attr("qk_matmul_output_mode", 0)]]
@@ -111,7 +117,7 @@ def _visible_keys(mask: Tensor, batch: int, keys: int) -> Tensor:
     if mask.shape not in ((batch,), (2 * batch,)):
         raise Refusal(f"its mask has the shape {list(mask.shape)}")
     ends, *starts = mask.reshape(-1, batch, 1, 1, 1).unstack(0)
-    places = np.arange(keys)
+    places = counting(keys, dtype=ends.dtype)
     return (ends > places) & (starts[0] <= places) if starts else ends > places
 
 

@@ -28,13 +28,14 @@ from crosstune.frontend.refusal import Refusal
 from crosstune.graph import ops
 from crosstune.graph.nodes import Node
 from crosstune.kernel.types import Shape
+from crosstune.sizes import equal, is_fixed, larger, span
 
 
 def _conv(c: Call) -> Tensor:
     (x, filters), groups = alike(floats(c[0]), c[1]), c.attr("group", 1)
     if (
         not 2 < x.rank == filters.rank
-        or x.shape[1] != groups * filters.shape[1]
+        or not equal(x.shape[1], groups * filters.shape[1])
         or filters.shape[0] % groups
     ):
         raise Refusal(
@@ -56,13 +57,14 @@ def _sketched(x: Tensor, filters: Tensor, sweeps: list[Sweep], groups: int) -> N
         if not plain:
             return Node("conv", (image, weights), shape, x.dtype, {**attrs, "groups": groups})
         for axis, stride in enumerate(attrs["strides"], 1):
-            image = ops.sliced(image, axis, range(0, image.shape[axis], stride))
+            image = ops.sliced(image, axis, span(0, image.shape[axis], stride))
         return ops.matmul(image, weights)
 
     source, sweeps = x.node, list(sweeps)
     for axis, sweep in reversed(list(enumerate(sweeps))):  # A Pad before it becomes its own.
         inner, before, after = ops.without_zeros(source, 2 + axis)
-        if max(before + sweep.before, after + sweep.after) < sweep.taps:
+        ends = before + sweep.before, after + sweep.after
+        if is_fixed(ends) and max(ends) < sweep.taps:
             source, sweeps[axis] = inner, sweep._replace(before=before + sweep.before)
     return with_channels_last(source, sweeps, filters.shape[0], make)
 
@@ -84,18 +86,18 @@ def _conv_transpose(c: Call) -> Tensor:
     strides, crops, pads = [], [], []
     for axis, (stride, dilation, before, after) in enumerate(axis_settings(c, rank)):
         extent, taps = x.shape[2 + axis], filters.shape[2 + 2 * axis]
-        span = (taps - 1) * dilation + 1
-        whole = (extent - 1) * stride + span + (extras[axis] if extras else 0)
+        reach = (taps - 1) * dilation + 1
+        whole = (extent - 1) * stride + reach + (extras[axis] if extras else 0)
         if size := wanted[axis] or extent * stride * mode.startswith("SAME"):
             before = shared_out(whole - size, mode)[0]
-        crops.append(range(before, before + (size or whole - before - after)))
-        count = ceil_div(span, stride)
+        crops.append(span(before, before + (size or whole - before - after)))
+        count = ceil_div(reach, stride)
         # The tap that each phase has at each step. The one past the last holds zeros.
         offsets = np.arange(stride)[:, None] + np.arange(count)[::-1] * stride
-        chosen = np.where((offsets % dilation == 0) & (offsets < span), offsets // dilation, taps)
+        chosen = np.where((offsets % dilation == 0) & (offsets < reach), offsets // dilation, taps)
         filters = filters.pad(2 + 2 * axis, 0, 1).take(chosen, 2 + 2 * axis)
         strides.append(stride)
-        pads.append((count - 1, max(ceil_div(crops[-1].stop, stride) - extent, 0)))
+        pads.append((count - 1, larger(ceil_div(crops[-1].stop, stride) - extent, 0)))
     filters = filters.reshape(groups, -1, *filters.shape[1:])
     phases, steps = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
     filters = filters.transpose(0, *phases, 2, 1, *steps)

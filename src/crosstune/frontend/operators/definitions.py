@@ -14,6 +14,7 @@ from crosstune.frontend.limits import check_size
 from crosstune.frontend.operators.call import Call
 from crosstune.frontend.operators.tensor import Tensor, constant
 from crosstune.frontend.refusal import Refusal
+from crosstune.sizes import is_variable
 
 # Constants up to this size may be shapes, axes, scales or bounds. Larger ones are weights.
 _SMALL = 1024
@@ -29,7 +30,9 @@ def _type(tensor: Tensor | None) -> onnx.TypeProto:
     if tensor is None:
         return onnx.TypeProto()
     code = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
-    return helper.make_tensor_type_proto(code, tensor.shape)
+    return helper.make_tensor_type_proto(
+        code, [None if is_variable(n) else n for n in tensor.shape]
+    )
 
 
 def _named(c: Call) -> dict[str, Tensor]:

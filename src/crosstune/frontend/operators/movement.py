@@ -11,6 +11,7 @@ from onnx.numpy_helper import to_array
 
 from crosstune.arithmetic import ceil_div
 from crosstune.frontend.limits import check_size
+from crosstune.frontend.operators import definitions, shape_arithmetic
 from crosstune.frontend.operators.call import Call, Converter
 from crosstune.frontend.operators.tensor import (
     Tensor,
@@ -19,29 +20,57 @@ from crosstune.frontend.operators.tensor import (
     common_shape,
     concat,
     constant,
+    counting,
+    of_sizes,
     unless,
     where,
 )
 from crosstune.frontend.refusal import Refusal
+from crosstune.sizes import (
+    Positions,
+    at_least,
+    equal,
+    is_fixed,
+    is_variable,
+    larger,
+    smaller,
+    span,
+)
 
 
 def _slice(c: Call) -> Tensor:
     x, starts, ends = c[0], c.setting("starts", 1, []), c.setting("ends", 2, [])
     axes, steps = c.setting("axes", 3, range(len(starts))), c.setting("", 4, [1] * len(starts))
     for axis, start, end, step in zip(map(c.axis, axes), starts, ends, steps, strict=True):
-        extent = x.shape[axis]
-        x = x.slice(axis, range(extent)[max(start, -extent) : end : step])
+        x = x.slice(axis, _sliced(x.shape[axis], start, end, step))
     return x
+
+
+def _sliced(extent: int, start: int, end: int, step: int = 1) -> Positions:
+    if is_fixed((extent, start, end)):
+        return range(extent)[max(start, -extent) : end : step]
+    start, end = (at + extent if at < 0 else at for at in (start, end))
+    last = extent - (step < 0)
+    return span(smaller(larger(start, 0), last), smaller(larger(end, -(step < 0)), last), step)
+
+
+def _range(c: Call) -> Tensor | list[Tensor]:
+    if all(x.formulas is None for x in c.tensors):
+        return definitions.of_constants(c)
+    start, stop, step = map(shape_arithmetic.whole_number, c.tensors)
+    places = counting(ceil_div(stop - start, step))
+    places = places * step if step != 1 else places
+    return (places + start if start else places).cast(c[0].dtype)
 
 
 def _split(c: Call) -> list[Tensor]:
     axis, count = c.axis(c.attr("axis", 0)), len(c.node.output)
     extent = c[0].shape[axis]
     sizes = c.setting("split", 1)
-    if sizes and sum(sizes) != extent:
+    if sizes and not equal(sum(sizes), extent):
         raise Refusal(f"its parts do not add up to {extent}")
     bounds = [0, *itertools.accumulate(sizes or [ceil_div(extent, count)] * count)]
-    return [c[0].slice(axis, range(extent)[a:b]) for a, b in itertools.pairwise(bounds)]
+    return [c[0].slice(axis, _sliced(extent, a, b)) for a, b in itertools.pairwise(bounds)]
 
 
 def _reshape(c: Call) -> Tensor:
@@ -57,6 +86,8 @@ def _flatten(c: Call) -> Tensor:
 
 def _squeeze(c: Call) -> Tensor:
     x, given = c[0], np.ravel(c.setting("axes", 1, [])).tolist()
+    if not given and any(is_variable(n) and n.bounds[0] == 1 for n in x.shape):
+        raise Refusal("its result has fewer axes where a size is 1")
     axes = set(map(c.axis, given)) or {axis for axis, n in enumerate(x.shape) if n == 1}
     return x.reshape(*(extent for axis, extent in enumerate(x.shape) if axis not in axes))
 
@@ -69,7 +100,7 @@ def _unsqueeze(c: Call) -> Tensor:
 
 
 def _shape(c: Call) -> Tensor:
-    return constant(c[0].shape[c.attr("start", 0) : c.attr("end")], "int64")
+    return of_sizes(c[0].shape[c.attr("start", 0) : c.attr("end")])
 
 
 def _expand(c: Call) -> Tensor:
@@ -92,18 +123,31 @@ def _pad(c: Call) -> Tensor:
     axes = [c.axis(axis) for axis in c.setting("", 3, range(x.rank))]
     fill = c[2] if c.optional(2) and c[2].size else c.attr("value", 0)
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        ends = max(before, 0), max(after, 0)
+        ends = larger(before, 0), larger(after, 0)
         x = x.pad(axis, *ends, fill) if mode == "constant" else x
-        x = x.slice(axis, range(max(-before, 0), x.shape[axis] + min(after, 0)))
+        x = x.slice(axis, span(larger(-before, 0), x.shape[axis] + smaller(after, 0)))
         if mode != "constant" and any(ends):
-            check_size([x.shape[axis] + sum(ends)])
-            x = x.take(np.pad(np.arange(x.shape[axis]), ends, mode), axis)
+            x = x.take(_padded_places(x.shape[axis], ends, mode), axis)
     return x
+
+
+def _padded_places(extent: int, ends: tuple[int, int], mode: str) -> Tensor:
+    check_size([extent + sum(ends)])
+    if is_fixed((extent, *ends)):
+        return constant(np.pad(np.arange(extent), ends, mode), "int64")  # type: ignore[call-overload]
+    places = counting(extent + sum(ends)) - ends[0]
+    if mode == "edge":
+        return clip(places, 0, extent - 1)
+    if not at_least(extent, larger(*ends) + (mode == "reflect")):
+        raise Refusal("its padding is longer than its input")
+    if mode == "wrap":
+        return where(places < extent, places, places - extent)
+    return where(places < 0, -places, where(places < extent, places, -places + (2 * extent - 2)))
 
 
 def _trilu(c: Call) -> Tensor:
     rows, columns = c[0].shape[-2:]
-    diagonals = constant(np.arange(columns), "int64") - np.arange(rows)[:, None]
+    diagonals = counting(columns) - counting(rows, 0, 2)
     k = c[1].reshape() if c.optional(1) else 0
     return where(diagonals >= k if c.attr("upper", 1) else diagonals <= k, c[0], 0)
 
@@ -143,13 +187,13 @@ def take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     flat = indices * math.prod(x.shape[axis + 1 :])
     for other, extent in enumerate(x.shape):
         if other != axis:
-            flat += along(np.arange(extent) * math.prod(x.shape[other + 1 :]), other, x.rank)
+            flat += counting(extent, other, x.rank, flat.dtype) * math.prod(x.shape[other + 1 :])
     return x.reshape(-1).take(flat, 0)
 
 
 def checked_indices(indices: Tensor, extent: int) -> Tensor:
     """Looking an index up in 0, 1, 2, ... resolves a negative one and fails on a bad one."""
-    return constant(np.arange(extent), "int64").take(indices, 0)
+    return counting(extent).take(indices, 0)
 
 
 def checked_lengths(lengths: Tensor, most: int) -> Tensor:
@@ -160,13 +204,13 @@ def checked_lengths(lengths: Tensor, most: int) -> Tensor:
 def _gather_elements(c: Call) -> Tensor:
     x, axis = c[0], c.axis(c.attr("axis", 0))
     for other, extent in enumerate(c[1].shape):
-        x = x if other == axis else x.slice(other, range(extent))
+        x = x if other == axis else x.slice(other, span(0, extent))
     return take_along(x, checked_indices(c[1], x.shape[axis]), axis)
 
 
 def _gather_nd(c: Call) -> Tensor:
     x, batch, depth = c[0], c.attr("batch_dims", 0), c[1].shape[-1]
-    flat = constant(np.arange(math.prod(x.shape[:batch])), "int64")
+    flat = counting(math.prod(x.shape[:batch]))
     flat = flat.reshape(*x.shape[:batch], *[1] * (c[1].rank - 1 - batch))
     for column, extent in zip(c[1].unstack(-1), x.shape[batch:], strict=False):
         flat = flat * extent + checked_indices(column, extent)
@@ -210,10 +254,11 @@ CONVERTERS: dict[str, Converter] = {
     "Identity": lambda c: c[0],
     "OneHot": _one_hot,
     "Pad": _pad,
+    "Range": _range,
     "Reshape": _reshape,
     "ReverseSequence": _reverse_sequence,
     "Shape": _shape,
-    "Size": lambda c: constant(c[0].size, "int64"),
+    "Size": lambda c: of_sizes(c[0].size),
     "Slice": _slice,
     "SpaceToDepth": _space_to_depth,
     "Split": _split,

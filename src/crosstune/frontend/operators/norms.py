@@ -12,7 +12,7 @@ import numpy as np
 from crosstune.frontend.limits import check_nodes
 from crosstune.frontend.operators.call import Call, Converter
 from crosstune.frontend.operators.reductions import REDUCTIONS, position_of
-from crosstune.frontend.operators.tensor import Tensor, along, apply, constant, floats, where
+from crosstune.frontend.operators.tensor import Tensor, apply, constant, counting, floats, where
 from crosstune.frontend.refusal import Refusal
 
 _LARGEST_SHIFT = 1000  # In deviations.
@@ -98,10 +98,10 @@ def _skip_layer_norm(c: Call) -> list[Tensor]:
 def _embed_layer_norm(c: Call) -> list[Tensor]:
     """With the length of each sequence, and the sum of the embeddings."""
     batch, length = c[0].shape
-    x = c[2].take(c[0], 0) + c[3].take(c.optional(8) or np.arange(length), 0)
+    x = c[2].take(c[0], 0) + c[3].take(c.optional(8) or counting(length), 0)
     x = x + c[4].take(c[1], 0) if c.optional(1) else x
     y = _layer_norm(x, 2, c[5], c.optional(6), c.attr("epsilon", 1e-12))[0]
-    kept = c[7].equals(1) if c.optional(7) else constant(np.zeros((batch, 1)), "bool")
+    kept = c[7].equals(1) if c.optional(7) else constant(False).broadcast(batch, 1)
     return [y, kept.cast("int32").reduce("sum", [1], keep=False), x]
 
 
@@ -138,7 +138,7 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     first = position_of("max", x, axis, last=False)
-    return first.equals(along(np.arange(x.shape[axis]), axis, x.rank)).cast(x.dtype)
+    return first.equals(counting(x.shape[axis], axis, x.rank, "int32")).cast(x.dtype)
 
 
 def _along_axis(function: Callable[[Tensor, int], Tensor], c: Call) -> Tensor:

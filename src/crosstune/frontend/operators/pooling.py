@@ -16,6 +16,7 @@ from crosstune.frontend.operators.tensor import (
     Tensor,
     apply,
     constant,
+    counting,
     extreme,
     floats,
     where,
@@ -29,13 +30,14 @@ from crosstune.frontend.refusal import Refusal
 from crosstune.graph import ops
 from crosstune.graph.nodes import Node
 from crosstune.kernel.types import Shape
+from crosstune.sizes import Undecided, is_fixed, largest
 
 _MOST_SUMMED = 1024  # Taps. The sum of a larger window is made one axis at a time.
 _MOST_OVERLAP = 4
 
 
 def _has_sketch(c: Call, sweeps: list[Sweep]) -> bool:
-    return c[0].dtype == "float32" and len(sweeps) < 3 and c[0].size > 0 and not c.wants(1)
+    return c[0].dtype == "float32" and len(sweeps) < 3 and bool(c[0].size) and not c.wants(1)
 
 
 def _pooled(
@@ -105,6 +107,8 @@ def _max_pool(c: Call) -> Tensor | list[Tensor]:
 
 def _average_pool(c: Call) -> Tensor:
     sweeps = sweeps_of(c, c[0].shape[2:], c.attr("kernel_shape"))
+    if not is_fixed([sweep.extent for sweep in sweeps]):
+        return _average_of_any_size(c, sweeps)
     if c.attr("count_include_pad") and any(
         sweep.dilation > 1 and sweep.positions.max() >= sweep.extent + sweep.after
         for sweep in sweeps
@@ -120,6 +124,26 @@ def _average_pool(c: Call) -> Tensor:
     if _has_sketch(c, sweeps):
         return _pooled(c[0], sweeps, "sum", counts)
     return functools.reduce(Tensor.__add__, _patches(floats(c[0]), sweeps, 0)) / counts
+
+
+def _average_of_any_size(c: Call, sweeps: list[Sweep]) -> Tensor:
+    x, taps, padded = c[0], math.prod(s.taps for s in sweeps), c.attr("count_include_pad")
+    if not _has_sketch(c, sweeps) or (padded and any(sweep.dilation > 1 for sweep in sweeps)):
+        raise Undecided
+    reaches = [(s.stops - 1) * s.stride + (s.taps - 1) * s.dilation + 1 - s.before for s in sweeps]
+    beyond = [
+        largest(end - s.extent - s.after * bool(padded))
+        for end, s in zip(reaches, sweeps, strict=True)
+    ]
+    if max(beyond) <= 0 and (padded or not any(sweep.before for sweep in sweeps)):
+        return _pooled(x, sweeps, "sum", np.array(taps))
+    counts = constant(1.0, x.dtype)
+    for axis, sweep in enumerate(sweeps, 2):
+        low, high = (-sweep.before, sweep.extent + sweep.after) if padded else (0, sweep.extent)
+        starts = counting(sweep.stops, axis, x.rank + 1) * sweep.stride - sweep.before
+        places = starts + np.arange(sweep.taps) * sweep.dilation
+        counts *= ((places >= low) & (places < high)).cast(x.dtype).reduce("sum", [-1], keep=False)
+    return _pooled(x, sweeps, "sum") / counts
 
 
 def _lp_pool(c: Call) -> Tensor:

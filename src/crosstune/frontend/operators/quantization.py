@@ -23,6 +23,7 @@ from crosstune.frontend.operators.tensor import (
 )
 from crosstune.frontend.refusal import Refusal
 from crosstune.graph import ops
+from crosstune.sizes import largest
 
 _MOST_REDUCED_ALONE = 1 << 12  # More elements are reduced by rows first, which threads share.
 
@@ -88,7 +89,7 @@ def _dynamic(x: Tensor) -> list[Tensor]:
     """The bytes, their scale and their zero point."""
 
     def extreme(op: str) -> Tensor:
-        rows = x.reduce(op, [-1]) if x.size > _MOST_REDUCED_ALONE else x
+        rows = x.reduce(op, [-1]) if largest(x.size) > _MOST_REDUCED_ALONE else x
         return apply(f"{op}imum", rows.reduce(op, range(x.rank), keep=False), 0)
 
     low, high = extreme("min"), extreme("max")

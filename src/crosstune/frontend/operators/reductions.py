@@ -10,8 +10,9 @@ import numpy as np
 
 from crosstune.frontend.operators.call import Call, Converter
 from crosstune.frontend.operators.movement import take_along
-from crosstune.frontend.operators.tensor import Tensor, along, apply, constant, unless, where
+from crosstune.frontend.operators.tensor import Tensor, apply, counting, unless, where
 from crosstune.frontend.refusal import Refusal
+from crosstune.sizes import is_fixed, largest, span
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]  # It keeps the axes.
 
@@ -97,7 +98,7 @@ def position_of(op: str, x: Tensor, axis: int, last: bool) -> Tensor:
     """Of the first or last maximum or minimum, where a NaN counts as one."""
     found = x.equals(x.reduce(op, [axis])) | x.equals(x).equals(False)
     extent = x.shape[axis]
-    places = constant(along(np.arange(extent), axis, x.rank), "int32")
+    places = counting(extent, axis, x.rank, "int32")
     return where(found, places, 0 if last else extent - 1).reduce("max" if last else "min", [axis])
 
 
@@ -140,12 +141,15 @@ def _scan(op: Callable[[Tensor, Tensor], Tensor], neutral: float, c: Call) -> Te
     extent = x.shape[axis]
 
     def shifted(by: int) -> Tensor:
+        if not is_fixed([extent]):  # It may be shorter than the shift.
+            before, after = (0, by) if c.attr("reverse") else (by, 0)
+            return x.pad(axis, before, after, neutral).slice(axis, span(after, after + extent))
         if c.attr("reverse"):
             return x.slice(axis, range(by, extent)).pad(axis, 0, by, neutral)
         return x.slice(axis, range(extent - by)).pad(axis, by, 0, neutral)
 
     x = shifted(1) if c.attr("exclusive") else x
-    for power in range((extent - 1).bit_length()):
+    for power in range((largest(extent) - 1).bit_length()):
         x = op(x, shifted(1 << power))
     return x
 

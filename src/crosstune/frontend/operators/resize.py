@@ -1,9 +1,12 @@
-"""Resize, as look-ups whose positions and weights are worked out here, once."""
+"""Resize, as look-ups whose positions and weights are worked out here, once.
+
+Along an axis whose size varies, the model works them out as it runs, by the same steps.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +14,17 @@ from numpy.typing import NDArray
 
 from crosstune.frontend.limits import check_nodes, check_size
 from crosstune.frontend.operators.call import Call, Converter
-from crosstune.frontend.operators.tensor import Tensor, along, where
+from crosstune.frontend.operators.tensor import (
+    Tensor,
+    along,
+    apply,
+    clip,
+    constant,
+    counting,
+    where,
+)
 from crosstune.frontend.refusal import Refusal
+from crosstune.sizes import Undecided, is_fixed, is_variable
 
 Array = NDArray[Any]
 _NEAR_A_HALF = 1e-6  # So near, it counts as one.
@@ -27,8 +39,23 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 class _Axis(NamedTuple):
     old: int
     new: int
-    scale: float
+    scale: Any  # None stands for new / old, where those vary.
     region: tuple[float, float]
+
+
+def _scale(new: int, old: int) -> Any:
+    if is_fixed((new, old)):
+        return new / old
+    return next((a / b for a in range(1, 33) for b in (1, 2, 4, 8) if new * b == old * a), None)
+
+
+def _scaled(scale: float, old: int) -> Any:
+    if not is_variable(old):
+        return int(np.float32(scale) * old)
+    above, below = float(scale).as_integer_ratio()
+    if above * old.bounds[1] > 1 << 24:  # The product would round.
+        raise Undecided
+    return above * old // below
 
 
 def _axes(c: Call) -> dict[int, _Axis]:
@@ -37,13 +64,13 @@ def _axes(c: Call) -> dict[int, _Axis]:
     axes = [c.axis(axis) for axis in c.attr("axes", range(x.rank))]
     old = [x.shape[axis] for axis in axes]
     if sizes := c.setting("", 3):
-        scales = [size / extent for size, extent in zip(sizes, old, strict=True)]
+        scales = list(map(_scale, sizes, old))
         if (policy := c.attr("keep_aspect_ratio_policy", "stretch")) != "stretch":
             scales = [{"not_larger": min, "not_smaller": max}[policy](scales)] * len(axes)
             sizes = [int(scales[0] * extent + 0.5) for extent in old]
     else:
         scales = c.setting("scales", 2 if modern else 1)
-        sizes = [int(np.float32(scale) * n) for scale, n in zip(scales, old, strict=True)]
+        sizes = list(map(_scaled, scales, old))
     check_size(sizes)
     cropped = c.attr("coordinate_transformation_mode") == "tf_crop_and_resize"
     region = c.setting("", 1) if cropped else [0] * len(axes) + [1] * len(axes)
@@ -56,33 +83,73 @@ def _origins(c: Call, axis: _Axis) -> Array:
 
     Every step is in float32, as in ONNX Runtime. That decides on which side of a tie it falls.
     """
+    mode = c.attr("coordinate_transformation_mode", "half_pixel" if c.opset >= 11 else "asymmetric")
     old, new, scale, start, end = np.array(
         [axis.old, axis.new, axis.scale, *axis.region], np.float32
     )
     at, gaps = np.arange(axis.new, dtype=np.float32), max(new - 1, np.float32(1))
-    centred = (at + 0.5) / scale - 0.5
     cropped = (
         at * (end - start) * (old - 1) / gaps if new > 1 else at + (end - start) * (old - 1) / 2
     )
-    by_mode = {
-        "asymmetric": at / scale,
-        "align_corners": at * (old - 1) / gaps,
-        "half_pixel": centred,
+    by_mode = _usual_origins(at, old, scale, gaps, new > 1) | {
         "half_pixel_symmetric": old / 2 * (1 - new / (scale * old))
         + (at.astype(float) + 0.5) / scale
         - 0.5,
-        "pytorch_half_pixel": centred * (new > 1),
-        "tf_half_pixel_for_nn": (at + 0.5) / scale,
         "tf_crop_and_resize": start * (old - 1) + cropped,
     }
-    usual = "half_pixel" if c.opset >= 11 else "asymmetric"
-    return np.asarray(by_mode[c.attr("coordinate_transformation_mode", usual)], np.float32)
+    return np.asarray(by_mode[mode], np.float32)
 
 
-def _nearest(c: Call, axis: _Axis) -> Array:
+def _usual_origins(at: Any, old: Any, scale: Any, gaps: Any, is_long: Any) -> dict[str, Any]:
+    """Of arrays, or of tensors."""
+    centred = (at + 0.5) / scale - 0.5
+    return {
+        "asymmetric": at / scale,
+        "align_corners": at * (old - 1) / gaps,
+        "half_pixel": centred,
+        "pytorch_half_pixel": centred * is_long,
+        "tf_half_pixel_for_nn": (at + 0.5) / scale,
+    }
+
+
+def _varying_origins(c: Call, axis: _Axis) -> Tensor:
+    old, new = (constant(extent, "float32") for extent in (axis.old, axis.new))
+    scale, gaps = axis.scale or new / old, apply("maximum", new - 1, 1)
+    at, is_long = counting(axis.new, dtype="float32"), (new > 1).cast("float32")
+    mode = c.attr("coordinate_transformation_mode", "half_pixel" if c.opset >= 11 else "asymmetric")
+    origins: Tensor | None = _usual_origins(at, old, scale, gaps, is_long).get(mode)
+    if origins is None or c.attr("antialias") or c.attr("exclude_outside"):
+        raise Undecided
+    return origins
+
+
+def _varying_nearest(c: Call, axis: _Axis) -> Tensor:
+    origins, rounding = _varying_origins(c, axis), _rounding(c, axis)
+    below, up = apply("floor", origins), 0.5 + _NEAR_A_HALF * (-1) ** rounding.endswith("ceil")
+    is_up = origins - below > {"floor": 1, "ceil": 0}.get(rounding, up)
+    return clip(below + is_up.cast("float32"), 0, axis.old - 1).cast("int64")
+
+
+def _varying_taps(c: Call, axis: _Axis) -> Iterator[tuple[Tensor, Tensor]]:
+    origins, cubic = _varying_origins(c, axis), c.attr("mode") == "cubic"
+    below = apply("floor", origins)
+    for tap in range(-cubic, 2 + cubic):
+        distance = origins - below - tap if tap <= 0 else tap - (origins - below)
+        near, far = cubic_weight(distance, c.attr("cubic_coeff_a", -0.75))
+        weight = 1 - distance if not cubic else near if tap in (0, 1) else far
+        yield clip(below + tap, 0, axis.old - 1).cast("int64"), weight
+
+
+def _rounding(c: Call, axis: _Axis) -> str:
     usual = "round_prefer_floor" if c.opset >= 11 else "floor" if axis.scale >= 1 else "ceil"
-    positions = _ROUNDINGS[c.attr("nearest_mode", usual)](_origins(c, axis))
-    return np.asarray(np.clip(positions, 0, axis.old - 1), np.int64)
+    return str(c.attr("nearest_mode", usual))
+
+
+def _nearest(c: Call, axis: _Axis) -> Tensor:
+    if not is_fixed((axis.old, axis.new)):
+        return _varying_nearest(c, axis)
+    positions = _ROUNDINGS[_rounding(c, axis)](_origins(c, axis))
+    return constant(np.clip(positions, 0, axis.old - 1), "int64")
 
 
 def cubic_weight(distance: Any, a: float) -> tuple[Any, Any]:
@@ -132,19 +199,22 @@ def _looked_up(c: Call, x: Tensor, axes: dict[int, _Axis]) -> Tensor:
     if not axes:
         return x
     first, end = min(axes), max(axes) + 1
-    each = [_nearest(c, axes[a]) if a in axes else np.arange(x.shape[a]) for a in range(first, end)]
-    check_size(list(map(len, each)))
-    positions = np.ravel_multi_index(np.ix_(*each), x.shape[first:end])
-    return x.reshape(*x.shape[:first], -1, *x.shape[end:]).take(np.asarray(positions), first)
+    positions = constant(0, "int64")
+    for a in range(first, end):
+        own = _nearest(c, axes[a]) if a in axes else counting(x.shape[a])
+        positions = positions.reshape(*positions.shape, 1) * x.shape[a] + own
+    return x.reshape(*x.shape[:first], -1, *x.shape[end:]).take(positions, first)
 
 
 def _interpolated(c: Call, x: Tensor, axes: dict[int, _Axis]) -> Tensor:
     for a in sorted(axes, reverse=True):
-        terms = [
-            x.take(positions, a) * along(weights, a, x.rank)
-            for positions, weights in zip(*_taps(c, axes[a]), strict=True)
-            if weights.any()
-        ]
+        if is_fixed(axes[a][:2]):
+            pairs = zip(*_taps(c, axes[a]), strict=True)
+            taps = [(constant(at), constant(w, x.dtype)) for at, w in pairs if w.any()]
+        else:
+            taps = list(_varying_taps(c, axes[a]))
+        lined_up = [-1 if axis == a else 1 for axis in range(x.rank)]
+        terms = [x.take(positions, a) * weights.reshape(*lined_up) for positions, weights in taps]
         x = sum(terms[1:], terms[0])
     return x
 

@@ -19,6 +19,19 @@ from crosstune.graph import ops
 from crosstune.graph.nodes import Node
 from crosstune.kernel.types import Shape
 from crosstune.rounding import rounded
+from crosstune.sizes import (
+    Positions,
+    Size,
+    Undecided,
+    at_least,
+    broadcast_shapes,
+    count_of,
+    equal,
+    is_fixed,
+    is_variable,
+    largest,
+    span,
+)
 
 _OF_FLOATS = frozenset(
     {"sqrt", "power", "remainder", "floor", "ceil", "round", "log", "log1p", "exp", "expm1"}
@@ -30,7 +43,9 @@ _OF_INTEGERS = frozenset({"bitwise_and", "bitwise_or", "bitwise_xor", "left_shif
 class Tensor:
     __array_ufunc__ = None  # So that an array on the left hands the operation over.
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, formulas: NDArray[Any] | None = None) -> None:
+        """`formulas` are its elements, if those follow from the sizes of a model for ranges."""
+        self.formulas = formulas
         self.shape, self.dtype, self.rank, self.size = (
             node.shape,
             node.dtype,
@@ -38,6 +53,8 @@ class Tensor:
             node.size,
         )
         check_size(self.shape)
+        if not all(at_least(n, 1) for n in filter(is_variable, self.shape)):
+            raise Refusal("one of its tensors is empty at every size")
         self.node = node if self.size else ops.const(np.empty(self.shape, self.dtype))
 
     @property
@@ -50,6 +67,10 @@ class Tensor:
 
     @property
     def value(self) -> NDArray[Any]:
+        if self.formulas is not None:
+            if self.is_float:
+                raise Undecided
+            return self.formulas
         if (node := ops.written_out(self.node)).op != "const":
             raise Refusal("it needs a value that is not known until the model runs")
         return np.asarray(node.attrs["value"])
@@ -104,14 +125,16 @@ class Tensor:
 
     def reshape(self, *shape: int) -> Tensor:
         known = math.prod(extent for extent in shape if extent != -1) or 1
-        filled = tuple(int(self.size // known if extent == -1 else extent) for extent in shape)
-        if math.prod(filled) != self.size or min(filled, default=0) < 0 or shape.count(-1) > 1:
-            raise Refusal(f"a tensor of shape {list(self.shape)} cannot become {list(shape)}")
+        filled: list[Any] = [self.size // known if extent == -1 else extent for extent in shape]
+        filled = [extent if is_variable(extent) else int(extent) for extent in filled]
+        fits = shape.count(-1) <= 1 and all(at_least(extent, 0) for extent in filled)
+        if not (fits and equal(math.prod(filled), self.size)):
+            raise Refusal(f"a tensor of shape {shown(self.shape)} cannot become {shown(shape)}")
         return Tensor(ops.reshape(self.node, filled))
 
     def broadcast(self, *shape: int) -> Tensor:
         if common_shape(self.shape, shape) != shape:
-            raise Refusal(f"a tensor of shape {list(self.shape)} does not fit into {list(shape)}")
+            raise Refusal(f"a tensor of shape {shown(self.shape)} does not fit into {shown(shape)}")
         return made(shape, self.dtype, lambda: ops.broadcast(self.node, shape))
 
     def transpose(self, *order: int) -> Tensor:
@@ -124,16 +147,19 @@ class Tensor:
         order.insert(to % self.rank, order.pop(axis))
         return self.transpose(*order)
 
-    def slice(self, axis: int, positions: range) -> Tensor:
-        if positions.step < 0 or not positions:
+    def slice(self, axis: int, positions: Positions) -> Tensor:
+        if isinstance(positions, range) and (positions.step < 0 or not positions):
             return self.take(np.array(positions, np.int64), axis)
-        if positions[0] < 0 or positions[-1] >= self.shape[axis]:
+        if positions.step < 0:
+            return self.take(counting(count_of(positions)) * positions.step + positions.start, axis)
+        last = positions.start + (count_of(positions) - 1) * positions.step
+        if not (at_least(positions.start, 0) and at_least(self.shape[axis], last + 1)):
             raise Refusal(f"it reads past the end of an axis of {self.shape[axis]}")
         return Tensor(ops.sliced(self.node, axis % self.rank, positions))
 
     def split(self, count: int, axis: int) -> list[Tensor]:
         size = self.shape[axis] // count
-        return [self.slice(axis, range(n * size, (n + 1) * size)) for n in range(count)]
+        return [self.slice(axis, span(n * size, (n + 1) * size)) for n in range(count)]
 
     def unstack(self, axis: int) -> list[Tensor]:
         rest = [extent for a, extent in enumerate(self.shape) if a != axis % self.rank]
@@ -145,7 +171,9 @@ class Tensor:
         axis, extent = axis % self.rank, self.shape[axis]
         if np.dtype(at.dtype).kind not in "iu":
             raise Refusal(f"its indices are {at.dtype}")
-        if at.is_constant and ((at.value < -extent) | (at.value >= extent)).any():
+        ends = (int(at.value.min()), int(at.value.max())) if at.is_constant and at.size else ()
+        fits = at_least(extent, max(-ends[0], ends[1] + 1)) if ends else _stays_within(at, extent)
+        if not fits:
             raise Refusal(f"it indexes past the end of an axis of {extent}")
         shape = (*self.shape[:axis], *at.shape, *self.shape[axis + 1 :])
         return made(shape, self.dtype, lambda: ops.gather(self.node, at.node, axis))
@@ -174,19 +202,61 @@ class Tensor:
     def pad(self, axis: int, before: int, after: int, fill: Value = 0) -> Tensor:
         axis %= self.rank
         filler = (fill if isinstance(fill, Tensor) else constant(fill, self.dtype)).reshape()
+        if not is_fixed((before, after)):  # Either may be 0, which no tensor's extent may.
+            places = counting(before + self.shape[axis] + after) - before
+            inside = clip(places, 0, self.shape[axis] - 1)
+            kept = places.equals(inside).reshape(-1, *[1] * (self.rank - 1 - axis))
+            return where(kept, self.take(inside, axis), filler)
         ends = [
-            filler.broadcast(*self.shape[:axis], extent, *self.shape[axis + 1 :])
+            [filler.broadcast(*self.shape[:axis], extent, *self.shape[axis + 1 :])]
+            if extent
+            else []
             for extent in (before, after)
         ]
-        return concat([ends[0], self, ends[1]], axis)
+        return concat([*ends[0], self, *ends[1]], axis)
 
 
 Value = Tensor | NDArray[Any] | float
 
 
 def constant(value: Any, dtype: str | None = None) -> Tensor:
+    if isinstance(value, Size):
+        return Tensor(ops.const(value, dtype))
     array = np.asarray(value, dtype)
     return Tensor(ops.const(array.astype(np.float32) if array.dtype.name in HALVES else array))
+
+
+def of_sizes(values: Any, dtype: str = "int64") -> Tensor:
+    """Of ints and sizes."""
+    array = np.array(values, object)
+    if is_fixed(list(array.flat)):
+        return constant(array, dtype)
+    parts = [ops.reshape(ops.const(x, dtype), [1]) for x in array.flat]
+    return Tensor(ops.reshape(ops.concat(parts, 0), array.shape), array)
+
+
+def counting(extent: int, axis: int = 0, rank: int = 1, dtype: str = "int64") -> Tensor:
+    """0, 1, 2 and so on, shaped to broadcast along one axis."""
+    check_size([largest(extent)])
+    shape = [largest(extent) if a == axis % rank else 1 for a in range(rank)]
+    whole = ops.const(np.arange(largest(extent)).reshape(shape), dtype)
+    return Tensor(ops.sliced(whole, axis % rank, span(0, extent)))
+
+
+def _stays_within(indices: Tensor, extent: int) -> bool:
+    """Positions that are the start of a constant, such as a sequence's, limit how long that is."""
+    node = indices.node
+    while node.op in ("reshape", "broadcast"):
+        node = node.args[0]
+    if node.op != "slice" or node.args[0].op != "const" or is_variable(extent):
+        return True
+    values, positions = node.args[0].attrs["value"], node.attrs["positions"]
+    beyond = np.nonzero(values >= extent)[node.attrs["axis"]]
+    return not beyond.size or positions.step != 1 or at_least(int(beyond.min()), positions.stop)
+
+
+def shown(shape: Sequence[int]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
 
 
 def made(shape: Sequence[int], dtype: str, make: Callable[[], Node]) -> Tensor:
@@ -203,10 +273,9 @@ def floats(x: Tensor) -> Tensor:
 
 def common_shape(*shapes: Shape) -> Shape:
     try:
-        return np.broadcast_shapes(*shapes)
+        return broadcast_shapes(*shapes)
     except ValueError:
-        shown = " and ".join(str(list(shape)) for shape in shapes)
-        raise Refusal(f"the shapes {shown} do not broadcast") from None
+        raise Refusal(f"the shapes {' and '.join(map(shown, shapes))} do not broadcast") from None
 
 
 def alike(*values: Value) -> list[Tensor]:
@@ -241,8 +310,8 @@ def where(condition: Tensor | NDArray[Any], then: Value, otherwise: Value) -> Te
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """As NumPy's."""
     alike(a, b)
-    if not a.rank or not b.rank or a.shape[-1] != b.shape[-min(b.rank, 2)]:
-        raise Refusal(f"the shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
+    if not a.rank or not b.rank or not equal(a.shape[-1], b.shape[-min(b.rank, 2)]):
+        raise Refusal(f"the shapes {shown(a.shape)} and {shown(b.shape)} cannot be multiplied")
     left, right = (
         a if a.rank > 1 else a.reshape(1, a.size),
         b if b.rank > 1 else b.reshape(b.size, 1),
@@ -266,7 +335,8 @@ def clip(x: Tensor, low: Value, high: Value) -> Tensor:
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     axis %= parts[0].rank
     parts = alike(*([part for part in parts if part.shape[axis]] or parts[:1]))
-    if len({(x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
+    first, *others = (x.shape[:axis] + x.shape[axis + 1 :] for x in parts)
+    if not all(len(x) == len(first) and all(map(equal, x, first)) for x in others):
         raise Refusal(f"its parts differ in more than axis {axis}")
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)

@@ -13,6 +13,7 @@ from crosstune.frontend.refusal import Refusal
 from crosstune.graph import ops
 from crosstune.graph.nodes import Node
 from crosstune.kernel.types import Shape
+from crosstune.sizes import at_least, larger, smaller, smallest
 
 
 class Sweep(NamedTuple):
@@ -41,7 +42,7 @@ def axis_settings(c: Call, rank: int) -> list[tuple[int, int, int, int]]:
 
 
 def shared_out(total: int, mode: str) -> tuple[int, int]:
-    less, more = max(total, 0) // 2, ceil_div(max(total, 0), 2)
+    less, more = larger(total, 0) // 2, ceil_div(larger(total, 0), 2)
     return (less, more) if mode == "SAME_UPPER" else (more, less)
 
 
@@ -56,16 +57,17 @@ def sweeps_of(c: Call, extents: Shape, window: Shape) -> list[Sweep]:
             before, after = shared_out((extent - 1) // stride * stride + span - extent, mode)
         if mode == "VALID":
             before = after = 0
-        if min(taps, stride, dilation) < 1 or min(before, after) < 0:
+        if min(taps, stride, dilation) < 1 or min(smallest(before), smallest(after)) < 0:
             raise Refusal(
                 "its window, strides and dilations are not all positive, or its padding is negative"
             )
         room = extent + before + after - span
         count = room // stride + 1
         # A window may hang over the end, but not start beyond the input.
-        if c.attr("ceil_mode") and room % stride and count * stride < extent + before:
-            count += 1
-        if count < 1:
+        if c.attr("ceil_mode"):
+            most = smaller(ceil_div(room, stride) + 1, ceil_div(extent + before, stride))
+            count = larger(count, most)
+        if not at_least(count, 1):
             raise Refusal(f"its window spans {span}, and its padded input only {room + span}")
         found.append(Sweep(extent, taps, stride, dilation, before, after, count))
     return found

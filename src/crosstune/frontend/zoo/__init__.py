@@ -5,9 +5,9 @@ Listing the zoo imports nothing heavy: ONNX and NumPy load when a network is bui
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from crosstune.errors import ModelError, UsageError
 from crosstune.frontend.shapes import Dims, bind_shapes
@@ -85,8 +85,8 @@ def input_shapes(name: str, shapes: Mapping[str, Shape] | None = None) -> dict[s
     if name not in ZOO:
         raise ModelError(f"{label}: the zoo has no such network. Choose one of {', '.join(ZOO)}.")
     bound = bind_shapes(label, ZOO[name].dims, shapes or {}, _DEFAULTS)
-    if "input_ids" in bound and bound["input_ids"][1] > _POSITIONS:
-        batch, tokens = bound["input_ids"]
+    batch, tokens = (max(x) if isinstance(x, range) else x for x in bound.get("input_ids", (1, 1)))
+    if tokens > _POSITIONS:
         raise UsageError(
             f"{label}: a sequence of {tokens} tokens is longer than the {_POSITIONS} positions "
             f"that BERT has. Pass at most --shape input_ids={batch}x{_POSITIONS}."
@@ -95,6 +95,7 @@ def input_shapes(name: str, shapes: Mapping[str, Shape] | None = None) -> dict[s
 
 
 def build(name: str, shapes: Mapping[str, Shape] | None = None) -> onnx.ModelProto:
-    """The network with static input shapes. Its weights are the same at every shape."""
-    first, *_ = input_shapes(name, shapes).values()
-    return ZOO[name].builder(first)
+    """The network with static input shapes, but for ranges. Its weights are the same at all."""
+    (first, *_), (names, *_) = input_shapes(name, shapes).values(), ZOO[name].dims.values()
+    pairs: Iterable[tuple[Any, Any]] = zip(first, names, strict=True)
+    return ZOO[name].builder(tuple(dim if isinstance(x, range) else x for x, dim in pairs))

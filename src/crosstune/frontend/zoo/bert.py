@@ -30,7 +30,11 @@ def bert(
         return net.node("Gather", net.weight(net.random((rows, width), std)), indices)
 
     x = net.node("Add", embed(_VOCABULARY, ids, 1.0), embed(_TOKEN_TYPES, types, 0.3))
-    x = net.node("Add", x, embed(positions, net.integers(np.arange(tokens)[None]), 0.5))
+    places = net.integers(np.arange(tokens if isinstance(tokens, int) else positions)[None])
+    if not isinstance(tokens, int):
+        length = net.node("Shape", ids, start=1)
+        places = net.node("Slice", places, net.integers([0]), length, net.integers([1]))
+    x = net.node("Add", x, embed(positions, places, 0.5))
     x = net.layer_norm(x, width, _EPSILON)
     penalty = mask_penalty(net, mask)
     for _ in range(layers):

@@ -23,8 +23,8 @@ enum {
 typedef struct {
   const char *name, *dtype; /* NumPy's name for the type. */
   int64_t rank;
-  const int64_t *shape;
-  int64_t bytes;
+  const int64_t *shape; /* In a model for ranges, an extent that varies is -1, */
+  int64_t bytes;        /* and so is this. */
   const void *fixed; /* If not NULL, the only bytes that this input may hold. */
 } crosstune_tensor;
 
@@ -47,6 +47,12 @@ typedef struct {
   const char *const *step_errors; /* What it means if that step fails. */
 } crosstune_variant;
 
+/* A size that may differ from call to call, such as the batch. */
+typedef struct {
+  const char *name;
+  int64_t first, last, step;
+} crosstune_size;
+
 typedef struct {
   const struct crosstune_loader *loader;
   const struct crosstune_needs *needs;
@@ -55,6 +61,8 @@ typedef struct {
   int64_t weight_bytes, arena_bytes, local_bytes;
   int64_t variant_count;
   const crosstune_variant *variants;
+  int64_t size_count; /* Unless it is 0, the model is for ranges, and has one variant. */
+  const crosstune_size *sizes;
 } crosstune_plan;
 
 typedef struct crosstune_model crosstune_model;
@@ -80,6 +88,16 @@ int64_t crosstune_model_open(const crosstune_plan *plan, const char *path, int64
  * While all streams are busy it waits, and calls are served in the order that they came. */
 int64_t crosstune_model_run(crosstune_model *model, int64_t variant, const void *const *inputs,
                             void *const *outputs, const char **message);
+
+/* `shapes` has the extents of all the inputs, one shape after another. This writes those of the
+ * outputs likewise, if the model takes such inputs. */
+int64_t crosstune_plan_output_shapes(const crosstune_plan *plan, const int64_t *shapes,
+                                     int64_t *output_shapes, const char **message);
+
+/* As `crosstune_model_run`, with the inputs' shapes. It is the only way to run a model for ranges. */
+int64_t crosstune_model_run_shaped(crosstune_model *model, const int64_t *shapes,
+                                   const void *const *inputs, void *const *outputs,
+                                   const char **message);
 
 /* Those of all its streams together. */
 int64_t crosstune_model_threads(const crosstune_model *model);

@@ -28,6 +28,21 @@ int64_t crosstune_model_run(crosstune_model *model, int64_t variant, const void 
   return LOADER_OF(model)->run(model, variant, inputs, outputs, message ? message : &unread);
 }
 
+int64_t crosstune_plan_output_shapes(const crosstune_plan *plan, const int64_t *shapes,
+                                     int64_t *output_shapes, const char **message) {
+  const char *unread;
+  if (!plan || !shapes || !output_shapes) return refuse_null(message);
+  return plan->loader->output_shapes(plan, shapes, output_shapes, message ? message : &unread);
+}
+
+int64_t crosstune_model_run_shaped(crosstune_model *model, const int64_t *shapes,
+                                   const void *const *inputs, void *const *outputs,
+                                   const char **message) {
+  const char *unread;
+  if (!model || !shapes) return refuse_null(message);
+  return LOADER_OF(model)->run_shaped(model, shapes, inputs, outputs, message ? message : &unread);
+}
+
 int64_t crosstune_model_threads(const crosstune_model *model) {
   return LOADER_OF(model)->threads(model);
 }

@@ -1,26 +1,16 @@
-/* The loader. A model is one copy of the weights, and a context for each stream: the memory that a
- * run writes to. A call borrows a context, and the process lends it threads. */
+/* The loader. A model is one copy of the weights, and a context for each stream. A call borrows a
+ * context, and the process lends it threads. */
 #include <semaphore.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "context.h"
+#include "formulas.h"
 #include "machine.h"
-#include "memory.h"
 #include "process.h"
 
 #define PROCESS (*crosstune_process_1)
-#define PAGE 4096
 #define FAIL(status, text) (*message = text, CROSSTUNE_##status)
-
-enum { WEIGHTS, ARENA, FIRST_INPUT }; /* A run's regions. The outputs follow the inputs. */
-
-typedef struct Context {
-  struct Context *next_idle;
-  int64_t threads; /* 0 until it has joined the process's. */
-  Memory memory;
-  Run run;
-  char **regions;
-} Context;
 
 typedef struct Waiter {
   struct Waiter *next;
@@ -31,7 +21,7 @@ typedef struct Waiter {
 struct crosstune_model {
   const crosstune_plan *plan;
   Memory weights;
-  int64_t threads, streams;
+  int64_t threads, streams, joined; /* That many contexts have threads in the process. */
   /* The process's lock guards these. */
   int64_t forks;
   Context *idle;
@@ -45,34 +35,20 @@ static const char *lacks(const crosstune_plan *plan) {
   return *flag;
 }
 
-static int64_t whole_pages(int64_t bytes) { return (bytes + PAGE - 1) / PAGE * PAGE; }
-
-static int64_t make_context(crosstune_model *model, Context *context, int64_t threads,
-                            const char **message) {
-  const crosstune_plan *plan = model->plan;
-  int64_t steps = 0, regions = FIRST_INPUT + plan->variants->input_count + plan->variants->output_count;
-  for (int64_t n = 0; n < plan->variant_count; n++)
-    if (plan->variants[n].step_count > steps) steps = plan->variants[n].step_count;
-  int64_t arena = whole_pages(plan->arena_bytes), local = whole_pages(plan->local_bytes) + PAGE;
-  context->memory = allocate(arena + threads * local + regions * sizeof(char *) + steps * sizeof(int32_t));
-  char *start = context->memory.start;
-  if (!start) return FAIL(NO_RESOURCES, "there is no memory for the activations");
-  context->regions = (char **)(start + arena + threads * local);
-  context->regions[WEIGHTS] = model->weights.start, context->regions[ARENA] = start;
-  context->run = (Run){.regions = context->regions, .local = start + arena, .local_bytes = local,
-                       .status = (int32_t *)(context->regions + regions)};
-  if (!PROCESS.join(threads)) return FAIL(NO_RESOURCES, "the threads cannot be started");
-  context->threads = threads;
-  return CROSSTUNE_OK;
-}
-
 static void close_model(crosstune_model *model) {
-  for (Context *context = model->contexts; context < model->contexts + model->streams; context++) {
-    if (context->threads) PROCESS.leave(context->threads);
-    release(context->memory);
+  for (int64_t n = 0; n < model->streams; n++) {
+    if (n < model->joined) PROCESS.leave(model->contexts[n].threads);
+    release_context(&model->contexts[n]);
   }
   release(model->weights);
   free(model);
+}
+
+static int64_t add_context(crosstune_model *model, int64_t threads, const char **message) {
+  if (!make_context(&model->contexts[model->joined], model->plan, model->weights.start, threads))
+    return FAIL(NO_RESOURCES, "there is no memory for the activations");
+  if (!PROCESS.join(threads)) return FAIL(NO_RESOURCES, "the threads cannot be started");
+  return model->joined++, CROSSTUNE_OK;
 }
 
 static int64_t open_model(const crosstune_plan *plan, const char *path, int64_t offset,
@@ -93,7 +69,7 @@ static int64_t open_model(const crosstune_plan *plan, const char *path, int64_t 
   model->plan = plan, model->threads = threads, model->streams = streams, model->forks = -1;
   int64_t status = load_weights(plan, path, offset, shared != 0, &model->weights, message);
   for (int64_t n = 0; n < streams && !status; n++)
-    status = make_context(model, &model->contexts[n], (threads + streams - 1 - n) / streams, message);
+    status = add_context(model, (threads + streams - 1 - n) / streams, message);
   if (status) close_model(model);
   *opened = status ? NULL : model;
   return status;
@@ -102,9 +78,13 @@ static int64_t open_model(const crosstune_plan *plan, const char *path, int64_t 
 static Context *borrow(crosstune_model *model) {
   int64_t forks = PROCESS.lock();
   if (model->forks != forks) { /* The first call in this process. No earlier one will ever end. */
-    model->forks = forks, model->idle = NULL, model->first = NULL;
-    for (int64_t n = model->streams; n--; model->idle = &model->contexts[n])
-      model->contexts[n].next_idle = model->idle;
+    for (Context *idle = model->idle; idle; idle = idle->next_idle) idle->was_idle = 1;
+    model->idle = NULL, model->first = NULL;
+    for (int64_t n = model->streams; n--; model->idle = &model->contexts[n]) {
+      if (model->plan->size_count && !model->contexts[n].was_idle) abandon_call(&model->contexts[n]);
+      model->contexts[n].next_idle = model->idle, model->contexts[n].was_idle = 0;
+    }
+    model->forks = forks;
   }
   Waiter self = {.context = model->idle};
   int waits = !self.context;
@@ -142,44 +122,78 @@ static int64_t check_tensors(const crosstune_tensor *tensors, int64_t count, con
   return CROSSTUNE_OK;
 }
 
-static int64_t run_steps(crosstune_model *model, int64_t number, const void *const *inputs,
-                         void *const *outputs, const char **message, int64_t first, int64_t stop,
-                         Times *times) {
-  if (number < 0 || number >= model->plan->variant_count)
-    return FAIL(BAD_ARGUMENT, "the model has no such variant");
+/* The part of a run that is asked for. */
+typedef struct {
+  int64_t first, stop;
+  Times *times;
+} Part;
+
+static const Part WHOLE = {0, INT64_MAX, NULL};
+
+/* `shapes` are for a model with ranges, which has to take them. */
+static int64_t run_steps(crosstune_model *model, int64_t number, const int64_t *shapes,
+                         const void *const *inputs, void *const *outputs, const char **message,
+                         Part part) {
   const crosstune_variant *variant = &model->plan->variants[number];
   int64_t status = check_tensors(variant->inputs, variant->input_count, inputs, message);
   if (!status)
     status = check_tensors(variant->outputs, variant->output_count, (const void *const *)outputs, message);
   if (status) return status;
 
+  const Formulas *formulas = model->plan->needs->formulas;
   Context *context = borrow(model);
+  if (formulas && !part.first && !fit_context(context, model->plan, shapes))
+    return give_back(model, context), FAIL(NO_RESOURCES, "there is no memory for inputs of that size");
   char **region = context->regions + FIRST_INPUT;
   for (int64_t n = 0; n < variant->input_count; n++) *region++ = (char *)inputs[n];
   for (int64_t n = 0; n < variant->output_count; n++) *region++ = outputs[n];
-  context->run.steps = variant->steps + first, context->run.times = times;
-  context->run.count = (stop < variant->step_count ? stop : variant->step_count) - first;
+  int64_t count = formulas ? formulas->step_count : variant->step_count;
+  context->run.steps = (formulas ? context->steps : variant->steps) + part.first;
+  context->run.count = (part.stop < count ? part.stop : count) - part.first;
+  context->run.times = part.times;
   int64_t failed = PROCESS.run(context->threads, &context->run);
   give_back(model, context);
   if (failed == NO_THREADS) return FAIL(NO_RESOURCES, "the threads cannot be started");
-  return failed < 0 ? CROSSTUNE_OK : FAIL(BAD_INPUT, variant->step_errors[first + failed]);
+  const char *const *errors = formulas ? formulas->step_errors : variant->step_errors;
+  return failed < 0 ? CROSSTUNE_OK : FAIL(BAD_INPUT, errors[part.first + failed]);
 }
 
 static int64_t run_model(crosstune_model *model, int64_t variant, const void *const *inputs,
                          void *const *outputs, const char **message) {
-  return run_steps(model, variant, inputs, outputs, message, 0, INT64_MAX, NULL);
+  if (model->plan->size_count)
+    return FAIL(BAD_ARGUMENT, "the model is for ranges, and needs its inputs' shapes");
+  if (variant < 0 || variant >= model->plan->variant_count)
+    return FAIL(BAD_ARGUMENT, "the model has no such variant");
+  return run_steps(model, variant, NULL, inputs, outputs, message, WHOLE);
+}
+
+static const char NOT_TAKEN[] = "the model was not tuned for inputs of those shapes";
+
+static int64_t output_shapes(const crosstune_plan *plan, const int64_t *shapes, int64_t *found,
+                             const char **message) {
+  return find_variant(plan, shapes, found) < 0 ? FAIL(BAD_INPUT, NOT_TAKEN) : CROSSTUNE_OK;
+}
+
+static int64_t run_shaped(crosstune_model *model, const int64_t *shapes, const void *const *inputs,
+                          void *const *outputs, const char **message) {
+  int64_t variant = find_variant(model->plan, shapes, NULL);
+  if (variant < 0) return FAIL(BAD_INPUT, NOT_TAKEN);
+  return run_steps(model, variant, shapes, inputs, outputs, message, WHOLE);
 }
 
 /* For crosstune's own profile and check, on a model of one stream: a run of only the steps from
- * `first` to `stop`. `times` is a Run's. `regions` gets the addresses of the weights and the arena. */
-EXPORTED int64_t crosstune_model_trace(crosstune_model *model, int64_t variant,
+ * `first` to `stop`. `times` is a Run's. `regions` gets the weights, the arena and where that ends. */
+EXPORTED int64_t crosstune_model_trace(crosstune_model *model, int64_t variant, const int64_t *shapes,
                                        const void *const *inputs, void *const *outputs,
                                        const char **message, int64_t first, int64_t stop,
                                        Times *times, char **regions) {
+  int64_t status = run_steps(model, variant, shapes, inputs, outputs, message, (Part){first, stop, times});
   memcpy(regions, model->contexts->regions, FIRST_INPUT * sizeof *regions);
-  return run_steps(model, variant, inputs, outputs, message, first, stop, times);
+  regions[FIRST_INPUT] = model->contexts->run.local;
+  return status;
 }
 
 static int64_t threads_of(const crosstune_model *model) { return model->threads; }
 
-const struct crosstune_loader loader = {lacks, open_model, run_model, threads_of, close_model};
+const struct crosstune_loader loader = {lacks,       open_model,    run_model, threads_of,
+                                        close_model, output_shapes, run_shaped};

@@ -12,12 +12,43 @@ struct crosstune_loader {
   __typeof__(crosstune_model_run) *run;
   __typeof__(crosstune_model_threads) *threads;
   __typeof__(crosstune_model_close) *close;
+  __typeof__(crosstune_plan_output_shapes) *output_shapes;
+  __typeof__(crosstune_model_run_shaped) *run_shaped;
 };
+
+/* `formulas.py` says what these mean. In the rest, a number n below 0 stands for value -1 - n. */
+typedef struct {
+  enum { CONST, SIZE, PICK, ADD, MULTIPLY, DIVIDE, MIN, MAX } op;
+  int64_t a, b;
+} Formula;
+
+typedef struct {
+  void (*function)(int64_t task, void **pointers);
+  int64_t tasks;
+} Phase;
+
+typedef struct {
+  int64_t choice;
+  const Phase *phases; /* One for each of the kernel's programs. */
+  int64_t address_count;
+  const crosstune_address *addresses; /* The region after the outputs holds the values. */
+} RangedStep;
+
+typedef struct {
+  int64_t count, shape_count; /* The first few are enough for the shapes. */
+  const Formula *formulas;
+  const int64_t *size_axes; /* Where each size is first found among the inputs' extents. */
+  const int64_t *extents;   /* Of the inputs, and then of the outputs. */
+  int64_t arena_bytes, local_bytes, step_count;
+  const RangedStep *steps;
+  const char *const *step_errors;
+} Formulas;
 
 struct crosstune_needs {
   const char *const *flags; /* The CPU's, as Linux names them. NULL ends the list. */
   uint64_t sums[2];         /* The weights' checksum. */
   int (*load_kernels)(void); /* If they are in another library. It gives 0 on failure. */
+  const Formulas *formulas;  /* If it is for ranges. */
 };
 
 extern const struct crosstune_loader loader;

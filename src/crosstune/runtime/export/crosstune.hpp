@@ -20,7 +20,7 @@ namespace crosstune {
 
 struct Tensor {
   std::string name, dtype;  // NumPy's name for it.
-  std::vector<int64_t> shape;
+  std::vector<int64_t> shape;  // In a model for ranges, an extent that varies is -1.
   std::vector<unsigned char> fixed;  // If there are any, the only bytes that an input may hold.
 
   size_t bytes() const {
@@ -31,6 +31,7 @@ struct Tensor {
 };
 
 using Address = crosstune_address;
+using Shapes = std::vector<std::vector<int64_t>>;
 
 struct Launch {
   void (*function)(int64_t, void **);
@@ -105,17 +106,57 @@ class Model {
   // Each points to a tensor of that variant, in row-major order. Any thread may call it.
   void run(const std::vector<const void *> &inputs, const std::vector<void *> &outputs,
            size_t number = 0) {
-    const crosstune_variant &any = *plan_->variants;
-    if (int64_t(inputs.size()) != any.input_count || int64_t(outputs.size()) != any.output_count)
-      throw std::runtime_error("the model has another number of inputs or outputs");
+    check_counts(inputs, outputs);
     const char *message;
     if (crosstune_model_run(model_.get(), number, inputs.data(), outputs.data(), &message))
+      throw std::runtime_error(message);
+  }
+
+  // Those of the outputs, for inputs of these shapes.
+  Shapes output_shapes(const Shapes &shapes) const {
+    const crosstune_variant &any = *plan_->variants;
+    Shapes found;
+    std::vector<int64_t> extents(1);
+    for (int64_t n = 0; n < any.output_count; n++) extents.resize(extents.size() + any.outputs[n].rank);
+    const char *message;
+    if (crosstune_plan_output_shapes(plan_, flat(shapes).data(), extents.data(), &message))
+      throw std::runtime_error(message);
+    for (int64_t n = 0, *next = extents.data(); n < any.output_count; next += any.outputs[n++].rank)
+      found.emplace_back(next, next + any.outputs[n].rank);
+    return found;
+  }
+
+  // With the inputs' shapes in the place of a variant, as a model for ranges needs.
+  void run_shaped(const Shapes &shapes, const std::vector<const void *> &inputs,
+                  const std::vector<void *> &outputs) {
+    check_counts(inputs, outputs);
+    const char *message;
+    if (crosstune_model_run_shaped(model_.get(), flat(shapes).data(), inputs.data(), outputs.data(), &message))
       throw std::runtime_error(message);
   }
 
   int64_t threads() const { return crosstune_model_threads(model_.get()); }
 
  private:
+  void check_counts(const std::vector<const void *> &inputs, const std::vector<void *> &outputs) const {
+    const crosstune_variant &any = *plan_->variants;
+    if (int64_t(inputs.size()) != any.input_count || int64_t(outputs.size()) != any.output_count)
+      throw std::runtime_error("the model has another number of inputs or outputs");
+  }
+
+  std::vector<int64_t> flat(const Shapes &shapes) const {
+    const crosstune_variant &any = *plan_->variants;
+    bool fits = int64_t(shapes.size()) == any.input_count;
+    std::vector<int64_t> extents;
+    for (size_t n = 0; fits && n < shapes.size(); n++) {
+      fits = int64_t(shapes[n].size()) == any.inputs[n].rank;
+      extents.insert(extents.end(), shapes[n].begin(), shapes[n].end());
+    }
+    if (!fits) throw std::runtime_error("the model has another number of inputs or of axes");
+    extents.push_back(0);  // So that it has an address even if all are scalars.
+    return extents;
+  }
+
   const crosstune_plan *plan_;
   std::unique_ptr<crosstune_model, void (*)(crosstune_model *)> model_{nullptr, crosstune_model_close};
 };

@@ -21,6 +21,7 @@ from crosstune.kernel import steps
 from crosstune.kernel.dots import FLOAT, dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
+from crosstune.sizes import smaller
 from crosstune.space.cpu import transcendental
 from crosstune.space.cpu.elementwise import Epilogue, Operands
 from crosstune.space.cpu.packing import stage_panel
@@ -34,6 +35,7 @@ from crosstune.space.cpu.tile import (
     tile_registers,
 )
 from crosstune.space.cpu.work import Work, overflow
+from crosstune.space.scaling import Scaling
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 if TYPE_CHECKING:
@@ -67,7 +69,7 @@ class Attention(Sketch):
         self.queries = Columns(1, queries, d["vectors"], device.lanes)
         self.values = Columns(1, width, d["value_vectors"], device.lanes)
         self.items = math.prod(self.heads) * self.queries.panels
-        self.panel_queries = min(queries, self.queries.width)
+        self.panel_queries = smaller(queries, self.queries.width)
         # Offsets in scratch, which opens with the transposed queries.
         self.scores = self.depth * self.queries.width
         self.scales = self.scores + self.keys * self.queries.width
@@ -128,6 +130,14 @@ class Attention(Sketch):
             l3_traffic_bytes=operand_bytes(self.kernel, False),
         )
 
+    def scaling(self) -> Scaling:
+        queries, keys = self.queries, ceil_div(self.keys, self.rows) * self.rows
+        # A narrow last panel is less efficient, so it counts as partly filled up.
+        lanes = (3 * queries.total_vectors + queries.panels * queries.vectors) * queries.lanes
+        outputs = ceil_div(queries.count, self.value_rows) * self.value_rows * self.values.count
+        work = lanes * keys * (self.elements + 18) + 4 * outputs * self.keys
+        return Scaling(math.prod(self.heads) * work, {"tasks": self.items}, {"rows": self.keys})
+
     def program(self) -> Program:
         return Program((Phase(self.tasks, self._emit),), local_floats=self.scratch)
 
@@ -136,7 +146,7 @@ class Attention(Sketch):
             *head, panel = b.unravel(item, (*self.heads, self.queries.panels))
             for _, start, widths in self.queries.variants(b, panel):
                 self._emit_softmax(b, head, start, widths)
-                self._emit_values(b, head, start, sum(widths))
+                self._emit_values(b, head, start, widths)
 
     def _emit_softmax(
         self, b: Builder, head: list[Expr], start: Expr, widths: Sequence[int]
@@ -174,21 +184,26 @@ class Attention(Sketch):
         if whole:
             with b.loop(0, whole) as word:
                 weigh(word, self.dot.depth)
-        if rest:
-            weigh(whole, rest)
+        for members in b.cases(rest, range(1, self.dot.depth)):
+            weigh(whole, members)
         for v, total in enumerate(totals):
             b.store(b.local + (self.scales + v * b.lanes), b.constant(1.0) / total.value)
 
-    def _emit_values(self, b: Builder, head: list[Expr], start: Expr, queries: int) -> None:
-        strides, rows = self.kernel.inputs[2].strides, min(self.value_rows, queries)
+    def _emit_values(self, b: Builder, head: list[Expr], start: Expr, held: Sequence[int]) -> None:
+        """`held` are the widths of the queries' panel. If they vary, a tile may have more rows."""
+        strides, queries = self.kernel.inputs[2].strides, b.let(sum(held))
+        fewest, most = (queries,) * 2
+        if not isinstance(queries, int):
+            fewest, most = sum(held[:-1]) + 1, len(held) * b.lanes
+        rows = min(self.value_rows, most)
         with b.loop(0, self.values.panels) as panel:
             for _, first, widths in self.values.variants(b, panel):
                 v, v_stride = b.inputs[2].at((*head, 0, first), strides), strides[-2]
                 if self.stage_values:
                     source, v, v_stride = v, b.local + self.staged, self.values.width
                     stage_panel(b, v, v_stride, source, strides[-2:], self.keys, widths, self.dot)
-                with b.loop(0, ceil_div(queries, rows)) as tile:
-                    query = b.min(tile * rows, queries - rows)
+                with b.loop(0, b.divmod(queries + rows - 1, rows)[0]) as tile:
+                    query = b.min(tile * rows, b.max(queries - rows, 0))
                     acc, a = Tile(b, rows, widths, self.dot), b.local + self.scores + query
                     a_strides, padded = (1, self.queries.width), bool(self.stage_values)
                     acc.multiply(
@@ -197,8 +212,9 @@ class Attention(Sketch):
                     epilogue = Epilogue(b, self.kernel, (*head, start + query, first))
                     scales = b.local + self.scales + query
                     for row, column, count, value in acc.cells():
-                        scaled = b.let(value * b.load(scales + row, stride=0))
-                        epilogue.store(scaled, (row, column), count)
+                        with b.when(row < fewest or row < queries):
+                            scaled = b.let(value * b.load(scales + row, stride=0))
+                            epilogue.store(scaled, (row, column), count)
 
 
 def _as_bfloat16_word(b: Builder, weights: Sequence[Expr]) -> Expr:

@@ -28,6 +28,7 @@ from crosstune.space.cpu.tile import (
     tile_registers,
 )
 from crosstune.space.cpu.work import Work, overflow
+from crosstune.space.scaling import Scaling
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 if TYPE_CHECKING:
@@ -107,6 +108,12 @@ class BatchedMatmul(Sketch):
             l2_traffic_bytes=tiles * columns.panels * (4 * self.rows * self.depth + panel * misses),
             l3_traffic_bytes=operand_bytes(self.kernel, False),
         )
+
+    def scaling(self) -> Scaling:
+        columns, batches = self.columns, math.prod(self.batch)
+        work = batches * self.tiles * self.rows * columns.total_vectors * self.depth
+        counts = {"row_parts": self.tiles, "tasks": batches * columns.panels * self.tiles}
+        return Scaling(work, counts, {"rows": self.height})
 
     def program(self) -> Program:
         scratch = (self.depth + self.rows) * self.columns.width

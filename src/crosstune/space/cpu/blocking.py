@@ -34,6 +34,7 @@ from crosstune.space.cpu.tile import (
     weight_stream,
 )
 from crosstune.space.cpu.work import Work, overflow
+from crosstune.space.scaling import TASK_TILES, Scaling
 from crosstune.space.sketch import Choices, Decisions
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class Blocking:
         self.tasks = TaskGrid(d["row_tasks"], d["panel_tasks"], d["threads_split_panels"])
         self.tiles_outside = d["tiles_outside"]
         self.prefetch_panels, self.prefetch_output = d["prefetch_panels"], d["prefetch_output"]
-        self.blocks = self.depth // self.block
+        self.blocks, self.task_tiles = self.depth // self.block, d.get(TASK_TILES)
         self.tiles_per_line = ceil_div(self.height, self.rows)
         self.task_panels = ceil_div(self.columns.panels, self.tasks.panels)
         self.chunk = taps * self.block * self.columns.width  # One panel of one depth block.
@@ -172,6 +173,16 @@ class Blocking:
             prefetched=bool(self.prefetch_panels) and self.blocks * columns.panels > 2,
         )
 
+    def scaling(self, tiles: int, row_units: int) -> Scaling:
+        """With several blocks of depth, the packing follows the shares of the panels."""
+        counts, packed = {"row_tasks": row_units}, ["vectors", "block"]
+        if self.blocks > 1:
+            packed.append("panel_tasks")
+        else:
+            counts["panel_tasks"] = self.columns.panels
+        task_tiles = tiles // self.tasks.rows * bool(self.prefetch_panels)
+        return Scaling(tiles * self.rows, counts, {"rows": self.height}, packed, task_tiles)
+
     def packing(self) -> PanelPacking:
         shares = self.tasks.panels if self.blocks > 1 else 1
         return PanelPacking(self.columns, self.taps, self.depth, self.blocks, shares)
@@ -203,7 +214,9 @@ class Blocking:
             weights, stream = packed + chunk * self.chunk, None
             if self.prefetch_panels:
                 later = weights + self.prefetch_panels * self.chunk
-                stream = weight_stream(later, width, self.chunk // width, nth_tile, fewest_tiles)
+                nth = b.min(nth_tile, self.task_tiles) if self.task_tiles else nth_tile
+                paced = self.task_tiles or fewest_tiles
+                stream = weight_stream(later, width, self.chunk // width, nth, paced)
             slot = nth_tile * self.task_panels + nth_panel if self.blocks > 1 else 0
             partial = b.local + slot * (self.rows * width)
             last = block >= self.blocks - 1

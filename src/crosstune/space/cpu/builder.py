@@ -4,12 +4,14 @@ Sketches state their loops, registers and vector accesses directly, so nothing h
 scheduled or lowered, and what is timed is the nest that the sketch drew.
 
 A phase is the C function `void phase(int64_t task, void **pointers)`. The pointers are a status
-word, the thread's scratch memory, the shared scratch memory, the output, and then the inputs.
+word, the thread's scratch memory, the shared scratch memory, the output, and then the inputs. For a
+kernel with ranges, one more points to its counts of tasks and to the model's variables.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -23,8 +25,11 @@ from crosstune.arithmetic import ceil_div
 from crosstune.dtypes import HALVES, itemsize
 from crosstune.kernel.dots import extensions_of
 from crosstune.kernel.types import Kernel
+from crosstune.sizes import EMITTER, Size, larger, smaller, smallest
+from crosstune.space.scaling import MOST_COUNTS
 
-Expr = Any  # A TVM expression, or a Python int where it is an index.
+Expr = Any  # A TVM expression. An index may also be a Python int or a `Size`, which fold.
+_FOLDING = int | Size
 
 _PURE_INTRINSIC = tvm.ir.Op.get("tirx.call_llvm_pure_intrin")
 # A bfloat16 vector crashes TVM's code generator, so these hide the type in LLVM's own language.
@@ -53,7 +58,13 @@ def _storage(dtype: str) -> str:
 
 
 def _index(value: Expr) -> Expr:
+    if isinstance(value, Size) and (emit := EMITTER.get()):
+        return emit(value)
     return tirx.IntImm("int64", value) if isinstance(value, int) else value
+
+
+def _fold(*values: Expr) -> bool:
+    return all(isinstance(value, _FOLDING) for value in values)
 
 
 @cache
@@ -74,7 +85,7 @@ class Pointer:
     def __add__(self, elements: Expr) -> Pointer:
         if isinstance(elements, int):
             return replace(self, offset=self.offset + elements)
-        return replace(self, base=self.builder.let(self.base + elements))
+        return replace(self, base=self.builder.let(self.base + _index(elements)))
 
     def at(self, index: Sequence[Expr], strides: Sequence[int]) -> Pointer:
         return self + sum(i * stride for i, stride in zip(index, strides, strict=True) if stride)
@@ -82,6 +93,11 @@ class Pointer:
     def indices(self, count: int = 1, stride: int = 1) -> list[Expr]:
         first = self.base + _index(self.offset)
         return [first if count == 1 else tirx.Ramp(first, _index(stride), count)]
+
+    def spread_indices(self, lanes: Expr, stride: int) -> list[Expr]:
+        """`lanes` is a vector of the elements' numbers."""
+        first, count = self.base + _index(self.offset), self.builder.lanes
+        return [tirx.Broadcast(first, count) + lanes * tirx.Broadcast(_index(stride), count)]
 
 
 class Register:
@@ -111,6 +127,38 @@ class Builder:
         self.status, self.local, self.shared, self.output, *self.inputs = (
             self.operand(slot, dtype) for slot, dtype in enumerate(dtypes)
         )
+        self._variables = self.operand(len(dtypes), "int64") if kernel.is_ranged else None
+        self._sizes: dict[Size, Expr] = {}
+
+    def build(self, emit: Callable[[Builder], None]) -> Any:
+        """The function of a phase."""
+        before = EMITTER.set(self._size)
+        try:
+            emit(self)
+        finally:
+            EMITTER.reset(before)
+        return self.function()
+
+    def _size(self, size: Size) -> Expr:
+        """It is worked out once, before any loop."""
+        if size not in self._sizes:
+            inner, self._scopes = self._scopes, self._scopes[:1]
+            atoms = {atom: self._atom(*atom[1:]) for atom in size.atoms()}
+            terms = (
+                math.prod(map(atoms.__getitem__, x), start=_index(n)) for x, n in size.terms.items()
+            )
+            self._sizes[size], self._scopes = self.let(sum(terms)), inner
+        return self._sizes[size]
+
+    def _atom(self, op: str, left: Any, right: Any) -> Expr:
+        if op == "size":
+            assert self._variables
+            return self.load_index(self._variables + (left + MOST_COUNTS))
+        a, b = _index(left), _index(right)
+        if op != "//":
+            return tirx.Min(a, b) if op == "min" else tirx.Max(a, b)
+        lift = max(-smallest(left), 0)  # So that rounding towards zero is rounding down.
+        return tirx.truncdiv(a + b * lift, b) - lift
 
     def operand(self, slot: int, dtype: str) -> Pointer:
         """One of the phase's pointers, as one to that type."""
@@ -154,14 +202,14 @@ class Builder:
         That would take most of a build's time. TVM would also take an evidently aligned index for
         an aligned address, and the CPU faults when it is not. LLVM sees through registers.
         """
-        return value if isinstance(value, int) else Register(self, value).value
+        return value if isinstance(value, _FOLDING) else Register(self, value).value
 
     def register(self, value: Expr) -> Register:
         return Register(self, _index(value))
 
     @contextmanager
     def loop(self, start: Expr, stop: Expr) -> Iterator[Expr]:
-        if isinstance(start, int) and isinstance(stop, int) and stop - start == 1:
+        if _fold(start, stop) and stop - start == 1:
             yield start
             return
         counter, extent = tirx.Var("i", "int64"), _index(self.let(stop - start))
@@ -194,6 +242,15 @@ class Builder:
             bodies.append(self._close())
         self.emit(tirx.IfThenElse(condition, *bodies))
 
+    def cases(self, value: Expr, choices: range) -> Iterator[int]:
+        """Yields each of the choices, inside the condition that the index has that value."""
+        for choice in choices:
+            if not isinstance(value, int):
+                with self.when(tirx.EQ(_index(value), _index(choice))):
+                    yield choice
+            elif value == choice:
+                yield choice
+
     def outlined(
         self,
         extents: Sequence[int],
@@ -215,8 +272,8 @@ class Builder:
         return _index(value)
 
     def divmod(self, value: Expr, divisor: int) -> tuple[Expr, Expr]:
-        if isinstance(value, int):
-            return divmod(value, divisor)
+        if _fold(value):
+            return value // divisor, value % divisor
         if divisor == 1:
             return value, 0
         quotient = self.let(tirx.truncdiv(value, _index(divisor)))
@@ -239,12 +296,10 @@ class Builder:
         return self.divmod(part * total, parts)[0], self.divmod((part + 1) * total, parts)[0]
 
     def min(self, a: Expr, b: Expr) -> Expr:
-        both_known = isinstance(a, int) and isinstance(b, int)
-        return min(a, b) if both_known else self.let(tirx.Min(_index(a), _index(b)))
+        return smaller(a, b) if _fold(a, b) else self.let(tirx.Min(_index(a), _index(b)))
 
     def max(self, a: Expr, b: Expr) -> Expr:
-        both_known = isinstance(a, int) and isinstance(b, int)
-        return max(a, b) if both_known else self.let(tirx.Max(_index(a), _index(b)))
+        return larger(a, b) if _fold(a, b) else self.let(tirx.Max(_index(a), _index(b)))
 
     def all(self, *conditions: Expr) -> Expr:
         unknown = [c for c in conditions if not isinstance(c, bool)]
@@ -252,16 +307,32 @@ class Builder:
             return False
         return tirx.all(*unknown) if unknown else True
 
-    # Vectors. Every value has `lanes` lanes, however few of them are loaded or stored.
+    # Vectors. Every value has `lanes` lanes, however few of them are loaded or stored. Their
+    # count may be an index that is known only at run time, from 1 to `lanes`.
 
     def constant(self, value: float, dtype: str = "float32", count: int = 0) -> Expr:
+        if isinstance(value, Size):
+            return self.let(tirx.Broadcast(_index(value).astype(_storage(dtype)), self.lanes))
         return tirx.Broadcast(tirx.const(value, _storage(dtype)), count or self.lanes)
+
+    def first_lanes(self, count: Expr) -> Expr:
+        """The condition that holds in that many."""
+        lanes = tirx.Ramp(tirx.const(0, "int32"), tirx.const(1, "int32"), self.lanes)
+        return tirx.LT(lanes, tirx.Broadcast(_index(count).astype("int32"), self.lanes))
+
+    def _held_within(self, count: Expr, first: int, step: int) -> Expr:
+        """The lanes' numbers, of which none passes the last that is in use."""
+        lanes = tirx.Ramp(_index(first), _index(step), self.lanes)
+        return self.let(tirx.Min(lanes, tirx.Broadcast(_index(count) - 1, self.lanes)))
+
+    def _count(self, count: Expr, stride: int = 1) -> Expr:
+        return 1 if stride == 0 else self.lanes if count is None else count
 
     def load_index(self, pointer: Pointer) -> Expr:
         return self.let(tirx.BufferLoad(pointer.buffer, pointer.indices()).astype("int64"))
 
-    def load(self, pointer: Pointer, count: int | None = None, stride: int = 1) -> Expr:
-        """Lanes past `count` repeat earlier ones, and memory past it is not touched.
+    def load(self, pointer: Pointer, count: Expr = None, stride: int = 1) -> Expr:
+        """Lanes past `count` repeat earlier ones or are zero, and memory past it is not touched.
 
         A half type is widened here, and rounded to in `store`.
         """
@@ -274,14 +345,15 @@ class Builder:
         return bits
 
     def load_words(
-        self, pointer: Pointer, members: int, apart: int, count: int | None = None, stride: int = 0
+        self, pointer: Pointer, members: int, apart: int, count: Expr = None, stride: int = 0
     ) -> Expr:
         """As `load`, where each lane has `members` elements that lie `apart`, and then zeros."""
         size = itemsize(pointer.dtype)
-        count = 1 if stride == 0 else count or self.lanes
+        count = self._count(count, stride)
         if size == 4:
             return self.load(pointer, count, stride)
-        if (members * size, apart) == (4, 1) and (count == 1 or stride == members):
+        is_whole = (members * size, apart) == (4, 1) and isinstance(count, int)
+        if is_whole and (count == 1 or stride == members):
             elements = self.let(tirx.BufferLoad(pointer.buffer, pointer.indices(count * members)))
             return self._filled(self.reinterpret(elements, "float32", count), count)
         words = self.constant(0, "uint32")
@@ -291,9 +363,19 @@ class Builder:
             words |= wide << self.constant(8 * size * member, "uint32")
         return self.let(self.reinterpret(words, "float32"))
 
-    def _load_bits(self, pointer: Pointer, count: int | None, stride: int) -> Expr:
-        count = 1 if stride == 0 else count or self.lanes
-        return self._filled(tirx.BufferLoad(pointer.buffer, pointer.indices(count, stride)), count)
+    def _load_bits(self, pointer: Pointer, count: Expr, stride: int) -> Expr:
+        if isinstance(count := self._count(count, stride), int):
+            value = tirx.BufferLoad(pointer.buffer, pointer.indices(count, stride))
+            return self._filled(value, count)
+        if stride != 1:
+            places = pointer.spread_indices(self._held_within(count, 0, 1), stride)
+            return self.let(tirx.BufferLoad(pointer.buffer, places))
+        dtype, mask = _storage(pointer.dtype), self.first_lanes(count)
+        places = pointer.indices(self.lanes)
+        value = self.let(
+            tirx.op.masked_load(f"{dtype}x{self.lanes}", pointer.buffer, *places, mask)
+        )
+        return self.select(mask, value, self.constant(0, dtype))
 
     def _filled(self, value: Expr, count: int) -> Expr:
         if count == 1:
@@ -304,12 +386,18 @@ class Builder:
             value = self.shuffle(copies, [lane % count for lane in range(self.lanes)])
         return value
 
-    def store(self, to: Pointer, value: Expr, count: int | None = None, stride: int = 1) -> None:
-        count = count or self.lanes
+    def store(self, to: Pointer, value: Expr, count: Expr = None, stride: int = 1) -> None:
         value = self.half_bits(value, to.dtype) if to.dtype in HALVES else value
-        if count < self.lanes:
-            value = self.shuffle([value], range(count))
-        self.emit(tirx.BufferStore(to.buffer, value, to.indices(count, stride)))
+        if isinstance(count := self._count(count), int):
+            value = self.shuffle([value], range(count)) if count < self.lanes else value
+            self.emit(tirx.BufferStore(to.buffer, value, to.indices(count, stride)))
+        elif stride == 1:
+            places = [*to.indices(self.lanes), self.first_lanes(count)]
+            self.emit(tirx.Evaluate(tirx.op.masked_store(to.buffer, self.let(value), *places)))
+        else:  # From the last lane to the first, so that the right value overwrites the spare ones.
+            places = to.spread_indices(self._held_within(count, self.lanes - 1, -1), stride)
+            backwards = self.shuffle([value], range(self.lanes)[::-1])
+            self.emit(tirx.BufferStore(to.buffer, backwards, places))
 
     def half_bits(self, value: Expr, dtype: str) -> Expr:
         """Those of the nearest value of a half type."""

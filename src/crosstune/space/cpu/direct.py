@@ -21,9 +21,11 @@ from crosstune.kernel.dots import FLOAT
 from crosstune.kernel.geometry import window_axes
 from crosstune.kernel.types import Kernel
 from crosstune.records.types import Device, Primitive
+from crosstune.sizes import larger, smaller
 from crosstune.space.cpu.blocking import Blocking, Product, blocking_choices
 from crosstune.space.cpu.taps import valid_taps
 from crosstune.space.cpu.work import Work
+from crosstune.space.scaling import Scaling
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 if TYPE_CHECKING:
@@ -60,16 +62,16 @@ class DirectConv(Sketch):
         # The strides of what the tiles read: the input itself, or its staged band of words.
         _, *self.strides = kernel.inputs[0].strides
         self.planar = self.strides[1] == 1 and self.strides[2] != 1
-        self.staged_width = max(x.reach(x.outputs), x.pad + x.inputs)
+        self.staged_width = larger(x.reach(x.outputs), x.pad + x.inputs)
         self.staged_floats, self.unit = 0, nest.dot.depth  # How far that steps for one word.
         self.words = groups * nest.depth  # Of one pixel.
         self.fill = kernel.zero_point % 256 * 0x01010101
         self.fills_rows = bool(self.fill and y.padded)
         in_words = self.unit == 1 or (depth % self.unit == 0 and self.strides[2] == 1)
         if x.padded or self.fills_rows or not in_words:
-            crossed = min(images, ceil_div(self.task_lines, y.outputs) + 1)
+            crossed = smaller(images, ceil_div(self.task_lines, y.outputs) + 1)
             spanned = y.reach(self.task_lines) + (crossed - 1) * y.inputs
-            staged_rows = min(images * y.inputs, spanned) + self.fills_rows
+            staged_rows = smaller(images * y.inputs, spanned) + self.fills_rows
             line = self.staged_width * self.words
             self.strides = [line, *((1, self.staged_width) if self.planar else (self.words, 1))]
             self.staged_floats, self.unit = staged_rows * line, 1
@@ -99,6 +101,9 @@ class DirectConv(Sketch):
             l2_traffic_bytes=work.l2_traffic_bytes + 8 * staged,
         )
 
+    def scaling(self) -> Scaling:
+        return self.nest.scaling(self.tiles, self.lines)
+
     def program(self) -> Program:
         nest = self.nest
         scratch = self._partial_floats() + self.staged_floats
@@ -127,7 +132,7 @@ class DirectConv(Sketch):
                 down = r * y.dilation
                 if self.fills_rows:
                     to_fill = b.index(first_row - 1 - image * y.inputs - y.source(line))
-                    down = b.select(b.all(taps[0] <= r, r < taps[1]), b.index(down), to_fill)
+                    down = b.select(b.all(taps[0] <= r, taps[1] > r), b.index(down), to_fill)
                 a = corner.at((down, s * x.dilation), (row_stride, pixel_stride))
                 weights = p.weights + (r * runs + s) * (self.run * width)
                 stream = p.stream and p.stream.after(r * runs + s, self.run)
@@ -205,4 +210,5 @@ def _copy(b: Builder, to: Pointer, count: int, load: _Load) -> None:
         with b.loop(0, whole) as v:
             b.store(to + v * b.lanes, load(v * b.lanes, b.lanes))
     if rest:
-        b.store(to + whole * b.lanes, load(whole * b.lanes, rest), rest)
+        with b.when(rest > 0):
+            b.store(to + whole * b.lanes, load(whole * b.lanes, rest), rest)

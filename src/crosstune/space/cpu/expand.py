@@ -35,6 +35,7 @@ from crosstune.space.cpu.tile import (
 )
 from crosstune.space.cpu.window import Slider, WindowInput, pixel_choices
 from crosstune.space.cpu.work import Work, overflow
+from crosstune.space.scaling import TASK_TILES, Scaling
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class ExpandDepthwise(Sketch):
         self.rows, self.unroll = d["rows"], d["unroll"]
         self.columns = Columns(1, channels, d["vectors"], device.lanes)
         self.tasks = TaskGrid(d["row_tasks"], d["panel_tasks"], d["threads_split_panels"])
-        self.prefetch_panels = d["prefetch_panels"]
+        self.prefetch_panels, self.task_tiles = d["prefetch_panels"], d.get(TASK_TILES)
         self.task_panels = ceil_div(self.columns.panels, self.tasks.panels)
         self.tiles = ceil_div(self.slider.x.inputs, self.rows)
         self.ring_rows = self.slider.y.reach(1)
@@ -137,6 +138,19 @@ class ExpandDepthwise(Sketch):
     def _packing(self) -> PanelPacking:
         return PanelPacking(self.columns, 1, self.depth)
 
+    def scaling(self) -> Scaling:
+        slider = self.slider
+        products = self.kernel.output.shape[0] * slider.y.inputs * self.tiles
+        work = products * self.rows * self.depth * slider.vectors.panels
+        tiled = {"rows": slider.x.inputs, "pixels": slider.x.outputs}
+        return Scaling(
+            work + 2 * slider.padded_work * slider.taps,
+            {"row_tasks": slider.lines},
+            tiled,
+            ("vectors",),
+            products // self.tasks.rows * self.prefetch_panels,
+        )
+
     def program(self) -> Program:
         packings = {**self.slider.packings(), 2: self._packing()}
         scratch = self.ring_rows * self.ring_row + self.rows * self.columns.width
@@ -171,10 +185,10 @@ class ExpandDepthwise(Sketch):
             x = b.min(tile * self.rows, self.slider.x.inputs - self.rows)
             weights, stream = packed + panel * chunk, None
             if self.prefetch_panels:  # The next task's panels, a slice with each tile.
-                task_rows = max(1, kernel.output.shape[0] * self.slider.y.inputs // self.tasks.rows)
-                later = weights + (panels[1] - panels[0]) * chunk
-                stream = Stream(later, width / (task_rows * self.tiles))
-                stream = stream.after(nth * self.tiles + tile, self.depth)
+                lines, done = kernel.output.shape[0] * self.slider.y.inputs, nth * self.tiles + tile
+                paced = self.task_tiles or max(1, lines // self.tasks.rows) * self.tiles
+                stream = Stream(weights + (panels[1] - panels[0]) * chunk, width / paced)
+                stream = stream.after(b.min(done, paced) if self.task_tiles else done, self.depth)
             for _, start, widths in self.columns.variants(b, panel):
                 acc = Tile(b, self.rows, widths, self.dot)
                 a = b.inputs[0].at((image, row, x, 0), strides)

@@ -15,6 +15,7 @@ from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.shares import largest_share
 from crosstune.space.cpu.tile import Columns
 from crosstune.space.cpu.work import Work
+from crosstune.space.scaling import Scaling
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 if TYPE_CHECKING:
@@ -55,6 +56,9 @@ class Gather(Sketch):
             weight_bytes=4 * self.items * self.vectors.count,
         )
 
+    def scaling(self) -> Scaling:
+        return Scaling(self.items * self.vectors.panels, {"tasks": self.items})
+
     def program(self) -> Program:
         return Program((Phase(self.tasks, self._emit),))
 
@@ -68,7 +72,7 @@ class Gather(Sketch):
             with b.when(inside != index):
                 b.store(b.status, b.constant(1, "int32"), 1)
             with b.loop(0, self.vectors.panels) as vector:
-                for _, start, (count,) in self.vectors.variants(b, vector):
+                for _, start, (count,) in self.vectors.variants(b, vector, singly=True):
                     source = b.inputs[0].at((outer, inside, start), table.strides)
                     to = b.output.at((outer, number, start), output.strides)
                     b.store(to, b.load(source, count, table.strides[2]), count, output.strides[2])

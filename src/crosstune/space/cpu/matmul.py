@@ -10,6 +10,7 @@ from crosstune.kernel.types import Kernel
 from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.blocking import Blocking, Product, blocking_choices
 from crosstune.space.cpu.work import Work
+from crosstune.space.scaling import Scaling
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 if TYPE_CHECKING:
@@ -46,6 +47,9 @@ class Matmul(Sketch):
 
     def work(self) -> Work:
         return self.nest.work(self.tiles, self.tiles, row_bytes=4 * self.nest.depth, runs=1)
+
+    def scaling(self) -> Scaling:
+        return self.nest.scaling(self.tiles, self.tiles)
 
     def program(self) -> Program:
         nest = self.nest

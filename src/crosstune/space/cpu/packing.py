@@ -11,6 +11,7 @@ import numpy as np
 from crosstune.arithmetic import ceil_div
 from crosstune.arrays import Array
 from crosstune.kernel.dots import FLOAT, Dot
+from crosstune.sizes import largest
 from crosstune.space.cpu.tile import Columns
 
 if TYPE_CHECKING:
@@ -82,24 +83,27 @@ def stage_panel(
         return b.load_words(at, members, row_stride, count, stride)
 
     # Vectors of equal width share a loop: a transpose is a lot of code.
-    for width in sorted(set(widths)):
-        first = widths.index(width)
-        with b.loop(first, first + widths.count(width)) as v:
+    whole = len(widths) - (not isinstance(widths[-1], int) or widths[-1] < lanes)
+    for first, stop in ((whole, len(widths)), (0, whole)):
+        if first == stop:
+            continue
+        with b.loop(first, stop) as v:
+            width = widths[first]
             vector, vector_to = source + v * (lanes * column_stride), to + v * lanes
             if turned:
                 with b.loop(0, turned) as block:
                     corner = vector + block * (lanes * word_stride)
-                    starts = (corner + i % width * column_stride for i in range(lanes))
+                    starts = (corner + b.min(i, width - 1) * column_stride for i in range(lanes))
                     rows = [load(start, lanes, word_stride) for start in starts]
                     corner_to = vector_to + block * (lanes * to_stride)
                     for k, row in enumerate(_transpose(b, rows)):
                         b.store(corner_to + k * to_stride, row)
-            if turned * lanes < words:
+            if largest(words - turned * lanes):
                 with b.loop(turned * lanes, words) as k:
                     value = load(vector + k * word_stride, width, column_stride)
                     b.store(vector_to + k * to_stride, value)
-            if rest:
-                value = load(vector + words * word_stride, width, column_stride, rest)
+            for members in b.cases(rest, range(1, dot.depth)):
+                value = load(vector + words * word_stride, width, column_stride, members)
                 b.store(vector_to + words * to_stride, value)
 
 

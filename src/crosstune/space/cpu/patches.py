@@ -10,6 +10,7 @@ from crosstune.arithmetic import ceil_div
 from crosstune.arrays import Array
 from crosstune.kernel.geometry import WindowAxis, window_axes
 from crosstune.kernel.types import Kernel
+from crosstune.sizes import largest, smallest
 from crosstune.space.cpu import cook_toom
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.tile import Columns
@@ -107,15 +108,15 @@ def _clamped_positions(
     positions = []
     for i in range(axis.reach(patch)):
         position, inside = corner + (i - axis.pad), []
-        if i < axis.pad:
+        if i < largest(axis.pad):
             inside.append(position >= 0)
             position = b.max(position, 0)
-        if last_corner + i - axis.pad >= axis.inputs:
-            inside.append(position < axis.inputs)
+        if largest(last_corner + i - axis.pad - axis.inputs) >= 0:
+            inside.append(axis.inputs > position)
             position = b.min(position, axis.inputs - 1)
         positions.append((position, b.all(*inside)))
     return positions
 
 
 def _output_exists(axis: WindowAxis, corner: Expr, offset: int, patch: int) -> Expr:
-    return offset <= (axis.outputs - 1) % patch or corner + offset < axis.outputs
+    return offset <= smallest((axis.outputs - 1) % patch) or axis.outputs > corner + offset

@@ -20,11 +20,13 @@ from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
 from crosstune.kernel.types import Kernel, Step, operand_bytes
 from crosstune.records.types import Device, Primitive
+from crosstune.sizes import largest
 from crosstune.space.cpu.elementwise import emit_step
 from crosstune.space.cpu.shares import largest_share, task_counts
 from crosstune.space.cpu.tile import Columns
 from crosstune.space.cpu.work import Work
 from crosstune.space.means import with_corrected_means
+from crosstune.space.scaling import Scaling
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 if TYPE_CHECKING:
@@ -65,7 +67,7 @@ class Rows(Sketch):
         self.reductions = [i for i, s in enumerate(kernel.epilogue) if s.op in steps.REDUCTIONS]
         self.varying = steps.varying(kernel)
         self.costly = []
-        if self.reductions and self.row_floats <= _LONGEST_SAVED_ROW:
+        if self.reductions and largest(self.row_floats) <= _LONGEST_SAVED_ROW:
             self.costly = [
                 i
                 for i, step in enumerate(kernel.epilogue)
@@ -107,6 +109,9 @@ class Rows(Sketch):
             l3_traffic_bytes=operand_bytes(self.kernel, False),
         )
 
+    def scaling(self) -> Scaling:
+        return Scaling(self.items * self.row_floats, {"tasks": self.items})
+
     def program(self) -> Program:
         plan = Rows(with_corrected_means(self.kernel), self.device, self.decisions)
         scratch = len(plan.costly) * plan.row_floats
@@ -129,7 +134,7 @@ class Rows(Sketch):
         if self.across_lanes:
             _Row(self, b, [*index[:-1], 0], (1,)).emit()
             return
-        for _, start, widths in self.columns.variants(b, index[-1]):
+        for _, start, widths in self.columns.variants(b, index[-1], singly=True):
             _Row(self, b, [*index[:-1], start], widths).emit()
 
 
@@ -196,9 +201,10 @@ class _Row:
             flat = 0
             for i, extent in zip((*position, panel), plan.inner, strict=True):
                 flat = flat * extent + i
-            scratch = b.local + flat * plan.columns.width
-            panels = plan.columns.variants(b, panel) if plan.across_lanes else [(0, 0, self.widths)]
+            columns, across = plan.columns, plan.across_lanes
+            panels = columns.variants(b, panel, singly=True) if across else [(0, 0, self.widths)]
             for _, start, widths in panels:
+                scratch = b.local + ((flat - panel) * columns.width + start)
                 for v, count in enumerate(widths):
                     known = dict(self.fixed[0 if plan.across_lanes else v])
                     slots = {
@@ -222,11 +228,10 @@ class _Row:
     def _reduce(self, number: int, step: Step) -> None:
         b, plan = self.b, self.plan
         neutral = b.constant(steps.neutral(step), step.dtype)
-        slots = min(plan.columns.vectors, ceil_div(plan.columns.count, b.lanes))
+        slots = min(plan.columns.vectors, ceil_div(largest(plan.columns.count), b.lanes))
         totals: list[Register] = [b.register(neutral) for _ in range(slots)]
-        blocked = (step.op, step.dtype) == ("sum", "float32") and math.prod(
-            plan.inner
-        ) > _LONGEST_PLAIN_SUM
+        is_long = largest(math.prod(plan.inner)) > _LONGEST_PLAIN_SUM
+        blocked = (step.op, step.dtype) == ("sum", "float32") and is_long
         wide = [b.register(b.constant(0.0, "float64")) for _ in range(slots * blocked)]
 
         def end_block(flat: Expr) -> None:
@@ -236,7 +241,9 @@ class _Row:
                     total.set(neutral)
 
         for v, value, _, count in self._sweep(step.args[0], end_block):
-            if plan.across_lanes and count < b.lanes:
+            if plan.across_lanes and not isinstance(count, int):
+                value = b.select(b.first_lanes(count), value, neutral)
+            elif plan.across_lanes and count < b.lanes:
                 kept = [lane if lane < count else b.lanes for lane in range(b.lanes)]
                 value = b.shuffle([value, neutral], kept)
             totals[v].set(self._combine(step, totals[v].value, value))

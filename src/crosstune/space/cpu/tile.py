@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel.dots import FLOAT, Dot
 from crosstune.records.types import Device, Primitive
+from crosstune.sizes import is_variable, largest
 from crosstune.space.cpu.dot_code import accumulate, spread
 from crosstune.space.cpu.shares import task_counts
 from crosstune.space.sketch import Choices
@@ -96,15 +97,40 @@ class Columns:
     def fill(self) -> float:
         return self.groups * self.count / (self.total_vectors * self.lanes)
 
-    def variants(self, b: Builder, panel: Expr) -> Iterator[Panel]:
-        """Yields once for whole panels and once for the narrow one, each under its condition."""
+    def variants(self, b: Builder, panel: Expr, singly: bool = False) -> Iterator[Panel]:
+        """Yields once for whole panels and once for the narrow one, each under its condition.
+
+        If the count varies, the narrow one has code for each number of vectors. Or, `singly`, it
+        is a loop over panels of one vector.
+        """
         whole, rest = divmod(self.count, self.width)
+        if is_variable(self.count) and rest:
+            yield from self._varying_variants(b, b.let(panel * self.width), singly)
+            return
         group, within = b.unravel(panel, (self.groups, self.panels // self.groups))
         start = b.let(group * self.count + within * self.width)
         for is_whole in b.branches(within < whole if whole and rest else not rest):
             columns = self.width if is_whole else rest
             widths = (min(self.lanes, columns - at) for at in range(0, columns, self.lanes))
             yield Panel(group, start, tuple(widths))
+
+    def _varying_variants(self, b: Builder, start: Expr, singly: bool) -> Iterator[Panel]:
+        lanes, left = self.lanes, b.let(b.index(b.min(self.count - start, self.width)))
+        full = b.divmod(left - 1, lanes)[0]  # The vectors before the last.
+
+        def last(before: Expr) -> Expr:
+            return b.min(left - before * lanes, lanes) if self.count % lanes else lanes
+
+        if not singly:
+            for n in b.cases(full, range(min(self.vectors, ceil_div(largest(self.count), lanes)))):
+                yield Panel(0, start, (*[lanes] * n, last(n)))
+            return
+        for is_whole in b.branches(largest(self.count) >= self.width and left >= self.width):
+            if is_whole:
+                yield Panel(0, start, (lanes,) * self.vectors)
+            else:
+                with b.loop(0, full + 1) as v:
+                    yield Panel(0, b.let(start + v * lanes), (last(v),))
 
 
 def panel_task_counts(
@@ -195,10 +221,14 @@ class Tile:
                         b.prefetch(ahead + line, level=2)
                 for k in range(unroll):
                     step(a_pass + k * word_stride, w_pass + k * w_stride)
-        for k in range(passes * unroll, words):
-            step(a + k * word_stride, w + k * w_stride)
-        if rest:
-            step(a + words * word_stride, w + words * w_stride, rest)
+        if not is_variable(words):
+            for k in range(passes * unroll, words):
+                step(a + k * word_stride, w + k * w_stride)
+        elif words % unroll:
+            with b.loop(passes * unroll, words) as k:
+                step(a + k * word_stride, w + k * w_stride)
+        for held in b.cases(rest, range(1, members)):
+            step(a + words * word_stride, w + words * w_stride, held)
 
     def cells(self) -> Iterator[tuple[int, int, int, Expr]]:
         """Each accumulator's row, first column, lanes in use and value."""

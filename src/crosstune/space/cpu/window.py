@@ -6,7 +6,8 @@ for band of output rows, share of channel vectors (tasks):
             for r among the taps that miss the padding:
                 for each input pixel under the tile (unrolled): add it to the outputs that see it
 
-Tiles at the two ends of a row are separate code that leaves out the padding. A group of several
+Tiles at the two ends of a row are separate code that leaves out the padding. If the row's length
+varies, there is one tile, which tests the few positions that may be padding. A group of several
 channels must lie within a vector, where a shuffle hands each lane its group's inputs in turn.
 """
 
@@ -27,12 +28,14 @@ from crosstune.kernel import steps
 from crosstune.kernel.geometry import window_axes
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
+from crosstune.sizes import is_fixed, largest
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.packing import PanelPacking
 from crosstune.space.cpu.shares import TaskGrid, largest_share, task_counts
 from crosstune.space.cpu.taps import valid_taps
 from crosstune.space.cpu.tile import Columns, row_choices
 from crosstune.space.cpu.work import Work, overflow
+from crosstune.space.scaling import Scaling
 from crosstune.space.sketch import Choices, Decisions, Packing, Phase, Program, Sketch
 
 if TYPE_CHECKING:
@@ -84,6 +87,10 @@ class Slider:
         self.loads = self.tiles * self.y.taps * self.members * (self.x.reach(pixels) + self.x.taps)
         self.vector_ops = self.cells * (self.taps + steps.vector_ops(kernel.epilogue))
 
+    @property
+    def padded_work(self) -> int:
+        return self.tiles * self.pixels
+
     def packings(self) -> dict[int, Packing]:
         return {} if self.reduce else {1: WindowPacking(PanelPacking(self.vectors, 1, self.taps))}
 
@@ -106,6 +113,13 @@ class Slider:
             return width, max(0, -first), min(x.reach(width), x.inputs - first)
 
         taps = valid_taps(b, self.y, line)
+        if not is_fixed(x):
+            with b.loop(0, ceil_div(x.outputs, pixels)) as tile, b.loop(*vectors) as vector:
+                column = b.index(b.min(tile * pixels, x.outputs - pixels))
+                for _, channel, (count,) in self.vectors.variants(b, vector):
+                    corner = (image, line, column, channel)
+                    self._emit_tile(b, source, corner, count, taps, pixels, range(x.reach(pixels)))
+            return
         for (width, low, high), run in itertools.groupby(range(0, x.outputs, pixels), pattern):
             starts = list(run)
             with b.loop(0, len(starts)) as tile, b.loop(*vectors) as vector:
@@ -143,7 +157,9 @@ class Slider:
                 )
                 weights = [b.load(first + s * lanes) for s in range(x.taps)]
             for position in sorted(users):
-                value = self._load(b, row + position * strides[0], count, strides[1], member)
+                shift, exists = self._moved_inside(b, column, position)
+                value = self._load(b, row + shift * strides[0], count, strides[1], member)
+                value = b.select(exists, value, start)
                 for pixel, s in users[position]:
                     total = acc[pixel].value
                     if weights:
@@ -154,6 +170,18 @@ class Slider:
         epilogue = Epilogue(b, self.kernel, corner)
         for pixel in range(width):
             epilogue.store(acc[pixel].value, (pixel, 0), count)
+
+    def _moved_inside(self, b: Builder, column: Expr, position: int) -> tuple[Expr, Expr]:
+        """The nearest position under a tile that is no padding, and whether it is that one."""
+        x = self.x
+        from_end = x.reach(self.pixels) - position
+        if is_fixed(x) or (
+            position >= largest(x.pad) and from_end > largest(x.reach(x.outputs) - x.pad - x.inputs)
+        ):
+            return position, True
+        first = b.let(x.source(column))
+        moved = b.min(b.max(first + position, 0), x.inputs - 1) - first
+        return moved, b.compare("equal", moved, b.index(position))
 
     def _load(self, b: Builder, at: Pointer, count: int, stride: int, member: Expr) -> Expr:
         """A vector in which every lane holds this member of its own group."""
@@ -231,6 +259,11 @@ class SlidingWindow(Sketch):
             l3_traffic_bytes=moved * scattered,
             weight_bytes=operand_bytes(self.kernel, True),
         )
+
+    def scaling(self) -> Scaling:
+        slider = self.slider
+        counts = {"row_tasks": slider.lines, "vector_tasks": slider.vectors.panels}
+        return Scaling(slider.padded_work, counts, {"pixels": slider.x.outputs})
 
     def program(self) -> Program:
         return Program((Phase(self.tasks.count, self._emit),), self.slider.packings())

@@ -22,6 +22,7 @@ from crosstune.arithmetic import ceil_div
 from crosstune.arrays import Array
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
+from crosstune.sizes import smaller
 from crosstune.space.cpu import cook_toom
 from crosstune.space.cpu.packing import PanelPacking
 from crosstune.space.cpu.patches import PatchGrid
@@ -37,6 +38,7 @@ from crosstune.space.cpu.tile import (
     weight_stream,
 )
 from crosstune.space.cpu.work import Work, overflow
+from crosstune.space.scaling import TASK_TILES, Scaling
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 if TYPE_CHECKING:
@@ -103,13 +105,13 @@ class WinogradConv(Sketch):
         self.columns = Columns(groups, filters // groups, d["vectors"], device.lanes)
         self.blocks, self.panel_tasks = d["blocks"], d["panel_tasks"]
         self.shared_input, self.prefetch_panels = d["shared_input"], d["prefetch_panels"]
-        self.tiles = ceil_div(self.patches, self.rows)
+        self.tiles, self.task_tiles = ceil_div(self.patches, self.rows), d.get(TASK_TILES)
         self.block_patches = ceil_div(self.tiles, self.blocks) * self.rows
 
         # Odd counts of cache lines, or all positions of a patch would fall in one cache set.
         self.v_patch = ceil_div(groups * self.depth, device.lanes) * device.lanes
         held = self.tiles * self.rows if self.shared_input else self.block_patches
-        self.v_position = (ceil_div(held * self.v_patch, LINE_FLOATS) | 1) * LINE_FLOATS
+        self.v_position = (ceil_div(held * self.v_patch, LINE_FLOATS) // 2 * 2 + 1) * LINE_FLOATS
         m_lines = ceil_div(self.positions * self.columns.width, LINE_FLOATS)
         self.m_patch = (m_lines | 1) * LINE_FLOATS
         self.v_floats = self.positions * self.v_position
@@ -184,11 +186,17 @@ class WinogradConv(Sketch):
     def _packing(self) -> WinogradPacking:
         return WinogradPacking(self.patch, PanelPacking(self.columns, self.positions, self.depth))
 
+    def scaling(self) -> Scaling:
+        counts = {"blocks": self.tiles, "panel_tasks": self.columns.panels}
+        packed = "patch_height", "patch_width", "vectors"
+        task_tiles = self.tiles // self.blocks * bool(self.prefetch_panels)
+        return Scaling(self.tiles * self.rows, counts, {}, packed, task_tiles)
+
     def program(self) -> Program:
         main, packings = Phase(self.blocks * self.panel_tasks, self._emit), {1: self._packing()}
         if not self.shared_input:
             return Program((main,), packings, self.m_floats + self.v_floats)
-        tasks = min(self.patches, 2 * self.device.threads)
+        tasks = smaller(self.patches, 2 * self.device.threads)
 
         def transform(b: Builder) -> None:
             self._transform_inputs(b, b.shared, *b.share(b.task, tasks, self.patches))
@@ -211,8 +219,10 @@ class WinogradConv(Sketch):
                 with b.loop(0, self.positions) as position, b.loop(first_tile, stop_tile) as tile:
                     u, stream = b.inputs[1] + (panel * self.positions + position) * chunk, None
                     if self.prefetch_panels:
-                        later, fewest = u + self.prefetch_panels * chunk, self.tiles // self.blocks
-                        stream = weight_stream(later, width, self.depth, tile - first_tile, fewest)
+                        later, nth = u + self.prefetch_panels * chunk, tile - first_tile
+                        nth = b.min(nth, self.task_tiles) if self.task_tiles else nth
+                        paced = self.task_tiles or self.tiles // self.blocks
+                        stream = weight_stream(later, width, self.depth, nth, paced)
                     strides = (self.v_position, rows * self.v_patch, self.depth)
                     a = v.at((position, tile, group), strides)
                     acc = Tile(b, rows, widths)

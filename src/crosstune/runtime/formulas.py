@@ -1,0 +1,97 @@
+"""The numbers in the manifest of a model for ranges, which follow from its inputs' sizes.
+
+`formulas` is a list of [operation, a, b], each of which gives one value from earlier ones.
+`formulas.c` does the same. Wherever a manifest has a number, it may have {"value": n}. Wherever it
+has anything, it may have {"choice": n, "of": [...]}, where value n picks from the list.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..arrays import format_extent
+
+# "const" gives a. "size" gives extent a among all those of the inputs. "pick" gives value a + b's.
+OPERATIONS = "const", "size", "pick", "+", "*", "//", "min", "max"
+_BINARY: dict[str, Any] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "min": min,
+    "max": max,
+}
+
+Taken = tuple[int | range, ...]
+
+
+def evaluate(formulas: Sequence[Sequence[Any]], extents: Sequence[int]) -> list[int]:
+    values: list[int] = []
+    for op, a, b in formulas:
+        if op in _BINARY:
+            values.append(_BINARY[op](values[a], values[b]))
+        else:
+            values.append(
+                a if op == "const" else extents[a] if op == "size" else values[a + values[b]]
+            )
+    return values
+
+
+def _filled(data: Any, values: Sequence[int]) -> Any:
+    if isinstance(data, list):
+        return [_filled(x, values) if isinstance(x, list | dict) else x for x in data]
+    if not isinstance(data, dict):
+        return data
+    if data.keys() == {"value"}:
+        return values[data["value"]]
+    if data.keys() == {"choice", "of"}:
+        return _filled(data["of"][values[data["choice"]]], values)
+    return {name: _filled(x, values) for name, x in data.items()}
+
+
+def at_shapes(manifest: Mapping[str, Any], shapes: Sequence[Sequence[int]]) -> dict[str, Any]:
+    """As the manifest of a model for just those shapes of its inputs, which it has to take."""
+    values = evaluate(manifest["formulas"], [extent for shape in shapes for extent in shape])
+    varying = "arena_bytes", "local_bytes", "kernels", "variants"
+    fixed = {name: x for name, x in manifest.items() if name not in ("formulas", "sizes")}
+    return fixed | {name: _filled(manifest[name], values) for name in varying}
+
+
+def taken_shapes(manifest: Mapping[str, Any]) -> dict[str, Taken]:
+    sizes = {x["name"]: range(x["first"], x["last"] + 1, x["step"]) for x in manifest["sizes"]}
+    return {
+        spec["name"]: tuple(sizes[dim] if isinstance(dim, str) else dim for dim in spec["dims"])
+        for spec in manifest["variants"][0]["inputs"]
+    }
+
+
+def shapes_for(manifest: Mapping[str, Any], given: Mapping[str, Sequence[int]]) -> list[Any] | None:
+    """Those of all inputs. A size that none of the `given` ones has is its typical one.
+
+    None if the model does not take them.
+    """
+    inputs, taken = manifest["variants"][0]["inputs"], taken_shapes(manifest)
+    sizes = {size["name"]: size["typical"] for size in manifest["sizes"]}
+    for spec in inputs:
+        sizes |= zip(spec["dims"], given.get(spec["name"], ()), strict=False)
+    shapes = {x["name"]: [sizes[d] if isinstance(d, str) else d for d in x["dims"]] for x in inputs}
+    fits = all(shapes.get(name) == list(shape) for name, shape in given.items()) and all(
+        extent in allowed
+        for name, shape in shapes.items()
+        for extent, allowed in zip(shape, taken[name], strict=True)
+        if isinstance(allowed, range)
+    )
+    return list(shapes.values()) if fits else None
+
+
+def describe(manifest: Mapping[str, Any]) -> str:
+    """What it takes, for a refusal."""
+    inputs = manifest["variants"][0]["inputs"]
+    shapes = ", ".join(f"{x['name']} [{', '.join(map(str, x['dims']))}]" for x in inputs)
+    sizes = (
+        f"{x['name']} is {format_extent(range(x['first'], x['last'] + 1))}"
+        + (f" in steps of {x['step']}" if x["step"] > 1 else "")
+        for x in manifest["sizes"]
+    )
+    return f"{shapes}, where {' and '.join(sizes)}"

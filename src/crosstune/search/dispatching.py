@@ -1,0 +1,260 @@
+"""Chooses a few programs for a kernel with ranges, and the sizes that each serves.
+
+Only a few sizes are timed. At some twenty others, the cost model improves on their winners. It then
+rates every program that was found at all of those sizes, with its errors at the timed ones taken
+off nearby. Programs are kept, one by one, while they speed the model up enough.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from crosstune.arrays import Array
+from crosstune.frontend.ranges import Point
+from crosstune.kernel.types import Kernel
+from crosstune.records.types import Candidate, Device, Features, Record
+from crosstune.sizes import smallest, value_at
+from crosstune.space.candidates import Space, plan_for
+from crosstune.space.dispatch import Dispatch, Option, measure_of, scaling_of
+from crosstune.space.scaling import AT_RUN_TIME, MOST_TASKS, TASK_TILES, run_time_counts
+
+Scorer = Callable[[Sequence[Features]], Iterable[float]]  # Higher is faster.
+
+MOST_PROGRAMS = 8
+_MOST_CLASSES, _CLASS_RATIO = 20, 1.5
+_LEAST_GAIN = 0.001  # Of the whole model's time, for one more program.
+_TASKS_PER_THREAD = 1, 2, 4, 8, 16, 32, 64, 128, 256
+_TRUST, _REACH = 0.7, 2.0  # In one timing, and the distance in log size over which that fades.
+_TILE = {"rows", "pixels", "vectors", "value_rows", "value_vectors", "tiles_outside"}
+_TILE |= {"threads_split_panels", "threads_split_vectors", "prefetch_panels", "shared_input"}
+
+
+def by_estimate(candidates: Sequence[Features]) -> list[float]:
+    return [-math.log(features.derived["estimate_us"]) for features in candidates]
+
+
+def changed(candidate: Candidate, decisions: Mapping[str, int]) -> Candidate:
+    merged = dict(candidate.decisions) | dict(decisions)
+    return Candidate(candidate.sketch, candidate.version, tuple(merged.items()))
+
+
+class Dispatcher:
+    def __init__(
+        self, kernel: Kernel, device: Device, score: Scorer, points: Sequence[Point], typical: Point
+    ) -> None:
+        """`points` stand for the sizes that it will meet, in the right proportions."""
+        self._kernel, self._device, self._score, self._typical = kernel, device, score, typical
+        self._points = list(np.array(points).T)
+        self._measures = self._everywhere(measure_of(kernel))
+        order, centres = np.argsort(self._measures, kind="stable"), list[int]()
+        spread = self._measures.max() / self._measures.min()
+        ratio = max(_CLASS_RATIO, spread ** (1 / _MOST_CLASSES))
+        for number in order:
+            if not centres or self._measures[number] >= ratio * self._measures[centres[-1]]:
+                centres.append(number)
+        self._centres = self._measures[centres]
+        self._limits = np.sqrt(self._centres[1:] * self._centres[:-1].astype(float)).astype(int)
+        self._kernels = [kernel.at(points[number]) for number in centres]
+
+    def _everywhere(self, size: int) -> Array:
+        return np.broadcast_to(value_at(size, self._points), self._points[0].shape)
+
+    def choose(
+        self, starts: Sequence[Candidate], timed: Sequence[Record], share: float
+    ) -> Dispatch:
+        """All `starts` pack the weights alike, and so do the `timed` ones, at whatever sizes.
+
+        `share` is the kernel's part of the model's time.
+        """
+        self._scores: dict[tuple[Kernel, Candidate], tuple[float, float]] = {}
+        scaling = scaling_of(self._kernel, self._device, starts[0])
+        self._counts = [name for name, _ in starts[0].decisions if name in scaling.counts]
+        self._pins = {name: x for name, x in starts[0].decisions if name in scaling.packed}
+        bests = [self._fitted(self._kernels[0], starts[0])]
+        for kernel in self._kernels:
+            bests.append(self._improved(kernel, [*starts, bests[-1]]))
+        bests.pop(0)
+        least = {name: smallest(extent) for name, extent in scaling.tiled.items()}
+        anywhere = changed(
+            bests[0], {n: min(x, least[n]) for n, x in bests[0].decisions if n in least}
+        )
+        sources = {self._program(x): x for x in (*starts, *bests, anywhere)}
+        rated = {x: self._rated(source, bests) for x, source in sources.items()}
+        costs = self._costs(rated, timed)
+        kept = self._kept(costs, share)
+        return self._dispatch({x: rated[x] for x in kept}, costs)
+
+    def _program(self, candidate: Candidate) -> Candidate:
+        return changed(candidate, dict.fromkeys(self._counts, AT_RUN_TIME))
+
+    def _fitted(self, kernel: Kernel, candidate: Candidate) -> Candidate:
+        """With no tile larger than its extent, and no more tasks than there is work for."""
+        for part in ("tiled", "counts"):
+            most = getattr(scaling_of(kernel, self._device, candidate), part)
+            own = {name: min(x, most[name]) for name, x in candidate.decisions if name in most}
+            candidate = changed(candidate, own)
+        return candidate
+
+    def _best(self, kernel: Kernel, candidates: Iterable[Candidate]) -> Candidate:
+        candidates = list(dict.fromkeys(candidates))
+        if new := [x for x in candidates if (kernel, x) not in self._scores]:
+            plans = [plan_for(kernel, self._device, x) for x in new]
+            features = [
+                Features(
+                    kernel, self._device, x, tuple(p.primitives()), p.work().features(self._device)
+                )
+                for x, p in zip(new, plans, strict=True)
+            ]
+            pairs = zip(self._score(features), by_estimate(features), strict=True)
+            self._scores |= zip(((kernel, x) for x in new), pairs, strict=True)
+        return max(candidates, key=lambda x: self._scores[kernel, x])
+
+    def _with_other_counts(self, kernel: Kernel, candidate: Candidate) -> Iterator[Candidate]:
+        most, threads = scaling_of(kernel, self._device, candidate).counts, self._device.threads
+        usual = 1, *(n * threads for n in _TASKS_PER_THREAD)
+        each = [sorted({min(n, most[name]) for n in usual}) for name in self._counts]
+        for counts in itertools.product(*each):
+            if math.prod(counts) <= min(usual[-1], MOST_TASKS) and sorted(counts)[:-1] <= [
+                4 * threads
+            ]:
+                yield changed(candidate, dict(zip(self._counts, counts, strict=True)))
+
+    def _improved(self, kernel: Kernel, starts: Sequence[Candidate]) -> Candidate:
+        """The tiles come from that size's own space, so each of them is a plausible one."""
+        best = self._best(kernel, (self._fitted(kernel, x) for x in starts))
+        best = self._best(kernel, (best, *self._with_other_counts(kernel, best)))
+        if best.sketch not in (space := Space(kernel, self._device)).sketches:
+            return best
+        space = space.pinned(best.sketch, self._pins)
+        if near := space.nearest(best):
+            others = (x for x in space.neighbours(near) if _differ_in_tiles(x, near))
+            best = self._best(kernel, (best, *(self._fitted(kernel, x) for x in (near, *others))))
+        return best
+
+    def _rated(self, source: Candidate, bests: Sequence[Candidate]) -> list[Candidate | None]:
+        """It in each class, with the better of two sets of counts. None where it is too large."""
+        found: list[Candidate | None] = []
+        for kernel, best in zip(self._kernels, bests, strict=True):
+            counts = {name: x for name, x in best.decisions if name in self._counts}
+            own = [self._fitted(kernel, x) for x in (source, changed(source, counts))]
+            fits = self._program(own[0]) == self._program(source)
+            found.append(self._best(kernel, own) if fits else None)
+        return found
+
+    def _temperature(self) -> float:
+        """A model's scores only rank. They count as log times that spread as the estimates do."""
+        by_kernel: dict[Kernel, list[tuple[float, float]]] = {}
+        for (kernel, _), pair in self._scores.items():
+            by_kernel.setdefault(kernel, []).append(pair)
+        scores, estimates = np.sum([np.var(x, axis=0) * len(x) for x in by_kernel.values()], 0)
+        return math.sqrt(estimates / scores) if scores and estimates else 1.0
+
+    def _costs(
+        self, rated: Mapping[Candidate, Sequence[Candidate | None]], timed: Sequence[Record]
+    ) -> dict[Candidate, Array]:
+        """Each program's cost for a unit of its work, in each class."""
+        errors, temperature = self._errors(timed), self._temperature()
+        places, costs = np.log(self._centres), {}
+        for program, own in rated.items():
+            known = {
+                place: -temperature * self._scores[kernel, x][0]
+                - math.log(scaling_of(kernel, self._device, x).work)
+                for place, kernel, x in zip(places, self._kernels, own, strict=True)
+                if x
+            }
+            if known:
+                # Where it does not fit the class's own size, it is taken to be as good, relative to
+                # the others, as in the nearest class where it does.
+                costs[program] = np.array([known.get(place, np.nan) for place in places])
+        level = np.nanmin(list(costs.values()), axis=0)
+        for program, cost in costs.items():
+            fits = ~np.isnan(cost)
+            relative = np.interp(places, places[fits], (cost - level)[fits])
+            near = [(np.exp(-abs(places - at) / _REACH), x) for at, x in errors.get(program, ())]
+            weights = sum(weight for weight, _ in near)
+            shift = _TRUST * sum(weight * x for weight, x in near) / np.maximum(weights, 1)
+            costs[program] = np.exp(relative + shift)
+        return costs
+
+    def _errors(self, timed: Sequence[Record]) -> dict[Candidate, list[tuple[float, float]]]:
+        """For each program, the log sizes that it was timed at, and how much slower than rated."""
+        errors: dict[Candidate, list[tuple[float, float]]] = {}
+        for kernel in dict.fromkeys(record.kernel for record in timed):
+            own = sorted((x for x in timed if x.kernel == kernel), key=lambda x: -x.cost)
+            own = list({self._program(x.candidate): x for x in own}.values())
+            own = sorted(own, key=lambda record: record.cost)[: 2 * MOST_PROGRAMS]
+            self._best(kernel, (record.candidate for record in own))
+            scores = np.array([self._scores[kernel, record.candidate][0] for record in own])
+            gaps = np.log([record.cost for record in own]) + self._temperature() * scores
+            for record, gap in zip(own, gaps - np.median(gaps), strict=True):
+                place = math.log(measure_of(kernel))
+                errors.setdefault(self._program(record.candidate), []).append((place, gap))
+        return errors
+
+    def _times(self, program: Candidate, cost: Array) -> Array:
+        """At each of the points, as the runtime will reckon it."""
+        scaling, decisions = (
+            scaling_of(self._kernel, self._device, program),
+            dict(program.decisions),
+        )
+        times = cost[np.searchsorted(self._limits, self._measures)] * self._everywhere(scaling.work)
+        for name, extent in scaling.tiled.items():
+            times = np.where(self._everywhere(extent) >= decisions[name], times, np.inf)
+        return times
+
+    def _kept(self, costs: Mapping[Candidate, Array], share: float) -> list[Candidate]:
+        times = {program: self._times(program, cost) for program, cost in costs.items()}
+        floor = np.min(list(times.values()), axis=0)
+
+        def loss(programs: Sequence[Candidate]) -> float:
+            ratios = np.min([times[x] for x in programs], axis=0) / floor
+            return float(np.mean(np.minimum(ratios, 1e3)))
+
+        def fits_all(program: Candidate) -> bool:
+            tiled = scaling_of(self._kernel, self._device, program).tiled
+            return all(x <= smallest(tiled[name]) for name, x in program.decisions if name in tiled)
+
+        kept = [min(filter(fits_all, times), key=lambda x: loss([x]))]
+        while len(kept) < MOST_PROGRAMS:
+            best = min(times, key=lambda x: loss([*kept, x]))
+            if (loss(kept) - loss([*kept, best])) * share < _LEAST_GAIN:
+                break
+            kept.append(best)
+        return kept
+
+    def _dispatch(
+        self,
+        rated: Mapping[Candidate, Sequence[Candidate | None]],
+        costs: Mapping[Candidate, Array],
+    ) -> Dispatch:
+        times = np.array([self._times(program, costs[program]) for program in rated])
+        classes, programs, columns = np.searchsorted(self._limits, self._measures), [], []
+        for number, (program, own) in enumerate(rated.items()):
+            fitting = [n for n, candidate in enumerate(own) if candidate]
+            nearest = [min(fitting, key=lambda x: abs(x - n)) for n in range(len(own))]
+            filled = [dict(x.decisions) for n in nearest if (x := own[n])]
+            tasks = (tuple(x[name] for name in run_time_counts(program)) for x in filled)
+            columns.append(list(map(Option, costs[program].tolist(), tasks)))
+            served = classes[times.argmin(0) == number]
+            usual = nearest[int(np.median(served)) if len(served) else 0]
+            there = changed(program, filled[usual])
+            tiles = scaling_of(self._kernels[usual], self._device, there).task_tiles
+            programs.append(changed(program, {TASK_TILES: max(tiles, 1)}))
+        at = int(
+            np.argmin(np.abs(np.array(self._points) - np.array(self._typical)[:, None]).sum(0))
+        )
+        number = int(times[:, at].argmin())
+        counts = dict(
+            zip(run_time_counts(programs[number]), columns[number][classes[at]].counts, strict=True)
+        )
+        typical = self._fitted(self._kernel.at(self._typical), changed(list(rated)[number], counts))
+        limits = tuple(self._limits.tolist())
+        return Dispatch(tuple(programs), limits, tuple(zip(*columns, strict=True)), typical)
+
+
+def _differ_in_tiles(a: Candidate, b: Candidate) -> bool:
+    return any(x != y and x[0] in _TILE for x, y in zip(a.decisions, b.decisions, strict=True))

@@ -1,0 +1,56 @@
+"""Which of a kernel's programs runs at which sizes, and with how many tasks.
+
+Sizes fall into classes by one measure of the kernel. In each class every program has a cost for a
+unit of its work, and the cheapest one that fits runs. So a program whose tiles divide the extents
+wins over one that would waste part of its last tile.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple, cast
+
+from crosstune.kernel.types import Kernel
+from crosstune.records.types import Candidate, Device
+from crosstune.space.candidates import plan_for
+from crosstune.space.cpu.matmul import has_packed_weights
+from crosstune.space.scaling import Scaling, ScalingSketch
+
+
+class Option(NamedTuple):
+    """One program, in one class of sizes."""
+
+    cost: float  # For a unit of its work.
+    counts: tuple[int, ...]  # Of tasks, in the order of `run_time_counts`.
+
+
+class Dispatch(NamedTuple):
+    programs: tuple[Candidate, ...]  # They pack the weights alike. One fits every size.
+    limits: tuple[int, ...]  # The largest measure in each class but the last.
+    classes: tuple[tuple[Option, ...], ...]
+    typical: Candidate  # What it comes to at the typical sizes.
+
+    @property
+    def sketch(self) -> str:
+        return self.typical.sketch
+
+
+Choice = Candidate | Dispatch
+
+
+def programs_of(choice: Choice) -> tuple[Candidate, ...]:
+    return choice.programs if isinstance(choice, Dispatch) else (choice,)
+
+
+def measure_of(kernel: Kernel) -> Any:
+    """A product of two activations is as efficient as one head of it is."""
+    output = kernel.output.shape
+    if kernel.op == "attention":
+        return output[-2] * kernel.inputs[1].shape[-2]
+    if kernel.op == "matmul" and not has_packed_weights(kernel):
+        return output[-2] * output[-1] * kernel.inputs[0].shape[-1]
+    return math.prod(kernel.attr("shape") if kernel.op == "rows" else output)
+
+
+def scaling_of(kernel: Kernel, device: Device, candidate: Candidate) -> Scaling:
+    return cast(ScalingSketch, plan_for(kernel, device, candidate)).scaling()

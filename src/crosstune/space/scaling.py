@@ -1,0 +1,46 @@
+"""How a sketch's program serves a range of sizes.
+
+Such a program is built from the kernel with its formulas, and reads its counts of tasks as it runs.
+So one piece of code stands for many candidates, which differ only in those counts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from crosstune import sizes
+from crosstune.records.types import Candidate
+from crosstune.space.sketch import Decisions, Sketch
+
+MOST_COUNTS = 2  # That a program reads. They are the variables before the model's, from -2.
+MOST_TASKS = 0xFFFF
+AT_RUN_TIME = -1  # Stands in a candidate for such a count.
+TASK_TILES = "task_tiles"  # A decision of such a program: the tiles in a task, to pace prefetching.
+
+
+class Scaling(NamedTuple):
+    work: int  # It grows as the time does, with the extents rounded up to whole tiles.
+    counts: Mapping[str, int]  # The decisions that may be read at run time, and each one's most.
+    tiled: Mapping[str, int] = {}  # The decisions that must not exceed an extent, and that extent.
+    packed: Sequence[str] = ()  # The decisions that the weights' packing follows.
+    task_tiles: int = 0  # If it prefetches.
+
+
+class ScalingSketch(Sketch, Protocol):
+    def scaling(self) -> Scaling: ...
+
+
+def run_time_counts(candidate: Candidate) -> list[str]:
+    return [name for name, value in candidate.decisions if value == AT_RUN_TIME]
+
+
+def fixed_decisions(candidate: Candidate) -> dict[str, int]:
+    return {name: value for name, value in candidate.decisions if value != AT_RUN_TIME}
+
+
+def with_variable_counts(candidate: Candidate) -> Decisions:
+    return dict(candidate.decisions) | {
+        name: sizes.variable(number - MOST_COUNTS, range(1, MOST_TASKS + 1))
+        for number, name in enumerate(run_time_counts(candidate))
+    }

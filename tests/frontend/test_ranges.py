@@ -1,0 +1,108 @@
+"""Operators over ranges, against ONNX Runtime at every size."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import crosstune
+from benchmarks.outputs import first_mismatch
+from crosstune.check import reference
+from crosstune.check.inputs import sample_inputs
+from crosstune.compiler.assemble import Variant, write_artifact
+from crosstune.compiler.objects import CpuCompiler
+from crosstune.frontend.importer import import_network, within_its_limits
+from crosstune.frontend.shapes import format_shape
+from crosstune.frontend.source import open_model
+from crosstune.measure.host import host_device
+from crosstune.space.dispatch import programs_of
+from crosstune.tuning.drafts import _first_choice
+from tests.ranged_models import saved
+
+SIZES = "s = Shape(x)  h = Gather(s, twos)  w = Gather(s, threes)  n = Squeeze(w, zeros)"
+WEIGHTS = {"half": np.float32([0.5]), "odd": np.float32([1, 1, 1.5, 2.25]), "few": np.array([1, 3])}
+WEIGHTS |= {"ends": np.array([0, 0, 1, 0, 0, 0, 0, 2]), "filters": (3, 2, 3, 3), "table": (9, 4)}
+BODIES = {
+    "shape": "y = Mul(s, s)",
+    "a size as data": "f = Cast<to=1>(n)  r = Sqrt(f)  y = Div(x, r)",
+    "slice to a size": "m = Sub(w, ones)  k = Div(m, twos)  y = Slice(x, k, end, threes)",
+    "slice that is clamped": "y = Slice(x, zeros, threes, threes)",
+    "slice from the end": "m = Neg(twos)  y = Slice(x, m, end, twos)",
+    "flip": "m = Neg(end)  y = Slice(x, rest, m, threes, rest)",
+    "expand": "t = Concat<axis=0>(w, ones, ones, ones, ones)  y = Expand(x, t)",
+    "expand as exported": """t = Concat<axis=0>(h, rest, rest, rest, rest)  e = Equal(t, rest)
+        u = Where(e, ones, t)  y = Expand(x, u)""",
+    "constant of shape": "o = ConstantOfShape(s)  y = Concat<axis=3>(x, o, x)",
+    "tile": "t = Concat<axis=0>(ones, ones, twos, h)  y = Tile(x, t)",
+    "range": "r = Range(n, last, last)  f = Cast<to=1>(r)  t = Slice(f, ones, end)  y = Mul(x, t)",
+    "cumulative sum": "y = CumSum(x, last)",
+    "arg max": "y = ArgMax<axis=2>(x)",
+    "log softmax": "y = LogSoftmax(x)",
+    "pad": "y = Pad(x, ends)",
+    "pad by edges": 'y = Pad<mode="edge">(x, ends)',
+    "pad to a multiple": """m = Neg(w)  k = Mod(m, threes)  z = Slice(ends, zeros, twos)
+        t = Concat<axis=0>(z, z, z, zeros, k)  y = Pad(x, t)""",
+    "average": "y = AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(x)",
+    "same padding": 'y = Conv<auto_pad="SAME_LOWER", strides=[2,3]>(x, filters)',
+    "resize by scales": 'y = Resize<mode="cubic">(x, , odd)',
+    "resize to sizes": """f = Cast<to=1>(w)  g = Mul(f, half)  c = Ceil(g)  k = Cast<to=7>(c)
+        t = Concat<axis=0>(ones, twos, threes, k)
+        y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, , , t)""",
+    "nearest": "t = Concat<axis=0>(ones, twos, w, h)  y = Resize(x, , , t)",
+}
+LIMITED = {
+    "y = SpaceToDepth<blocksize=2>(x)": "1x2x2..6:2x2..20:2",
+    "y = Conv(x, filters)": "1x2x3..6x3..20",
+    'y = Pad<mode="reflect">(x, ends)': "1x2x2..6x3..20",
+    "y = Gather<axis=3>(x, few)": "1x2x1..6x4..20",
+    "r = Range(zero, n, one)  y = Gather(table, r)": "1x2x1..6x1..9",
+}
+
+
+def opened(body, folder):
+    text = f"(float[1,2,height,width] x) => (y) {{ {SIZES}  {body} }}"
+    path = saved(text, {name: x for name, x in WEIGHTS.items() if name in body}, folder / "m.onnx")
+    return within_its_limits(
+        open_model(path, {"x": (1, 2, range(1, 7), range(1, 21))}, ranged=True)
+    )
+
+
+def assert_matches_everywhere(source, folder):
+    device, ranges = host_device(None, 2), source.ranges
+    network = import_network(source, device)
+    winners = {kernel: _first_choice(kernel, device, ranges.typical) for kernel in network.kernels}
+    objects = [
+        CpuCompiler(device).build(k, x) for k, own in winners.items() for x in programs_of(own)
+    ]
+    with (folder / "m.ct").open("wb") as file:
+        write_artifact(file, [Variant(source, network, {})], device, winners, objects)
+    model, theirs = crosstune.load(folder / "m.ct"), reference.open_session(source.path, 1, False)
+    for point in itertools.product(*(range(len(own)) for own in ranges.values)):
+        feed = sample_inputs(source.at(point), 0)
+        assert first_mismatch(["y"], model.run(None, feed), theirs(feed)) is None, feed["x"].shape
+    return model
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_it_matches_at_every_size(name, tmp_path):
+    source = opened(BODIES[name], tmp_path)
+    assert source.ranges.values == (range(1, 7), range(1, 21))
+    assert_matches_everywhere(source, tmp_path)
+
+
+@pytest.mark.parametrize("body", LIMITED)
+def test_it_takes_only_the_sizes_that_the_model_works_at(body, tmp_path):
+    model = assert_matches_everywhere(opened(body, tmp_path), tmp_path)
+    assert format_shape(model.shapes[0]["x"]) == LIMITED[body]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("y, i = TopK(x, ones)", "TopK node .* does not work over these ranges"),
+        ("y = Squeeze(x)", "fewer axes where a size is 1"),
+    ],
+)
+def test_what_needs_fixed_sizes_is_refused_by_name(body, message, tmp_path):
+    with pytest.raises(crosstune.ModelError, match=message):
+        opened(body, tmp_path)

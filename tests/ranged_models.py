@@ -1,0 +1,84 @@
+"""Small models with dimensions that vary, in the forms that exporters write."""
+
+import numpy as np
+import onnx
+from onnxruntime import quantization
+
+from crosstune.frontend.importer import within_its_limits
+from crosstune.frontend.source import open_model
+from tests.compiling import parse
+
+INTEGERS = {"zero": 0, "one": 1, "two": 2, "last": -1, "zeros": [0], "ones": [1], "twos": [2]}
+INTEGERS |= {"threes": [3], "rest": [-1], "end": [2**62], "heads": [3, 10], "middle": [1, 2]}
+ENCODER = """(int64[batch,length] ids, int64[batch,length] mask)
+    => (float[batch,length,30] y, float[batch,30] pooled, float[batch,30] final) {
+    shape = Shape(ids)  n = Gather(shape, one)  places = Range(zero, n, one)
+    words = Gather(table, ids)  where = Gather(positions, places)  x = Add(words, where)
+    split = Concat<axis=0>(shape, heads)  joined = Concat<axis=0>(shape, rest)
+    q0 = MatMul(x, wq)  q1 = Reshape(q0, split)  q = Transpose<perm=[0,2,1,3]>(q1)
+    k0 = MatMul(x, wk)  k1 = Reshape(k0, split)  k = Transpose<perm=[0,2,3,1]>(k1)
+    v0 = MatMul(x, wv)  v1 = Reshape(v0, split)  v = Transpose<perm=[0,2,1,3]>(v1)
+    m0 = Cast<to=1>(mask)  m1 = Unsqueeze(m0, middle)  s0 = MatMul(q, k)  s1 = Add(s0, m1)
+    p = Softmax(s1)  o0 = MatMul(p, v)  o1 = Transpose<perm=[0,2,1,3]>(o0)  o = Reshape(o1, joined)
+    r = MatMul(o, wo)  a = Add(r, x)  y = LayerNormalization(a, gain)
+    pooled = ReduceMean<axes=[1], keepdims=0>(y)  final = Gather<axis=1>(y, last) }"""
+ENCODER_WEIGHTS = dict.fromkeys(("wq", "wk", "wv", "wo"), (30, 30))
+ENCODER_WEIGHTS |= {"table": (50, 30), "positions": (70, 30), "gain": (30,)}
+CONVNET = """(float[batch,3,height,width] x) => (float[batch,10] y, float[batch,18,h,w] map) {
+    a = Conv<pads=[1,1,1,1], strides=[2,2]>(x, stem)  b = Relu(a)
+    c = Conv<pads=[1,1,1,1]>(b, plain)  d = Conv(c, wide)  r = Relu(d)
+    e = Conv<group=20, pads=[1,1,1,1]>(r, own)  f = Conv(e, back)  g = Add(f, c)
+    h = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(g)
+    i = Conv<group=12, auto_pad="SAME_UPPER", strides=[2,2]>(h, five)
+    map = Conv<group=2, dilations=[2,1], pads=[2,0,0,1]>(i, grouped)
+    o = GlobalAveragePool(map)  p = Flatten(o)  y = Gemm<transB=1>(p, head) }"""
+CONV_WEIGHTS = {"stem": (9, 3, 3, 3), "plain": (12, 9, 3, 3), "wide": (20, 12, 1, 1)}
+CONV_WEIGHTS |= {"own": (20, 1, 3, 3), "back": (12, 20, 1, 1), "five": (12, 1, 5, 5)}
+CONV_WEIGHTS |= {"grouped": (18, 6, 2, 2), "head": (10, 18)}
+UNET = """(float[1,8,height,width] x) => (float[1,8,height,width] y) {
+    a = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)
+    b = AveragePool<kernel_shape=[2,2], strides=[2,2]>(a)
+    c = ConvTranspose<strides=[2,2]>(b, up)  d = Concat<axis=1>(a, c)
+    e = Conv<pads=[1,1,1,1]>(d, mix)  f = Resize<mode="linear">(e, , twice)
+    g = Resize(e, , twice)  h = Add(f, g)  i = InstanceNormalization(h, gain, gain)
+    y = Add(i, x) }"""
+UNET_WEIGHTS = {"up": (8, 8, 2, 2), "mix": (8, 16, 3, 3), "gain": (8,)}
+UNET_WEIGHTS |= {"twice": np.float32([1, 1, 2, 2])}
+SIGNAL = """(float[1,2,samples] x) => (float[1,frames,frames] y, float[1,2,samples] z) {
+    a = Conv<strides=[3]>(x, frames)  b = Transpose<perm=[0,2,1]>(a)  s = MatMul(b, a)
+    t = Trilu<upper=0>(s)  p = Softmax<axis=1>(t)  u = MatMul(p, s)  y = Softmax(u)
+    m = ReduceMean<axes=[2]>(x)  c = Sub(x, m)  v = Mul(c, c)  w = ReduceMean<axes=[2]>(v)
+    r = Sqrt(w)  z = Div(c, r) }"""
+MODELS = {
+    "encoder": (ENCODER, ENCODER_WEIGHTS, {"ids": (range(1, 5), range(1, 71))}),
+    "convnet": (CONVNET, CONV_WEIGHTS, {"x": (range(1, 3), 3, range(1, 40), range(1, 70))}),
+    "unet": (UNET, UNET_WEIGHTS, {"x": (1, 8, range(4, 30), range(4, 50))}),
+    "signal": (SIGNAL, {"frames": (7, 2, 5)}, {"x": (1, 2, range(5, 200))}),
+}
+
+
+def saved(text, weights, path):
+    used = {name: np.array(x) for name, x in INTEGERS.items() if name in text}
+    onnx.save(parse(text, **used, **weights), path)
+    return path
+
+
+def model_file(name, folder):
+    """A name may start with "int8", for the model as ONNX Runtime quantises it."""
+    text, weights, shapes = MODELS[name.split()[-1]]
+    path = saved(text, weights, folder / f"{name}.onnx")
+    if name == "int8 encoder":
+        quantization.quantize_dynamic(path, path, per_channel=True)
+    elif name == "int8 convnet":
+        feeds = iter([{"x": np.random.default_rng(0).standard_normal((2, 3, 30, 30), "f")}])
+
+        class Reader(quantization.CalibrationDataReader):
+            def get_next(self):
+                return next(feeds, None)
+
+        quantization.quantize_static(path, path, Reader(), per_channel=True)
+    return path, shapes
+
+
+def opened(name, folder):
+    return within_its_limits(open_model(*model_file(name, folder), ranged=True))

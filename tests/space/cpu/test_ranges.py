@@ -1,0 +1,101 @@
+"""Random programs for ranges, at random sizes, with every buffer against a page that faults.
+
+The kernels are those of the models in `ranged_models`. Set SKETCH_EXAMPLES to try more.
+"""
+
+import os
+import random
+
+import numpy as np
+import pytest
+
+from crosstune.compiler import toolchain
+from crosstune.compiler.objects import CpuCompiler
+from crosstune.frontend.importer import import_uniform
+from crosstune.measure import testbed
+from crosstune.measure.host import host_device
+from crosstune.runtime import cpu
+from crosstune.runtime.native import Library
+from crosstune.search.dispatching import changed
+from crosstune.sizes import value_at
+from crosstune.space.candidates import SKETCHES, Space, phase_symbols, plan_for
+from crosstune.space.dispatch import scaling_of
+from crosstune.space.scaling import AT_RUN_TIME, MOST_COUNTS, TASK_TILES, run_time_counts
+from crosstune.space.sketch import Program
+from tests import ranged_models
+from tests.space.cpu import guarded
+
+EXAMPLES = int(os.environ.get("SKETCH_EXAMPLES", 12)) // 3
+TARGETS = [None, *(x for x in cpu.INSTRUCTION_SETS if not cpu.missing_instructions(x))]
+
+
+@pytest.fixture(scope="module")
+def kernels(tmp_path_factory):
+    """Each with its ranges, its device and a sketch."""
+    found, folder = {}, tmp_path_factory.mktemp("models")
+    for name in (*ranged_models.MODELS, "int8 convnet", "int8 encoder"):
+        source = ranged_models.opened(name, folder)
+        for target in TARGETS:
+            device = host_device(target, 3)
+            narrow = "bf16" in device.extensions and source.precision == "float32"
+            for precision in (None, "bfloat16")[: 1 + narrow]:
+                for kernel in import_uniform(source, device, precision).kernels:
+                    for sketch in Space(kernel.at(source.ranges.typical), device).sketches:
+                        own = found.setdefault((sketch, kernel.precision), [])
+                        own += [(kernel, source.ranges, device)] * kernel.is_ranged
+    return found
+
+
+def any_point(ranges, rng):
+    return tuple(
+        rng.choice((0, 1, len(x) - 1, *rng.choices(range(len(x)), k=4))) for x in ranges.values
+    )
+
+
+@pytest.mark.parametrize("sketch", [x.name for x in SKETCHES["cpu"] if x.name != "generic"])
+def test_any_program_is_right_at_any_size_that_it_fits(sketch, kernels):
+    rng, runs = random.Random(sketch), 0
+    for (name, precision), own in kernels.items():
+        count = EXAMPLES * (4 if name == "rows" else 1) if precision == "float32" else EXAMPLES // 2
+        for kernel, ranges, device in (
+            rng.sample(own, min(count, len(own))) if name == sketch else ()
+        ):
+            runs += assert_right(kernel, ranges, device, sketch, rng)
+    assert runs >= 3 * EXAMPLES
+
+
+def assert_right(kernel, ranges, device, sketch, rng):
+    """It gives the number of sizes that it ran at."""
+    while sketch not in (space := Space(kernel.at(any_point(ranges, rng)), device)).sketches:
+        pass
+    fixed = space.sample(rng, sketch)
+    counts = dict.fromkeys(scaling_of(kernel, device, fixed).counts, AT_RUN_TIME)
+    candidate = changed(fixed, counts | {TASK_TILES: rng.choice((1, 3, 50))})
+    program, scaling = (
+        plan_for(kernel, device, candidate).program(),
+        scaling_of(kernel, device, candidate),
+    )
+    library = Library(toolchain.link(device.isa, [CpuCompiler(device).build(kernel, candidate)]))
+    symbols, runs = phase_symbols(kernel, candidate, len(program.phases)), 0
+    for point in (any_point(ranges, rng) for _ in range(12)):
+        if any(dict(fixed.decisions)[n] > value_at(x, point) for n, x in scaling.tiled.items()):
+            continue
+        most = [
+            min(value_at(scaling.counts[name], point), 7) for name in run_time_counts(candidate)
+        ]
+        arguments = [*(rng.randrange(n) for n in (*most, 1, 1)[:MOST_COUNTS]), *point]
+        values = dict(enumerate(arguments, -MOST_COUNTS))
+        phases = tuple(x._replace(tasks=value_at(x.tasks, values)) for x in program.phases)
+        scratch = (value_at(n, values) for n in (program.local_floats, program.shared_floats))
+        run = guarded.runner(device, Program(phases, {}, *scratch), library, symbols)
+        bed = testbed.Testbed(kernel.at(point))
+        inputs = [
+            bed.packed(n, program.packings[n]) if n in program.packings else x
+            for n, x in enumerate(bed.inputs)
+        ]
+        for at_end in (True, False):
+            bed.clear_output()
+            bed.output[:] = run([*inputs, np.array(arguments)], bed.output, at_end, bed)
+            assert bed.fault() is None, f"{kernel}\n{candidate}\n{arguments}"
+        runs += 1
+    return runs
