@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup lint test demo bench bench-precision bench-float32 bench-serving bench-search bench-tuning bench-remote bench-exports conformance study corpus knowledge gpu-check wheel-check
+.PHONY: setup lint test demo bench bench-precision bench-float32 bench-ranges bench-serving bench-search bench-tuning bench-remote bench-exports conformance study corpus knowledge gpu-check wheel-check
 
 setup: .venv/.installed
 
@@ -26,8 +26,8 @@ test: lint
 
 demo: setup
 	mkdir -p build
-	$(BIN)/crosstune tune hf:Xenova/all-MiniLM-L6-v2 -o build/minilm.ct --budget 2m \
-		--shape input_ids=1x128
+	$(BIN)/crosstune tune hf:Xenova/all-MiniLM-L6-v2 -o build/minilm.ct --budget 2m
+	$(BIN)/python examples/embed_sentences.py build/minilm.ct
 
 # Each runs the cases that this CPU has no result for, unless some are named.
 bench: $(if $(MODEL),,bench-precision) $(if $(CASE),,bench-float32)
@@ -43,6 +43,9 @@ BUDGET ?= 5m
 bench-float32: setup
 	$(BIN)/python -m benchmarks.latency --budget $(BUDGET) $(MODEL)
 	$(BIN)/python -m benchmarks.publish
+
+bench-ranges: setup
+	$(BIN)/python -m benchmarks.ranges $(MODEL)
 
 bench-serving: setup
 	$(BIN)/python -m benchmarks.serving $(MODEL)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import crosstune
-from benchmarks import publish, remote, serving
+from benchmarks import publish, ranges, remote, serving
 from benchmarks.conformance import publish as conformance
 from benchmarks.corpus import card
 from benchmarks.exports import publish as exports
@@ -22,7 +22,7 @@ PAGES = [ROOT / "README.md", card.PAGE, *sorted((ROOT / "docs").glob("*.md"))]
 
 @pytest.mark.parametrize(
     "publisher",
-    [publish, study, tuning, card, gpu, remote, conformance, exports, precision, serving],
+    [publish, study, tuning, card, gpu, remote, conformance, exports, precision, serving, ranges],
 )
 def test_the_tables_are_those_of_the_stored_results(publisher):
     assert publisher.PAGE.read_text() == publisher.page_text()
@@ -66,7 +66,7 @@ def examples(page):
 
 def line_pattern(shown):
     """`<this>` stands for anything. So do the words around ONNX Runtime in tune's summary."""
-    shown = re.sub(r"(reused\.| a run,) .*ONNX Runtime.*", r"\1<>ONNX Runtime<>", shown)
+    shown = re.sub(r"(reused\.| a run) .*ONNX Runtime.*", r"\1<>ONNX Runtime<>", shown)
     return ".+".join(map(re.escape, re.split(r"<[^>]*>", shown)))
 
 

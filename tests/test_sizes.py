@@ -42,7 +42,7 @@ def test_any_formula_has_the_right_values_and_keeps_to_its_bounds():
 
 
 def test_equal_extents_have_one_formula():
-    assert ((A + 1) // 2 + 1) // 2 == (A + 3) // 4 and B // 2 // 4 * 8 == B
+    assert ((A + 1) // 2 + 1) // 2 == (A + 3) // 4 == -(-A // 4) and B // 2 // 4 * 8 == B
     assert (A * B * 12) // (B * 3) == 4 * A and (A // 2 + 3) * B % B == 0
     assert smaller(A, 29) == A == larger(A, 1) and A != B and A // 32 == 0
 

@@ -101,11 +101,15 @@ def _atom(op: str, a: Any, b: Any) -> Any:
 
 
 def _quotient(a: Any, b: Any) -> Any:
-    if isinstance(b, Size):
-        exact = _exact_quotient(a, b)
-        return _atom("//", a, b) if exact is None else exact
-    if (b := int(b)) < 0:
+    """A size is taken to be positive where it divides."""
+    if isinstance(b, Size) and (exact := _exact_quotient(a, b)) is not None:
+        return exact
+    if not isinstance(b, Size) and (b := int(b)) < 0:
         return _quotient(-a, -b)
+    if isinstance(a, Size) and all(factor < 0 for atoms, factor in a.terms.items() if atoms):
+        return -((b - 1 - a) // b)  # As `ceil_div` asks for it.
+    if isinstance(b, Size):
+        return _atom("//", a, b)
     whole = _made({atoms: factor // b for atoms, factor in a.terms.items()})
     rest = _made({atoms: factor % b for atoms, factor in a.terms.items()})
     if not isinstance(rest, Size):
@@ -226,8 +230,7 @@ def _bounds(size: Size) -> tuple[int, int]:
             own = [0, right]
             if op != "size":
                 sides = [(smallest(x), largest(x)) for x in (left, right)]
-                if op == "//" and sides[1][0] < 1:
-                    raise Undecided
+                sides[1] = (max(sides[1][0], 1), sides[1][1]) if op == "//" else sides[1]
                 own = [int(_OPERATIONS[op](x, y)) for x in sides[0] for y in sides[1]]
             ends = [f(x * y for x in ends for y in own) for f in (min, max)]
         low, high = low + min(ends), high + max(ends)

@@ -1,3 +1,4 @@
+import json
 from unittest.mock import MagicMock
 
 import huggingface_hub
@@ -10,6 +11,8 @@ from crosstune.check import float64
 from crosstune.check.inputs import sample_inputs
 from crosstune.check.reference import Reference, onnxruntime_call
 from crosstune.errors import ModelError
+from crosstune.frontend.hub import configured_shapes
+from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import open_model
 from tests.frontend.models import parse
 
@@ -77,6 +80,25 @@ def test_a_file_may_be_named(hub, monkeypatch):
     hub.files = ["README.md", "net.onnx"]
     with pytest.raises(ModelError, match=r"no such file. Its ONNX files are: net\.onnx\.$"):
         open_model("hf:owner/name/other.onnx")
+
+
+@pytest.mark.parametrize(
+    ("config", "tokenizer", "declared", "taken"),
+    [
+        ({"max_position_embeddings": 514}, {"model_max_length": 512}, ("b", "n"), "1..32x1..512"),
+        ({"n_positions": 1024}, {"model_max_length": 1e30}, (1, "n"), "1x1..1024"),
+        ({"image_size": 224}, None, ("b", "c", "h", "w"), "1..32x3x224x224"),
+        ({"hidden_size": 8}, {"model_max_length": 512}, ("b", "n"), None),
+        (None, None, ("b", "n"), None),
+    ],
+)
+def test_the_configuration_gives_the_ranges(config, tokenizer, declared, taken, hub):
+    for name, settings in (("config.json", config), ("tokenizer_config.json", tokenizer)):
+        if settings:
+            (hub.folder / name).write_text(json.dumps(settings))
+    name = "input_ids" if len(declared) == 2 else "pixel_values"
+    found = configured_shapes("owner/name", {name: declared, "other": ("b",)})
+    assert [*map(format_shape, found.values())] == [taken] * bool(taken)
 
 
 def test_a_cached_model_opens_offline(hub):

@@ -105,12 +105,14 @@ def builds(monkeypatch):
     def tune(module, path, example_inputs, **options):
         assert all(x.dtype != torch.float64 for x in example_inputs)
         found.append(options)
-        modules.append((copy.deepcopy(module), len(example_inputs)))
+        ranges = options.get("shapes", {})
+        shapes = [ranges.get(f"tensors_{n}", x.shape) for n, x in enumerate(example_inputs)]
+        modules.append((copy.deepcopy(module), shapes))
 
     def load(path):
-        module, count = modules.pop()
+        module, shapes = modules.pop()
         return SimpleNamespace(
-            get_inputs=lambda: [SimpleNamespace(name=n) for n in range(count)],
+            get_inputs=lambda: [SimpleNamespace(name=n, shape=x) for n, x in enumerate(shapes)],
             run=lambda _, feed: [x.numpy() for x in module(*map(torch.tensor, feed.values()))],
         )
 
@@ -202,7 +204,7 @@ def test_a_changed_weight_reaches_every_shape_with_no_new_search(change, builds)
             for inputs in (examples(2), examples(3), examples(2)):
                 same(fast(*inputs), net(*inputs))
         change(net)
-    assert [options.get("trials") for options in builds] == [None, None, 0, 0]
+    assert [options.get("trials") for options in builds] == [None, 0]
 
 
 def test_weights_are_read_only_after_pytorch_may_have_written_them(builds, monkeypatch):
@@ -242,25 +244,24 @@ class Pooled(nn.Module):
 
 
 @pytest.fixture
-def builds(monkeypatch):
-    torch.compiler.reset()
+def tuned(monkeypatch):
     made, tune = [], pytorch.tune
     monkeypatch.setattr(pytorch, "tune", lambda *x, **y: made.append(tune(*x, **y)))
     return made
 
 
-def test_torch_compile_tunes_once_for_dimensions_that_vary(builds):
+def test_torch_compile_tunes_once_for_dimensions_that_vary(tuned):
     module = Pooled().eval()
     fast = torch.compile(module, backend="crosstune", dynamic=True, options={"trials": 0})
     with torch.no_grad():
         for shape in ((3, 7), (2, 40), (9, 2), (3, 7), (64, 11)):
             torch.testing.assert_close(fast(x := torch.randn(*shape, 8)), module(x))
-        assert [result.ranges for result in builds] == [{"tensors_0": "2..64x2..40x8"}]
+        assert [result.ranges for result in tuned] == [{"tensors_0": "2..64x2..40x8"}]
         torch.testing.assert_close(fast(x := torch.randn(70, 5, 8)), module(x))
-    assert builds[1].ranges == {"tensors_0": "2..280x2..40x8"}
+    assert tuned[1].ranges == {"tensors_0": "2..280x2..40x8"}
 
 
-def test_the_sentence_transformers_example_runs_on_one_model(builds, capsys):
+def test_the_sentence_transformers_example_runs_on_one_model(tuned, capsys):
     page = (Path(__file__).parents[2] / "docs" / "ranges.md").read_text()
     (code,) = [x for x in re.findall(r"(?s)```python\n(.*?)```", page) if "Sentence" in x]
     exec(code.replace('"budget_s": 60', '"trials": 0'), names := {})
@@ -272,4 +273,4 @@ def test_the_sentence_transformers_example_runs_on_one_model(builds, capsys):
     ]
     plain = names["SentenceTransformer"]("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     np.testing.assert_allclose(names["model"].encode(texts), plain.encode(texts), atol=1e-5)
-    assert len(builds) == 1
+    assert len(tuned) == 1

@@ -25,6 +25,7 @@ from crosstune.sites.placement import placed
 from crosstune.sites.runner import LiveRunner, Trial
 from tests.compiling import parse
 from tests.needs import require
+from tests.ranged_models import model_file
 from tests.space import narrow
 from tests.space.kernels import MAKERS, space_for
 from tests.tuning.quantizing import quantized
@@ -82,6 +83,11 @@ def test_a_quantised_file_matches(target, board, tmp_path):
     options = {"on": board, "target": target, "trials": 0}
     result = crosstune.tune(tmp_path / "int8.onnx", tmp_path / "out.ct", **options)
     assert result.checked and info(result.path).target == target
+
+
+def test_a_model_for_ranges_matches(board, tmp_path):
+    path, shapes = model_file("encoder", tmp_path)
+    assert crosstune.tune(path, tmp_path / "out.ct", shapes=shapes, on=board, trials=0).checked
 
 
 def test_a_network_matches_and_no_emulated_time_is_stored_or_told(board, tmp_path):

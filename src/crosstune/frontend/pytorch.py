@@ -154,6 +154,8 @@ def _open_program(
         source = replace(open_model(path, shapes, inputs, ranged=bool(ranges)), name=name)
     except ModelError as error:
         raise ModelError(str(error).replace(str(path), name)) from None
+    if source.ranges:  # The exporter names an axis anew for each input, unless a shape ties them.
+        source = source.with_ranges(source.ranges.joined([x.shape for x in inputs.values()]))
     if len(source.output_names) != len(expected):
         raise ModelError(f"{name}: some of its outputs are not tensors. Return tensors only.")
     return Export(source, inputs, expected)

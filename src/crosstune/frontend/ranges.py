@@ -87,14 +87,30 @@ class Ranges:
         steps = steps[: len(self.values)]
         return [self.between([n * step % 1 for step in steps]) for n in range(1, count + 1)]
 
+    def joined(self, examples: Sequence[Shape]) -> Ranges:
+        """The same axis of two inputs is one size, if it has one range and the examples agree."""
+        first: dict[tuple[int, range, int], str] = {}
+        ranges = self
+        for own, shape in zip(self.dims, examples, strict=True):
+            for axis, (dim, extent) in enumerate(zip(own, shape, strict=False)):
+                if isinstance(dim, str) and dim in ranges.names:
+                    number = ranges.names.index(dim)
+                    same = first.setdefault((axis, ranges.values[number], extent), dim)
+                    if same != dim and same in ranges.names:
+                        ranges = ranges._without(number, same)
+        return ranges
+
+    def _without(self, number: int, same: str) -> Ranges:
+        """That size becomes the one of this name."""
+        name, kept = self.names[number], [n for n in range(len(self.names)) if n != number]
+        dims = tuple(tuple(same if x == name else x for x in own) for own in self.dims)
+        return Ranges(tuple(self.names[n] for n in kept), tuple(self.values[n] for n in kept), dims)
+
     def within(self, constraint: sizes.Constraint) -> Ranges | None:
         """None if the values that are left make no range."""
-        number, name = constraint.number, self.names[constraint.number]
-        values = list(self.values)
+        number, values = constraint.number, list(self.values)
         if constraint.other is not None:
-            same, _ = self.names[constraint.other], values.pop(number)
-            dims = tuple(tuple(same if x == name else x for x in own) for own in self.dims)
-            return Ranges(tuple(x for x in self.names if x != name), tuple(values), dims)
+            return self._without(number, self.names[constraint.other])
         own = values[number]
         allowed = own.start + own.step * np.flatnonzero(constraint.allowed)
         if len(set(np.diff(allowed).tolist())) > 1:  # Stretches that repeat. Their multiples stay.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+Shape = Sequence[int]
 Taken = tuple[int | range, ...]
 
 _SMALLEST = 2  # Dynamo makes a graph of its own for 0 and for 1.
@@ -53,6 +54,12 @@ def ranges_around(shape: Sequence[int], axes: Sequence[int], is_generous: bool) 
     return tuple(range(_SMALLEST, last(a) + 1) if a in axes else n for a, n in enumerate(shape))
 
 
-def takes(taken: Sequence[Taken], shapes: Sequence[Sequence[int]]) -> bool:
-    pairs = (pair for both in zip(taken, shapes, strict=False) for pair in zip(*both, strict=True))
-    return all(n in own if isinstance(own, range) else n == own for own, n in pairs)
+def takes(taken: Sequence[Taken], examples: Sequence[Shape], shapes: Sequence[Shape]) -> bool:
+    """`examples` are the shapes that the model was built on. Axes that were alike must stay so."""
+    alike: dict[object, int] = {}
+    for triple in zip(taken, examples, shapes, strict=False):
+        for axis, (own, example, extent) in enumerate(zip(*triple, strict=True)):
+            fits = extent in own if isinstance(own, range) else extent == own
+            if not fits or alike.setdefault((axis, own, example), extent) != extent:
+                return False
+    return True

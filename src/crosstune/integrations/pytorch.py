@@ -91,9 +91,12 @@ class _FedModule(torch.nn.Module):
 class _Built(NamedTuple):
     model: Model
     watch: WeightWatch  # It holds the weights, so that no other tensor comes to have their `id`.
+    examples: Sequence[Sequence[int]]  # Their shapes.
 
     def takes(self, shapes: Sequence[Sequence[int]]) -> bool:
-        return dynamic_sizes.takes([x.shape for x in self.model.get_inputs()], shapes)
+        return dynamic_sizes.takes(
+            [x.shape for x in self.model.get_inputs()], self.examples, shapes
+        )
 
 
 class _CompiledGraph:
@@ -167,7 +170,7 @@ class _CompiledGraph:
             module, path = _FedModule(split.tensors, arguments, fed).eval(), folder / "model.ct"
             self._tune(module, path, examples, options)
             self._searched.add(sizes)
-            return _Built(load(path), watch)
+            return _Built(load(path), watch, [x.shape for x in examples])
 
     def _tune(
         self, module: _FedModule, path: Path, examples: Sequence[Any], options: Mapping[str, Any]

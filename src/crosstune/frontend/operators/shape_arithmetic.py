@@ -65,6 +65,12 @@ def _truncated(a: Any, b: Any) -> Any:
     return a // b if smallest(a) >= 0 else larger(a, 0) // b - larger(-a, 0) // b
 
 
+def _modulo(a: Any, b: Any) -> Any:
+    if not b > 0:
+        raise Undecided
+    return a % b
+
+
 def _is_equal(a: Any, b: Any) -> bool:
     return bool(a == b) or not (a - b > 0 or a - b < 0)
 
@@ -75,7 +81,7 @@ def _gap(compare: Callable[[Any, int], Any]) -> Callable[[Any, Any], Any]:
 
 _OF_INTEGERS: dict[str, Callable[..., Any]] = {
     **{"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Neg": operator.neg},
-    **{"Div": _truncated, "Mod": operator.mod, "Abs": lambda x: larger(x, -x)},
+    **{"Div": _truncated, "Mod": _modulo, "Abs": lambda x: larger(x, -x)},
     **{"Equal": _is_equal, "Less": _gap(operator.lt), "LessOrEqual": _gap(operator.le)},
     **{"Greater": _gap(operator.gt), "GreaterOrEqual": _gap(operator.ge)},
     "Min": lambda *values: functools.reduce(smaller, values),
