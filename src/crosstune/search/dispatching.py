@@ -181,18 +181,22 @@ class Dispatcher:
         return costs
 
     def _errors(self, timed: Sequence[Record]) -> dict[Candidate, list[tuple[float, float]]]:
-        """For each program, the log sizes that it was timed at, and how much slower than rated."""
+        """For each program, the log sizes that it was timed at, and how much slower than rated.
+
+        That is beside all that was timed there, which the model had liked as much as its new picks.
+        """
         errors: dict[Candidate, list[tuple[float, float]]] = {}
         for kernel in dict.fromkeys(record.kernel for record in timed):
-            own = sorted((x for x in timed if x.kernel == kernel), key=lambda x: -x.cost)
-            own = list({self._program(x.candidate): x for x in own}.values())
-            own = sorted(own, key=lambda record: record.cost)[: 2 * MOST_PROGRAMS]
+            own = [record for record in timed if record.kernel == kernel]
             self._best(kernel, (record.candidate for record in own))
             scores = np.array([self._scores[kernel, record.candidate][0] for record in own])
             gaps = np.log([record.cost for record in own]) + self._temperature() * scores
+            by_program: dict[Candidate, list[float]] = {}
             for record, gap in zip(own, gaps - np.median(gaps), strict=True):
+                by_program.setdefault(self._program(record.candidate), []).append(gap)
+            for program, found in by_program.items():
                 place = math.log(measure_of(kernel))
-                errors.setdefault(self._program(record.candidate), []).append((place, gap))
+                errors.setdefault(program, []).append((place, float(np.mean(found))))
         return errors
 
     def _times(self, program: Candidate, cost: Array) -> Array:
