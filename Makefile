@@ -9,7 +9,7 @@ setup: .venv/.installed
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable ".[dev,bench,cuda,ray]"
+	$(BIN)/pip install --quiet --editable ".[dev,bench,cuda,ray,transformers]"
 	command -v aarch64-linux-gnu-gcc >/dev/null || test "$$(uname -m)" = aarch64 \
 		|| { apt-get update -qq && apt-get install -y -qq gcc-aarch64-linux-gnu libc6-dev-arm64-cross; } >/dev/null 2>&1 \
 		|| echo "For --target aarch64, install a cross linker such as gcc-aarch64-linux-gnu."

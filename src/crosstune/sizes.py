@@ -16,9 +16,8 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from numbers import Integral
 from typing import Any, NamedTuple, TypeGuard
-
-import numpy as np
 
 MOST_VALUES = 1 << 22  # Of one variable, all of which are tried where bounds decide nothing.
 _OTHER_VALUES = 32
@@ -51,8 +50,9 @@ class Atom(NamedTuple):
 _Terms = dict[tuple[Atom, ...], int]
 _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "//": operator.floordiv,
-    "min": np.minimum,
-    "max": np.maximum,
+    # These work on arrays too. NumPy is not imported until one is made, since listings load this.
+    "min": lambda a, b: (a + b - abs(a - b)) // 2,
+    "max": lambda a, b: (a + b + abs(a - b)) // 2,
 }
 
 
@@ -60,7 +60,7 @@ def _arithmetic(function: Callable[[Any, Any], Any], plain: Callable[[Any, Any],
     """An operator and its reflection. `plain` is for any other kind of operand."""
 
     def apply(a: Any, b: Any) -> Any:
-        if all(isinstance(x, Size | int | np.integer) for x in (a, b)):
+        if all(isinstance(x, Size | int | Integral) for x in (a, b)):
             return function(a, b)
         if not (emit := EMITTER.get()):
             raise Undecided
@@ -145,7 +145,7 @@ def _exact_quotient(a: Any, b: Size) -> Any:
 
 def _order(compare: Callable[[Any, Any], Any], beside_one: bool | None = None) -> Any:
     def decide(a: Size, b: Any) -> Any:
-        if isinstance(b, Size | int | float | np.integer):
+        if isinstance(b, Size | int | float | Integral):
             gap, to = (a, b) if isinstance(b, float) else (a - b, 0)
             if len(answers := {compare(x, to) for x in (smallest(gap), largest(gap))}) == 1:
                 return answers.pop()
@@ -236,6 +236,8 @@ def _bounds(size: Size) -> tuple[int, int]:
         low, high = low + min(ends), high + max(ends)
     factors = [factor for atoms, factor in size.terms.items() if atoms]
     if len(size.variables) == 1 and min(factors) < 0 < max(factors) and high - low < 1 << 62:
+        import numpy as np
+
         ((number, last),) = size.variables.items()
         values = value_at(size, {number: np.arange(last + 1)})
         return int(values.min()), int(values.max())
@@ -263,7 +265,7 @@ def value_at(x: Any, point: Mapping[int, Any] | Sequence[Any]) -> Any:
         for atom in set(x.atoms())
     }
     total = sum(n * math.prod(map(values.__getitem__, atoms)) for atoms, n in x.terms.items())
-    return total if isinstance(total, np.ndarray) else int(total)
+    return int(total) if isinstance(total, Integral) else total
 
 
 def smallest(x: Any) -> Any:
@@ -306,6 +308,8 @@ def equal(a: Any, b: Any) -> bool:
 
 def _constrain(gap: Size, holds: Callable[[Any, int], Any]) -> bool:
     """Rules out values of one variable for which no small value of the others will do."""
+    import numpy as np
+
     for number, last in gap.variables.items():
         others = {n: np.arange(min(end + 1, _OTHER_VALUES)) for n, end in gap.variables.items()}
         grid = np.ix_(*(others | {number: np.arange(last + 1)}).values())

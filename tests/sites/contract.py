@@ -30,7 +30,7 @@ def planted(body, trial, folder):
     """Object code that stands in for a candidate's."""
     (symbol,) = phase_symbols(trial.kernel, trial.candidate, 1)
     (folder / "bad.c").write_text(f"void {symbol}(long task, void **p) {{ {body} }}")
-    return toolchain._run_compiler(trial.device.isa, ["-c", "-fPIC", str(folder / "bad.c")])
+    return toolchain._run_compiler(trial.device.isa, ["-c", "-fPIC", str(folder / "bad.c")], {})
 
 
 class Contract:
