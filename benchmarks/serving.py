@@ -21,10 +21,10 @@ import crosstune
 from benchmarks import latency, pages, results
 from benchmarks.cases import CASES
 from crosstune.check.inputs import sample_inputs
-from crosstune.check.without_telemetry import onnxruntime
 from crosstune.commands.info import info
 from crosstune.frontend.source import open_model
 from crosstune.measure.compare import compare
+from crosstune.runtime.without_telemetry import onnxruntime
 
 PAGE = pages.DOCS / "deployment.md"
 NETWORKS = "minilm", "resnet50"
@@ -188,7 +188,9 @@ def page_text() -> str:
         "That, over two processes of one thread": "{over_processes:.2f}x",
         "That, over ONNX Runtime's best setting": "{over_onnxruntime:.2f}x",
         "That setting": "{best_setting}",
-        "One caller's speed with mapped weights, over that with `shared=False`": "{shared_speed:.3f}x",
+        "One caller's speed with mapped weights, over that with `shared=False`": (
+            "{shared_speed:.3f}x"
+        ),
         "Weights": lambda x: f"{x['weight_bytes'] / 1e6:.0f} MB",
         "A second process's private memory": memory("shared"),
         "The same in ONNX Runtime": memory("onnxruntime"),

@@ -49,7 +49,13 @@ SIGNAL = """(float[1,2,samples] x) => (float[1,frames,frames] y, float[1,2,sampl
     t = Trilu<upper=0>(s)  p = Softmax<axis=1>(t)  u = MatMul(p, s)  y = Softmax(u)
     m = ReduceMean<axes=[2]>(x)  c = Sub(x, m)  v = Mul(c, c)  w = ReduceMean<axes=[2]>(v)
     r = Sqrt(w)  z = Div(c, r) }"""
+VOCODER = """(float[batch,6,frames] x) => (float[batch,4,samples] y, int64[batch,4,2] at) {
+    a = Conv<pads=[3,3]>(x, first)  b = LeakyRelu(a)
+    c = Conv<pads=[3,3], dilations=[3]>(b, apart)  d = Add(a, c)
+    y = ConvTranspose<strides=[4], pads=[2,2]>(d, up)  best, at = TopK(y, twos) }"""
+VOCODER_WEIGHTS = {"first": (20, 6, 7), "apart": (20, 20, 3), "up": (20, 4, 8)}
 MODELS = {
+    "vocoder": (VOCODER, VOCODER_WEIGHTS, {"x": (range(1, 4), 6, range(1, 60))}),
     "encoder": (ENCODER, ENCODER_WEIGHTS, {"ids": (range(1, 5), range(1, 71))}),
     "convnet": (CONVNET, CONV_WEIGHTS, {"x": (range(1, 3), 3, range(1, 40), range(1, 70))}),
     "unet": (UNET, UNET_WEIGHTS, {"x": (1, 8, range(4, 30), range(4, 50))}),

@@ -9,7 +9,8 @@ from .errors import (
     StoreError,
     UsageError,
 )
-from .runtime.model import Model, load
+from .runtime.loading import load
+from .runtime.model import Model
 from .runtime.session import InferenceSession
 from .version import __version__
 

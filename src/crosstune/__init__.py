@@ -20,7 +20,8 @@ from crosstune.errors import (
 from crosstune.version import __version__
 
 if TYPE_CHECKING:
-    from crosstune.runtime.model import Model, load
+    from crosstune.runtime.loading import load
+    from crosstune.runtime.model import Model
     from crosstune.runtime.session import InferenceSession
     from crosstune.tuning.result import TuneResult
     from crosstune.tuning.tune import tune
@@ -50,7 +51,7 @@ _HOMES = {
     "Model": "runtime.model",
     "TuneResult": "tuning.result",
     "TunedKernel": "tuning.tune_kernel",
-    "load": "runtime.model",
+    "load": "runtime.loading",
     "tune": "tuning.tune",
     "tune_kernel": "tuning.tune_kernel",
 }

@@ -30,14 +30,6 @@ def array_type(dtype: str) -> np.dtype[Any]:
     return found
 
 
-def format_extent(extent: int | range) -> str:
-    """As `--shape` takes it."""
-    if not isinstance(extent, range):
-        return str(extent)
-    last = extent[-1] if extent else extent.stop - 1
-    return f"{extent.start}..{last}" + (f":{extent.step}" if extent.step != 1 else "")
-
-
 def resized(array: Array, shape: Sequence[int]) -> Array:
     """Each axis is cut short, or repeated."""
     places = np.ix_(*(np.arange(new) % old for new, old in zip(shape, array.shape, strict=True)))
@@ -48,7 +40,7 @@ def read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
     try:
         with zipfile.ZipFile(path) as archive:
             return {
-                name.removesuffix(".npy"): _typed(np.lib.format.read_array(archive.open(name)))
+                name.removesuffix(".npy"): read_array(archive.open(name))
                 for name in archive.namelist()
             }
     except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
@@ -59,8 +51,9 @@ def read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
         ) from None
 
 
-def _typed(array: Array) -> Array:
+def read_array(file: IO[bytes]) -> Array:
     """NumPy saves a bfloat16 as two bytes of no type."""
+    array = np.lib.format.read_array(file)
     return array.view(array_type("bfloat16")) if array.dtype.str == "|V2" else array
 
 

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -50,7 +50,26 @@ class Destination:
         with self._explained(), replacing(self._real) as file:
             file.write(content)
 
+    def published(self) -> IO[bytes]:
+        return self._real.open("rb")
+
     def publish(self, draft: IO[bytes]) -> None:
         draft.seek(0)
         with replacing(self._real) as file:
             shutil.copyfileobj(draft, file, 1 << 22)
+
+
+class Withheld(Destination):
+    """It keeps what is published for as long as `stack` lasts, and leaves the file as it is."""
+
+    def __init__(self, whole: Destination, stack: ExitStack) -> None:
+        super().__init__(whole.path)
+        self._stack = stack
+
+    def publish(self, draft: IO[bytes]) -> None:
+        draft.flush()
+        kept = self._stack.enter_context(os.fdopen(os.dup(draft.fileno()), "rb"))
+        self.kept = Path(f"/proc/self/fd/{kept.fileno()}")
+
+    def published(self) -> IO[bytes]:
+        return self.kept.open("rb")

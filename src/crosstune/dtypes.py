@@ -5,6 +5,10 @@ HALVES = ("float16", "bfloat16")
 ROUNDING = {"float32": 2**-24, "tf32": 2**-11, "float16": 2**-11, "bfloat16": 2**-8}
 PRECISIONS = (*ROUNDING, "int8")
 BYTES = {"uint8": (0, 255), "int8": (-128, 127)}  # The 8-bit types, and their ranges.
+NUMERIC = frozenset(
+    {"float32", "float64", "bool", *HALVES}
+    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+)
 
 
 def itemsize(dtype: str) -> int:

@@ -358,3 +358,11 @@ def broadcast_shapes(*shapes: Sequence[Any]) -> tuple[Any, ...]:
             raise ValueError("the shapes do not broadcast")
         result.append(first if is_variable(first) else int(first))
     return tuple(result)
+
+
+def format_extent(extent: int | range) -> str:
+    """As `--shape` takes it."""
+    if not isinstance(extent, range):
+        return str(extent)
+    last = extent[-1] if extent else extent.stop - 1
+    return f"{extent.start}..{last}" + (f":{extent.step}" if extent.step != 1 else "")

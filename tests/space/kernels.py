@@ -84,6 +84,20 @@ def direct(rng):
     return _conv(rng, rng.choice((1, 1, 3)), rng.choice(SIZES[1:]), rng.choice(SIZES))
 
 
+def line(rng):
+    groups, taps = rng.choice((1, 1, 3)), rng.choice((1, 2, 3, 7))
+    depth, count = rng.choice((*SIZES[1:], 96)), rng.choice(SIZES)
+    stride, dilation = rng.choice((1, 1, 2, 5)), rng.choice((1, 1, 3))
+    reach = (taps - 1) * dilation + 1
+    before, after = rng.choice([(0, 0), rng.choices(range(reach), k=2)])
+    length, images = max(rng.choice((*SIZES, 150)), reach - before - after), rng.choice((1, 1, 3))
+    x = operand(rng, (images, 1, length, groups * depth), turned=True)
+    weight = Operand.dense((1, taps, depth, groups * count), constant=True)
+    attrs = {"window": (1, taps), "strides": (1, stride), "dilations": (1, dilation)}
+    shape = images, 1, (length + before + after - reach) // stride + 1, groups * count
+    return _finish(rng, "conv", [x, weight], shape, attrs | {"pads": (0, before), "groups": groups})
+
+
 def winograd(rng):
     return _conv(rng, rng.choice((1, 1, 2)), *rng.choices(SIZES[5:], k=2), unit=True)
 
@@ -141,10 +155,16 @@ def gather(rng):
     return Kernel("gather", (table, indices), operand(rng, (outer, count, inner)))
 
 
-MAKERS = {
-    maker.__name__: maker
-    for maker in (matmul, batched, direct, winograd, window, expand, attention, rows, gather)
-}
+def top_k(rng):
+    count, extent = rng.choice((1, 3)), rng.choice((*SIZES, 1000))
+    x = operand(rng, (count, extent), turned=True)
+    x = Operand(x.shape, x.strides, rng.choice(("float32", "float32", "int32", "int64")))
+    output = Operand.dense((count, rng.choice((1, extent, rng.randint(1, extent)))), "int64")
+    return Kernel("top_k", (x,), output, (("largest", rng.randint(0, 1)),))
+
+
+_PRODUCTS = matmul, batched, direct, line, winograd, expand, attention
+MAKERS = {maker.__name__: maker for maker in (*_PRODUCTS, window, rows, gather, top_k)}
 
 
 def space_for(sketch, device, rng):

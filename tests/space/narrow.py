@@ -9,7 +9,7 @@ from crosstune.kernel.types import Step
 from crosstune.space.candidates import Space
 from tests.space.kernels import MAKERS, operand, per_channel
 
-PRODUCTS = ("matmul", "batched", "direct", "expand")
+PRODUCTS = ("matmul", "batched", "direct", "line", "expand")
 CASES = [
     *((sketch, "int8") for sketch in (*PRODUCTS, "window")),
     *((sketch, "bfloat16") for sketch in (*PRODUCTS, "attention")),

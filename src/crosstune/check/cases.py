@@ -14,8 +14,8 @@ from crosstune.arrays import Array
 from crosstune.check.inputs import KINDS, generated_inputs
 from crosstune.check.reference import Expected, Feed, Reference, open_part, part_of
 from crosstune.errors import ModelError
-from crosstune.frontend.shape_inputs import VALUES_READ
 from crosstune.frontend.source import Source
+from crosstune.frontend.walks import following
 
 GIVEN = "the given inputs"
 _MAY_LEAVE_THE_FINITE = frozenset(
@@ -103,11 +103,8 @@ def within_domain(source: Source, cases: Cases) -> list[Case] | None:
 
 def _varying_outputs(source: Source) -> set[str]:
     """Those that depend on the values of an input."""
-    varying = {spec.name for spec in source.inputs if spec.fixed is None}
-    for node in part_of(source).graph.node:
-        if varying.intersection(node.input[: VALUES_READ.get(node.op_type)]):
-            varying.update(node.output)
-    return varying.intersection(source.output_names)
+    inputs = (spec.name for spec in source.inputs if spec.fixed is None)
+    return following(part_of(source).graph.node, inputs).intersection(source.output_names)
 
 
 def _is_finite(output: Array) -> bool:

@@ -16,13 +16,14 @@ import onnx
 
 from crosstune.arrays import Array
 from crosstune.check.widened import as_numbers, widen
-from crosstune.check.without_telemetry import onnxruntime
 from crosstune.errors import ModelError
-from crosstune.frontend.importer import nodes_behind
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source
+from crosstune.frontend.walks import nodes_behind
 from crosstune.frontend.weights import load_tensor, stored_tensors
 from crosstune.runtime.cpu import usable_cores
+from crosstune.runtime.parts import brief
+from crosstune.runtime.without_telemetry import onnxruntime
 
 RUNTIME, EVALUATOR = "ONNX Runtime", "ONNX's reference evaluator"
 
@@ -72,10 +73,9 @@ def _open_whole(source: Source, threads: int) -> Run:
 
 
 def _refusal(source: Source, error: Exception) -> ModelError:
-    reason = " ".join(str(error).split())[:300]
     return ModelError(
         f"{source.name}: ONNX Runtime cannot run it, so no result could be checked "
-        f"({reason}). Check the input shapes, give real inputs with --inputs, or export the "
+        f"({brief(error)}). Check the input shapes, give real inputs with --inputs, or export the "
         "model again."
     )
 

@@ -20,8 +20,8 @@ from crosstune.arrays import Array
 from crosstune.check import comparison
 from crosstune.check.reference import Feed, open_part, part_of
 from crosstune.check.uses import MOVES_FIRST
-from crosstune.frontend.shape_inputs import VALUES_READ
 from crosstune.frontend.source import Source
+from crosstune.frontend.walks import VALUES_READ
 
 _FIRST = """Acos Acosh ArgMax ArgMin Asin Atanh Ceil Floor Hardmax Log Pow Reciprocal Round Shrink
     Sign Sqrt Tan ThresholdedRelu TopK"""

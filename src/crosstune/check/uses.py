@@ -14,6 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source, TensorSpec
+from crosstune.frontend.support import TYPES
 from crosstune.kernel.types import Shape
 
 # Operators whose result holds values of their first input, and those that mix several inputs.
@@ -60,7 +61,9 @@ class InputUses:
         self._scalars = {
             name: float(numpy_helper.to_array(tensor).item())
             for name, tensor in tensors.items()
-            if set(tensor.dims) <= {1} and tensor.data_location != TensorProto.EXTERNAL
+            if set(tensor.dims) <= {1}
+            and tensor.data_location != TensorProto.EXTERNAL
+            and tensor.data_type in TYPES
         }
         self._shapes = _inferred_shapes(model, source) | {
             name: tuple(tensor.dims) for name, tensor in tensors.items()

@@ -79,6 +79,9 @@ def tune(
             metavar="PATH", help="Real inputs for that error: an .npz, or a folder of them."
         ),
     ] = None,
+    native: Annotated[
+        bool, typer.Option("--native", help="Refuse a model that would need ONNX Runtime.")
+    ] = False,
     on: options.On = None,
     device: options.StoredDevice = None,
     cost_model: Annotated[
@@ -113,6 +116,7 @@ def tune(
         precision=precision,
         max_error=max_error,
         calibrate=calibrate,
+        native=native,
     )
     with watch() as observer:
         result = run_tuning(model, out, settings, observer, options.STARTED)

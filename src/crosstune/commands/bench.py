@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from crosstune.arrays import Array
 from crosstune.errors import MismatchError, UsageError
@@ -14,9 +15,11 @@ from crosstune.kernel.types import Shape
 from crosstune.measure.compare import compare
 from crosstune.runtime import cpu, cuda
 from crosstune.runtime.artifact import read_artifact
-from crosstune.runtime.gpu_engine import GpuEngine
+from crosstune.runtime.loading import model_of
 from crosstune.runtime.manifest import accuracy_of
 from crosstune.runtime.model import Model
+from crosstune.runtime.parted_model import PartedModel
+from crosstune.runtime.samples import sample_feed
 
 _ROUNDS = 15
 _CHECKING_S = 6.0
@@ -52,14 +55,17 @@ def bench(
     It runs `at` those shapes, or else at all that it was tuned for, or at typical ones.
     """
     with read_artifact(path) as artifact:
-        model, samples = Model(artifact, None), artifact.sample_inputs()
-        samples = [artifact.at(shapes)[1] for shapes in at] or samples
+        model = model_of(artifact)
+        if artifact.parts:
+            samples = [sample_feed(artifact.manifest, shapes) for shapes in at or [{}]]
+        else:
+            samples = [artifact.at(shapes)[1] for shapes in at] or artifact.sample_inputs()
         max_error = accuracy_of(artifact.manifest).max_error
-    gpu = cuda.open_gpu().name if isinstance(model._engine, GpuEngine) else None
+    gpu = cuda.open_gpu().name if model._is_on_gpu else None
     threads = cpu.usable_cores() if gpu else model.threads
     rows, by, errors = [], None, []
     for inputs in samples:
-        shapes, theirs = {name: x.shape for name, x in inputs.items()}, None
+        shapes, theirs = _shapes(inputs), None
         if against:
             inputs, by, error, theirs = _checked(path, model, against, inputs, threads, max_error)
             errors += [] if error is None else [error]
@@ -86,6 +92,10 @@ def bench(
     )
 
 
+def _shapes(feed: Mapping[str, Any]) -> dict[str, Shape]:
+    return {name: x.shape for name, x in feed.items() if hasattr(x, "shape")}
+
+
 def _checked(
     path: Path,
     model: Model,
@@ -95,24 +105,23 @@ def _checked(
     max_error: float | None,
 ) -> tuple[dict[str, Array], str | None, float | None, Callable[[], object] | None]:
     """The inputs that it matched on, whose outputs, to what error, and ONNX Runtime's call."""
-    from crosstune.check import accuracy, layerwise, reference, verdict
+    from crosstune.check import reference
     from crosstune.check.cases import generated_cases
     from crosstune.check.inputs import KINDS, ORDINARY_KINDS
+    from crosstune.check.loaded import judge_model
     from crosstune.frontend.source import open_model
+    from crosstune.partition.checking import judge_parts
 
     try:
-        source = open_model(against, {name: x.shape for name, x in samples.items()}, samples)
+        has_parts = isinstance(model, PartedModel)
+        source = open_model(against, _shapes(samples), samples, lenient=has_parts)
+        if isinstance(model, PartedModel):
+            measured = judge_parts(model, source, samples, threads)
+            call = reference.onnxruntime_call(source, samples, threads)
+            return dict(samples), reference.RUNTIME, measured, call
         kinds = len(KINDS) if max_error is None and source.precision != "int8" else ORDINARY_KINDS
         cases = generated_cases(source, 0, threads, _CHECKING_S, kinds)
-        runs = (model.run(source.output_names, case.inputs) for case in cases.cases)
-        if max_error is None and source.precision == "int8":
-            by, measured = cases.by, None
-            inner = (model._probed(case.inputs) for case in cases.cases)
-            layerwise.judge_all(source, cases, zip(runs, inner, strict=True))
-        elif max_error is None:
-            by, measured = verdict.judge_all(source, cases, runs), None
-        else:
-            by, measured = cases.by, accuracy.require_within(source, cases, runs, max_error)
+        by, measured = judge_model(model, source, cases, max_error)
     except UsageError as error:
         raise UsageError(
             f"{path} and {against} differ in their inputs or outputs. {error} Give --against "
@@ -123,5 +132,5 @@ def _checked(
     if cases.blind_spot:
         warnings.warn(f"{path} is not checked: {cases.blind_spot}.", stacklevel=1)
     inputs, timed = dict(cases.cases[0].inputs), cases.by == reference.RUNTIME
-    call = reference.onnxruntime_call(source, inputs, threads) if timed else None
-    return inputs, None if cases.blind_spot else by, measured, call
+    theirs = reference.onnxruntime_call(source, inputs, threads) if timed else None
+    return inputs, None if cases.blind_spot else by, measured, theirs

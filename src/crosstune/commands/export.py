@@ -23,6 +23,11 @@ def export(path: Path, folder: Path, name: str = "model", target: str | None = N
     if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name in ("crosstune", "c", "m", "dl"):
         raise UsageError(f"{name!r} cannot name a library. Use a C name, such as resnet.")
     with read_artifact(path, target) as artifact:
+        if artifact.parts:
+            raise UsageError(
+                f"{path}: a part of it runs in ONNX Runtime, which a C library cannot hold. "
+                f"`crosstune info {path}` names those nodes. Export the model without them."
+            )
         target = artifact.manifest["target"]
         files = _files(artifact, name) if is_target(target) else None
     if not files:

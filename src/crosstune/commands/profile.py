@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +18,14 @@ from crosstune.kernel.types import Shape
 from crosstune.measure.host import host_device
 from crosstune.measure.probes import Peaks, Probes
 from crosstune.records import codec
-from crosstune.runtime.artifact import read_artifact
+from crosstune.runtime.artifact import ArtifactReader, read_artifact
 from crosstune.runtime.gpu_engine import GpuEngine
+from crosstune.runtime.handed_over import HandedOver, as_tuned, by_reason, native_share
 from crosstune.runtime.manifest import launches_of
 from crosstune.runtime.model import Model
 from crosstune.runtime.native import Clock
+from crosstune.runtime.parted_model import PartedModel
+from crosstune.runtime.samples import sample_feed
 from crosstune.space.scaling import fixed_decisions
 
 _SECONDS = 2.0
@@ -54,24 +58,60 @@ class Profile:
     cpu: str
     threads: int
     kernels: list[KernelProfile]
+    native_share: float = 1.0  # These two are as in a `TuneResult`, but are measured now.
+    handed_over: tuple[HandedOver, ...] = ()
 
 
 def profile(path: Path, at: Sequence[Mapping[str, Shape]] = ()) -> Profile:
     """Of one run at each set of shapes: those `at`, or else all the file's, or its typical ones."""
+    if len(at) > 1:
+        raise UsageError("`profile` takes one shape for each input.")
     with read_artifact(path) as artifact:
-        manifest, model, feeds = artifact.manifest, Model(artifact, None), artifact.sample_inputs()
-        if len(at) > 1:
-            raise UsageError("`profile` takes one shape for each input.")
+        if artifact.manifest["target"].startswith("sm_"):
+            raise UsageError(
+                f"{path}: `profile` knows only a CPU's peaks. Use Nsight Systems on a GPU."
+            )
+        if artifact.parts:
+            return _of_parts(artifact, sample_feed(artifact.manifest, at[0] if at else {}))
+        manifest, feeds = artifact.manifest, artifact.sample_inputs()
         if at:
             manifest, *feeds = artifact.at(at[0])
-        entries = manifest["kernels"]
-        decoded = [codec.decode_kernel(entry["kernel"]) for entry in entries]
-        names = [kernel_label(kernel) for kernel in decoded]
-        candidates = [codec.decode_candidate(entry["candidate"]) for entry in entries]
-    if isinstance(engine := model._engine, GpuEngine):
-        raise UsageError(
-            f"{path}: `profile` knows only a CPU's peaks. Use Nsight Systems on a GPU."
-        )
+        model, handed_over = Model(artifact, None), as_tuned(artifact)[1]
+    return replace(_of_native(manifest, model, feeds), handed_over=handed_over)
+
+
+def _of_parts(artifact: ArtifactReader, feed: Mapping[str, Any]) -> Profile:
+    """Each native part is profiled on the values that reach it."""
+    model = PartedModel(artifact, None)
+    times_s, values = model._pipeline.part_times_s(feed, _SECONDS), model._pipeline.run(feed)
+    profiles = []
+    for number, part in enumerate(model._pipeline.parts):
+        if part.native:
+            own = {name: values[name] for name in part.inputs}
+            manifest, _ = artifact.native_part(number).at({n: x.shape for n, x in own.items()})
+            profiles.append(_of_native(manifest, part.native, [own]))
+            times_s[number] = profiles[-1].latency_s
+    device, latency_s = host_device(None, model.threads), sum(times_s)
+    shares = [time_s / latency_s for time_s in times_s]
+    return replace(
+        profiles[0] if profiles else Profile(0, 0, 0, 0, 0, 0, 0, device.name, device.threads, []),
+        latency_s=latency_s,
+        between_kernels_s=sum(x.between_kernels_s for x in profiles),
+        outside_s=sum(x.outside_s for x in profiles),
+        kernels=[replace(k, share=k.time_s / latency_s) for x in profiles for k in x.kernels],
+        native_share=native_share(artifact.parts, shares),
+        handed_over=by_reason(artifact.parts, shares),
+    )
+
+
+def _of_native(
+    manifest: Mapping[str, Any], model: Model, feeds: Sequence[Mapping[str, Array]]
+) -> Profile:
+    entries, engine = manifest["kernels"], model._engine
+    assert not isinstance(engine, GpuEngine)
+    decoded = [codec.decode_kernel(entry["kernel"]) for entry in entries]
+    names = [kernel_label(kernel) for kernel in decoded]
+    candidates = [codec.decode_candidate(entry["candidate"]) for entry in entries]
     device = host_device(manifest["target"], model.threads)
     probes = Probes(device, probe_library(device))
     before = probes.peaks()

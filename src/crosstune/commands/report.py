@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from crosstune.commands import info as info_command
 from crosstune.commands import profile as profile_command
@@ -47,33 +49,38 @@ class ReportData:
 def report_data(path: Path) -> ReportData:
     info = info_command.info(path)
     with read_artifact(path) as artifact:
-        manifest, history, profile = artifact.manifest, artifact.history(), None
-        device = codec.decode_device(manifest["device"])
+        device, profile = codec.decode_device(artifact.manifest["device"]), None
         if device.kind == "cpu" and this_machine(with_gpu=False).has(device):
             with contextlib.suppress(CrosstuneError):  # The timings from tuning then stand in.
                 profile = profile_command.profile(path)
-        calls = Counter(call["kernel"] for x in manifest["variants"] for call in x["calls"])
-        kernels = []
-        for number, entry in enumerate(manifest["kernels"]):
-            kernel = codec.decode_kernel(entry["kernel"])
-            candidate = codec.decode_candidate(entry["candidate"])
-            own = history["kernels"][number] if history else {}
-            time_s = own["latency_s"] * calls[number] if own.get("latency_s") else None
-            kernels.append(
-                KernelReport(
-                    kernel_label(kernel),
-                    kernel.precision,
-                    calls[number],
-                    own.get("trials", 0),
-                    profile.kernels[number].time_s if profile else time_s,
-                    kernel.flops,
-                    operand_bytes(kernel, True) + operand_bytes(kernel, False),
-                    candidate.sketch,
-                    fixed_decisions(candidate),
-                    [Primitive(*primitive) for primitive in own.get("primitives", ())],
-                )
-            )
-        lists = (history.get(name, []) for name in ("timeline", "ranks", "failures"))
-        timeline, ranks, failures = lists
-    elapsed_s = history.get("elapsed_s", 0.0)
+        natives = [(native.manifest, native.history()) for native in artifact.natives()]
+        kernels = [kernel for native in natives for kernel in _kernels(*native)]
+    if profile:
+        pairs = zip(kernels, profile.kernels, strict=True)
+        kernels = [replace(kernel, time_s=timed.time_s) for kernel, timed in pairs]
+    # The charts of the search are those of the part that it took longest over.
+    histories = [history for _, history in natives]
+    history = max(histories, key=lambda x: x.get("elapsed_s", 0.0), default={})
+    timeline, ranks, failures = (history.get(x, []) for x in ("timeline", "ranks", "failures"))
+    elapsed_s = sum(x.get("elapsed_s", 0.0) for x in histories)
     return ReportData(info, elapsed_s, timeline, ranks, failures, kernels, profile)
+
+
+def _kernels(manifest: Mapping[str, Any], history: Mapping[str, Any]) -> Iterator[KernelReport]:
+    calls = Counter(call["kernel"] for x in manifest["variants"] for call in x["calls"])
+    for number, entry in enumerate(manifest["kernels"]):
+        kernel = codec.decode_kernel(entry["kernel"])
+        candidate = codec.decode_candidate(entry["candidate"])
+        own = history["kernels"][number] if history else {}
+        yield KernelReport(
+            kernel_label(kernel),
+            kernel.precision,
+            calls[number],
+            own.get("trials", 0),
+            own["latency_s"] * calls[number] if own.get("latency_s") else None,
+            kernel.flops,
+            operand_bytes(kernel, True) + operand_bytes(kernel, False),
+            candidate.sketch,
+            fixed_decisions(candidate),
+            [Primitive(*primitive) for primitive in own.get("primitives", ())],
+        )

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
+import numpy as np
+
 from crosstune.arrays import read_arrays, write_arrays
 from crosstune.destination import Destination
-from crosstune.runtime.model import load
+from crosstune.errors import UsageError
+from crosstune.runtime.loading import load
 
 
 def run(path: Path, inputs: Path, out: str, threads: int | None) -> list[str]:
@@ -17,6 +20,10 @@ def run(path: Path, inputs: Path, out: str, threads: int | None) -> list[str]:
     destination.refuse_if_same(inputs, "the file of inputs")
     names = [spec.name for spec in model.get_outputs()]
     outputs = dict(zip(names, model.run(None, arrays), strict=True))
+    for name, value in outputs.items():
+        if not isinstance(value, np.ndarray):
+            raise UsageError(f"Output {name!r} is no tensor, so only Python's `run` can give it.")
+        outputs[name] = value.astype(str) if value.dtype.kind == "O" else value
     with destination.draft() as draft:
         write_arrays(draft, outputs)
         destination.publish(draft)

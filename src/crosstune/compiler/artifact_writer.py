@@ -87,15 +87,17 @@ class ArtifactWriter:
         self._archive.close()
 
 
-def merge(file: IO[bytes], parts: Sequence[IO[bytes]]) -> None:
-    """Each part is an artifact for one target."""
+def merge(file: IO[bytes], targets: Sequence[IO[bytes]]) -> None:
+    """Each is an artifact for one target."""
     with zipfile.ZipFile(file, "w") as merged:
-        for number, part in enumerate(parts):
-            with zipfile.ZipFile(part) as archive:
-                for name in archive.namelist():
-                    new, is_weights = folder_of(number) + name, name == "weights.bin"
-                    with (
-                        archive.open(name) as source,
-                        _open_weights(merged, new) if is_weights else merged.open(new, "w") as to,
-                    ):
-                        shutil.copyfileobj(source, to, 1 << 22)
+        for number, target in enumerate(targets):
+            copy_members(target, merged, folder_of(number))
+
+
+def copy_members(artifact: IO[bytes], to: zipfile.ZipFile, folder: str) -> None:
+    with zipfile.ZipFile(artifact) as archive:
+        for name in archive.namelist():
+            new, is_weights = folder + name, name.endswith("weights.bin")
+            copy = _open_weights(to, new) if is_weights else to.open(new, "w", force_zip64=True)
+            with archive.open(name) as source, copy:
+                shutil.copyfileobj(source, copy, 1 << 22)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from crosstune.arrays import Array
 from crosstune.compiler import toolchain
@@ -14,6 +14,7 @@ from crosstune.compiler.backends import BACKENDS
 from crosstune.compiler.plan import write_plan
 from crosstune.compiler.ranged_layout import RangedLayout
 from crosstune.dtypes import HALVES, itemsize
+from crosstune.frontend.source import Source, defaults_of
 from crosstune.graph.network import KernelCall, Network
 from crosstune.graph.views import Buffer, View
 from crosstune.kernel.dots import extensions_of
@@ -29,10 +30,6 @@ from crosstune.space.cpu.work import Work
 from crosstune.space.dispatch import Choice, Dispatch, programs_of, scaling_of
 from crosstune.space.sketch import Packing, Program
 from crosstune.version import __version__
-
-if TYPE_CHECKING:
-    from crosstune.frontend.source import Source
-
 
 _Constant = tuple[Buffer, Packing | None]
 
@@ -89,17 +86,9 @@ def write_artifact(
         packed = (_packed(*constant) for constant in constants)
         offsets = dict(zip(constants, writer.write_weights(packed, len(variants) > 1), strict=True))
         own, arenas = zip(*(_entry(x, programs, offsets, ranged) for x in variants), strict=True)
-        name = source.name
-        manifest = {
-            "crosstune": __version__,
-            "model": Path(name).name if Path(name).exists() else name,
-            "target": "+".join([device.isa, *sorted(set().union(*map(extensions_of, winners)))]),
-            "threads": device.threads if device.kind == "cpu" else 1,
-            "checked_against": checked_against,
-            "device": codec.encode_device(device),
-            "kernels": kernels,
-            "variants": own,
-        }
+        extensions = set[str]().union(*map(extensions_of, winners))
+        manifest = heading(source, device, extensions, checked_against, accuracy)
+        manifest |= {"kernels": kernels, "variants": own}
         if ranged:
             ranged.finish(manifest, every)
         else:
@@ -114,17 +103,35 @@ def write_artifact(
         else:
             code, manifest["plan"] = write_plan(manifest, writer.checksum)
             library = toolchain.model_library(device.isa, code, objects)
-        if metadata := source.metadata:
-            manifest["metadata"] = metadata
-        if accuracy and accuracy != Accuracy():
-            manifest["accuracy"] = accuracy._asdict()
+        defaults = defaults_of(source)
         kept = {
-            (v, n): variant.samples[x.name]
+            (v, n): defaults.get(x.name, variant.samples[x.name])
             for v, variant in enumerate(variants)
             for n, x in enumerate(variant.source.inputs)
-            if x.dtype not in ("float32", *HALVES)
+            if x.is_optional or x.dtype not in ("float32", *HALVES)
         }
         writer.finish(manifest, library, kept, history)
+
+
+def heading(
+    source: Source,
+    device: Device,
+    extensions: Collection[str],
+    checked_against: str | None,
+    accuracy: Accuracy | None,
+) -> dict[str, Any]:
+    """What every manifest says."""
+    name = source.name
+    return {
+        "crosstune": __version__,
+        "model": Path(name).name if Path(name).exists() else name,
+        "target": "+".join([device.isa, *sorted(extensions)]),
+        "threads": device.threads if device.kind == "cpu" else 1,
+        "checked_against": checked_against,
+        "device": codec.encode_device(device),
+        **({"metadata": source.metadata} if source.metadata else {}),
+        **({"accuracy": accuracy._asdict()} if accuracy and accuracy != Accuracy() else {}),
+    }
 
 
 def _operands(
@@ -168,6 +175,7 @@ def _entry(
     inputs = [
         {"name": x.name, "shape": x.shape, "dtype": x.dtype}
         | ({} if x.fixed is None else {"fixed": x.fixed})
+        | ({"optional": True} if x.is_optional else {})
         for x in source.inputs
     ]
     outputs = [

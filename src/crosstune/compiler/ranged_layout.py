@@ -73,16 +73,7 @@ class RangedLayout:
         manifest["local_bytes"] = {"value": scratch("local_floats")}
         manifest["arena_bytes"] = {"value": f.op("+", self._end, scratch("shared_floats"))}
         (variant,) = manifest["variants"] = f.placed(manifest["variants"])
-        fixed = {
-            name: x.start
-            for name, x in zip(ranges.names, ranges.values, strict=True)
-            if len(x) == 1
-        }
-        for spec, dims, shape in zip(variant["inputs"], ranges.dims, ranges.shapes, strict=True):
-            spec |= {"dims": [fixed.get(str(dim), dim) for dim in dims], "shape": f.placed(shape)}
-        manifest["sizes"] = [
-            {"name": name, "first": x[0], "last": x[-1], "step": x.step, "typical": x[typical]}
-            for name, x, typical in zip(ranges.names, ranges.values, ranges.typical, strict=True)
-            if name not in fixed
-        ]
+        manifest["sizes"], every = ranges.entries()
+        for spec, dims, shape in zip(variant["inputs"], every, ranges.shapes, strict=True):
+            spec |= {"dims": dims, "shape": f.placed(shape)}
         manifest |= {"formulas": [*map(list, f.rows)], "shape_formulas": self._shape_formulas}

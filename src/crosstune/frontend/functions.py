@@ -1,23 +1,15 @@
 """Puts the functions that a model defines for itself in place of their calls."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import onnx
 import onnx.inliner
 
 from crosstune.errors import ModelError
 from crosstune.frontend.limits import DEEPEST_NESTING, check_nodes
+from crosstune.frontend.walks import nested_nodes
 
 _Key = tuple[str, str, str]
-
-
-def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """With those of their branches and loop bodies."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from nested_nodes(inner.node)
 
 
 def inlined(model: onnx.ModelProto, label: str) -> onnx.ModelProto:

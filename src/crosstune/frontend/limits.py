@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from crosstune.frontend.refusal import Refusal
+from crosstune.frontend.refusal import Refusal, TooLarge
 from crosstune.sizes import smallest
 
 MOST_NODES = 100_000
@@ -16,7 +16,7 @@ def check_size(shape: Sequence[int]) -> None:
     if len(shape) > MOST_AXES:
         raise Refusal(f"a tensor has {len(shape)} axes, and the limit is {MOST_AXES}")
     if (size := math.prod(map(smallest, shape))) > MOST_ELEMENTS:
-        raise Refusal(f"a tensor has {size:,} elements, and the limit is {MOST_ELEMENTS:,}")
+        raise TooLarge(f"a tensor has {size:,} elements, and the limit is {MOST_ELEMENTS:,}")
 
 
 def check_nodes(count: int) -> None:

@@ -7,7 +7,6 @@ import io
 import logging
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -150,10 +149,7 @@ def _open_program(
     names = [value.name for value in read_skeleton(path, name).graph.input]
     inputs = dict(zip(names, arrays, strict=False))
     shapes = {name: array.shape for name, array in inputs.items()} | dict(ranges or {})
-    try:
-        source = replace(open_model(path, shapes, inputs, ranged=bool(ranges)), name=name)
-    except ModelError as error:
-        raise ModelError(str(error).replace(str(path), name)) from None
+    source = open_model(path, shapes, inputs, ranged=bool(ranges), lenient=True, label=name)
     if source.ranges:  # The exporter names an axis anew for each input, unless a shape ties them.
         source = source.with_ranges(source.ranges.joined([x.shape for x in inputs.values()]))
     if len(source.output_names) != len(expected):

@@ -5,16 +5,29 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from crosstune import sizes
 from crosstune.kernel.types import Shape
+from crosstune.runtime.formulas import extent_of
 
 Point = tuple[int, ...]  # For each size, which of its values it has, counted from 0.
 
 _LONGEST_STEP = 1 << 12
+
+
+class Multiple(NamedTuple):
+    """An extent that follows a size: size * factor // divisor + offset."""
+
+    name: str
+    factor: int
+    divisor: int
+    offset: int
+
+
+Extent = int | str | Multiple
 
 
 @dataclass(frozen=True)
@@ -22,7 +35,7 @@ class Ranges:
     names: tuple[str, ...]  # Of the sizes.
     values: tuple[range, ...]
     # For each input, an extent or the name of a size for each axis.
-    dims: tuple[tuple[int | str, ...], ...]
+    dims: tuple[tuple[Extent, ...], ...]
 
     @staticmethod
     def of(
@@ -41,7 +54,7 @@ class Ranges:
 
     def _filled(self, extents: Sequence[Any]) -> list[tuple[Any, ...]]:
         by_name = dict(zip(self.names, extents, strict=True))
-        return [tuple(by_name[x] if isinstance(x, str) else x for x in own) for own in self.dims]
+        return [tuple(extent_of(dim, by_name) for dim in own) for own in self.dims]
 
     @property
     def shapes(self) -> list[Shape]:
@@ -52,6 +65,16 @@ class Ranges:
     def taken(self) -> list[tuple[int | range, ...]]:
         """The same, as a user gives them."""
         return self._filled([x if len(x) > 1 else x.start for x in self.values])
+
+    def entries(self) -> tuple[list[dict[str, Any]], list[list[Any]]]:
+        """As a manifest has them: the sizes that vary, and each input's axes."""
+        sizes = [
+            {"name": name, "first": x[0], "last": x[-1], "step": x.step, "typical": x[typical]}
+            for name, x, typical in zip(self.names, self.values, self.typical, strict=True)
+            if len(x) > 1
+        ]
+        pairs = (zip(*own, strict=True) for own in zip(self.dims, self.taken, strict=True))
+        return sizes, [[x if isinstance(x, int) else dim for dim, x in own] for own in pairs]
 
     def shapes_at(self, point: Point) -> list[Shape]:
         return self._filled([own[n] for own, n in zip(self.values, point, strict=True)])
@@ -103,7 +126,13 @@ class Ranges:
     def _without(self, number: int, same: str) -> Ranges:
         """That size becomes the one of this name."""
         name, kept = self.names[number], [n for n in range(len(self.names)) if n != number]
-        dims = tuple(tuple(same if x == name else x for x in own) for own in self.dims)
+
+        def renamed(dim: Extent) -> Extent:
+            if isinstance(dim, Multiple):
+                return dim._replace(name=same) if dim.name == name else dim
+            return same if dim == name else dim
+
+        dims = tuple(tuple(map(renamed, own)) for own in self.dims)
         return Ranges(tuple(self.names[n] for n in kept), tuple(self.values[n] for n in kept), dims)
 
     def within(self, constraint: sizes.Constraint) -> Ranges | None:
@@ -121,3 +150,15 @@ class Ranges:
             return None
         values[number] = range(int(allowed[0]), int(allowed[-1]) + 1, min(gaps, default=1))
         return replace(self, values=tuple(values))
+
+
+def covering(names: Sequence[str], sets: Sequence[Sequence[Shape]]) -> Ranges | None:
+    """The ranges that take each set of these inputs' shapes. None if all sets are the same."""
+    found: dict[tuple[int, ...], str] = {}
+    dims = []
+    for name, shapes in zip(names, zip(*sets, strict=True), strict=True):
+        axes = enumerate(zip(*shapes, strict=True))
+        own = (found.setdefault(x, f"{name}[{n}]") if len(set(x)) > 1 else x[0] for n, x in axes)
+        dims.append(tuple(own))
+    values = (range(min(x), max(x) + 1, math.gcd(*(n - min(x) for n in x))) for x in found)
+    return Ranges(tuple(found.values()), tuple(values), tuple(dims)) if found else None

@@ -2,6 +2,8 @@
 
 import onnx
 
+from crosstune.frontend.walks import VALUES_READ
+
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 _SECOND = """AffineGrid CenterCropPad CumProd CumSum Expand OneHot Reshape Split Squeeze Tile TopK
     Unpack Unsqueeze Upsample"""
@@ -14,8 +16,6 @@ _DECIDING_SLOTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("Pad", "STFT"), (1, 3)),
     "MaxUnpool": (2,),
 }
-# How many of their leading inputs are read for more than a shape or a type.
-VALUES_READ = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
 
 
 def deciding_inputs(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
@@ -29,6 +29,4 @@ def deciding_inputs(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
         if reader := next((needed[name] for name in node.output if name in needed), None):
             read = node.input[: VALUES_READ.get(node.op_type)]
             needed |= dict.fromkeys(filter(None, read), reader)
-    weights = {tensor.name for tensor in graph.initializer}
-    names = (value.name for value in graph.input if value.name not in weights)
-    return {name: needed[name] for name in names if name in needed}
+    return {value.name: needed[value.name] for value in graph.input if value.name in needed}

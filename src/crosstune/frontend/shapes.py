@@ -1,13 +1,13 @@
 """Turns a model's declared input dimensions and the user's `--shape` flags into shapes."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from crosstune.arrays import format_extent
 from crosstune.errors import UsageError
 from crosstune.kernel.types import Shape
-from crosstune.sizes import MOST_VALUES
+from crosstune.sizes import MOST_VALUES, format_extent
 
 # A dimension is a size, a symbol that inputs may share, or None for an unnamed dynamic one.
 Dim = int | str | None
@@ -46,6 +46,17 @@ def bind_shapes(
             f"run, such as {_example_flags(missing, sizes, ranged)}"
         )
     return bound
+
+
+def unlike_symbols(declared: Mapping[str, Dims | None], given: Mapping[str, Shape]) -> set[str]:
+    """Those that the given shapes give several sizes."""
+    pairs = {
+        (dim, _plain(size))
+        for name, shape in given.items()
+        for dim, size in zip(declared.get(name) or (), shape, strict=False)
+        if isinstance(dim, str)
+    }
+    return {dim for dim, count in Counter(dim for dim, _ in pairs).items() if count > 1}
 
 
 def format_shape(shape: Sequence[int | range]) -> str:

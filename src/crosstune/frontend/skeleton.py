@@ -14,12 +14,13 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from crosstune.errors import ModelError
 from crosstune.frontend.functions import inlined
+from crosstune.frontend.walks import sort_nodes
 
 # Field numbers in onnx.proto: ModelProto.graph, GraphProto.initializer, TensorProto.raw_data.
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
-_INLINE_BYTES = 1024
+INLINE_BYTES = 1024
 _LFS_HEADER = b"version https://git-lfs"
 # Writers emit fields in order, so a model begins with the tag of `ir_version`.
 _FIRST_BYTE = b"\x08"
@@ -51,6 +52,7 @@ def read_skeleton(path: Path, label: str) -> onnx.ModelProto:
     except DecodeError:
         model = onnx.ModelProto()
     if model.graph.output and model.opset_import:
+        sort_nodes(model.graph)
         return inlined(model, label)
     if head.startswith(_FIRST_BYTE):
         raise ModelError(
@@ -99,7 +101,7 @@ def _parse_tensor(
 ) -> None:
     place: dict[str, object] = {}
     for number, start, payload, end in _fields(data, begin, limit):
-        if number == _RAW_DATA and end - payload > _INLINE_BYTES:
+        if number == _RAW_DATA and end - payload > INLINE_BYTES:
             place = {"location": file_name, "offset": payload, "length": end - payload}
         else:
             tensor.MergeFromString(data[start:end])

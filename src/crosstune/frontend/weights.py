@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,10 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from crosstune.arithmetic import ceil_div
 from crosstune.errors import ModelError
 from crosstune.frontend.skeleton import is_lfs_pointer
+from crosstune.frontend.walks import subgraphs
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,13 @@ class _Place:
 
 
 def stored_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    """The initializers, and the tensors in node attributes."""
+    """The initializers, and the tensors in node attributes, also those of branches and loops."""
     yield from graph.initializer
+    yield from (x for sparse in graph.sparse_initializer for x in (sparse.values, sparse.indices))
     for node in graph.node:
         yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        for inner in subgraphs(node):
+            yield from stored_tensors(inner)
 
 
 def external_files(model: onnx.ModelProto, label: str) -> list[str]:
@@ -39,7 +45,7 @@ def check_weights(model: onnx.ModelProto, path: Path, label: str) -> None:
     """Refuses a model whose weights are not all there, without reading them."""
     sizes = {name: _file_size(path, name, label) for name in external_files(model, label)}
     for tensor, place in _places(model, label):
-        needed = math.prod(tensor.dims) * _dtype(tensor).itemsize
+        needed = _size_bytes(tensor)
         if place.length not in (None, needed):
             raise ModelError(
                 f"{label}: the weight {tensor.name} has {place.length} bytes, but its shape "
@@ -61,6 +67,21 @@ def load_tensor(tensor: onnx.TensorProto, folder: Path) -> NDArray[Any]:
     count = math.prod(tensor.dims)
     flat = np.fromfile(folder / place.location, _dtype(tensor), count, offset=place.offset)
     return flat.reshape(tuple(tensor.dims))
+
+
+def stored_bytes(tensor: onnx.TensorProto, folder: Path) -> bytes:
+    """Those of a tensor with external data."""
+    place = _place(tensor)
+    with (folder / place.location).open("rb") as file:
+        file.seek(place.offset)
+        return file.read(_size_bytes(tensor))
+
+
+def _size_bytes(tensor: onnx.TensorProto) -> int:
+    """Types below a byte are packed."""
+    narrow = re.search(r"(?:int|float)([246])(?!\d)", _dtype(tensor).name)
+    bits = int(narrow[1]) if narrow else 8 * _dtype(tensor).itemsize
+    return ceil_div(math.prod(tensor.dims) * bits, 8)
 
 
 def _dtype(tensor: onnx.TensorProto) -> np.dtype[Any]:

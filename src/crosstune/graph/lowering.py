@@ -74,6 +74,9 @@ class _Lowering:
                     self._copy(self._views[part], _slot(node, number, self._views[node]))
             elif node.op == "gather":
                 self._gather(node)
+            elif node.op == "top_k":
+                self._views[node] = self._place(node)
+                self._add("top_k", [self._views[node.args[0]]], self._views[node], node.attrs)
             elif node.op == "generic":
                 self._generic(node)
             elif group := self._groups.get(node):

@@ -8,7 +8,7 @@
 | reshape, broadcast, transpose, slice      | none; none; `order`; `axis` and `positions`      |
 | those of `kernel.steps.ELEMENTWISE`       | none; arguments have equal ranks and broadcast   |
 | sum, prod, max, min, softmax              | `axes`; reduced axes are kept, with extent 1     |
-| matmul, conv, pool, generic               | those of the kernels in `kernel.reference`       |
+| matmul, conv, pool, top_k, generic        | those of the kernels in `kernel.reference`       |
 | attention                                 | `prologue`, the steps from products to scores    |
 | gather                                    | `error`, if a bad index stands for another fault |
 | concat                                    | `axis`                                           |

@@ -20,7 +20,8 @@ from crosstune.frontend.pytorch import as_array
 from crosstune.integrations import dynamic_sizes
 from crosstune.integrations.graph_split import Forward, SplitGraph, split_graph
 from crosstune.integrations.weight_watch import WeightWatch
-from crosstune.runtime.model import Model, load
+from crosstune.runtime.loading import load
+from crosstune.runtime.model import Model
 from crosstune.tuning.tune import tune
 
 __all__ = ["backend"]
@@ -175,6 +176,7 @@ class _CompiledGraph:
     def _tune(
         self, module: _FedModule, path: Path, examples: Sequence[Any], options: Mapping[str, Any]
     ) -> None:
+        options = {**options, "native": True}  # PyTorch itself runs what cannot be compiled.
         for is_generous in (True, False) if any(self._varying) else ():
             shapes = {
                 f"tensors_{number}": dynamic_sizes.ranges_around(x.shape, axes, is_generous)

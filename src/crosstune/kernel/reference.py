@@ -9,6 +9,7 @@
 | attention | q [..., Q, D], k [..., T, D], v [..., T, E]           |                         |
 | rows      |                                                       | `shape`, reduced `axes` |
 | gather    | table [A, T, B], indices [I]                          |                         |
+| top_k     | x [R, N], with no NaN. It gives positions [R, K].     | `largest`               |
 
 A window has `window`, `strides`, `dilations` and `pads` (top, left). The remaining inputs
 belong to the prologue and the epilogue.
@@ -90,6 +91,9 @@ def anchor(kernel: Kernel, inputs: Sequence[Array]) -> Array:
         return np.asarray(shares @ inputs[2])
     if kernel.op == "gather":
         return np.take(x, inputs[1], axis=1)
+    if kernel.op == "top_k":  # Among equals, the earlier one comes first.
+        keys = x if not kernel.attr("largest") else -x if x.dtype.kind == "f" else ~x
+        return np.argsort(keys, kind="stable")[:, : kernel.output.shape[1]]
     raise ValueError(f"no reference for {kernel.op} kernels")
 
 

@@ -25,7 +25,8 @@ from crosstune.measure.host import Machine, this_machine
 from crosstune.measure.network_timer import PlacedCall
 from crosstune.measure.timer import Timer, Timing
 from crosstune.records.types import Candidate, Device, Failure, Features, Record, Status
-from crosstune.runtime.model import Model, load
+from crosstune.runtime.loading import load
+from crosstune.runtime.model import Model
 from crosstune.worker import CallFailed, Worker, WorkerDied, WorkerHung
 
 Feed = Mapping[str, Array]

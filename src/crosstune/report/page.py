@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, tostring
 
 from crosstune.report.charts import Axis, Chart, linear_axis, log_axis, tag
-from crosstune.report.results import check_sentence, clock, duration
+from crosstune.report.results import (
+    check_sentence,
+    clock,
+    duration,
+    handover_lines,
+    operator_counts,
+)
 
 if TYPE_CHECKING:
     from crosstune.commands.report import KernelReport, ReportData
@@ -47,6 +53,7 @@ def page(data: ReportData) -> str:
     charts = (tag("section", tag("h2", title), *parts) for title, parts in sections.items())
     body = [tag("h1", info.model), tag("p", f"{info.device}, {info.target}{threads}")]
     body += [tag("p", facts), tag("div", *charts, class_="charts")]
+    body += _handed_over(data)
     body += [tag("h2", "Time per kernel, and each winner's schedule"), *_kernels(data)]
     root = tag("html", head, tag("body", *body), lang="en")
     return f"<!doctype html>\n{tostring(root, 'unicode', method='html')}\n"
@@ -122,6 +129,22 @@ def _failures(data: ReportData) -> list[Element]:
         return [tag("p", "No trial failed.")]
     rows = ([cause.replace("_", " "), str(count), text] for cause, count, text in data.failures)
     return [_table(["Cause", "Trials", "The latest"], rows)]
+
+
+def _handed_over(data: ReportData) -> list[Element]:
+    found = data.profile if data.profile and data.info.needs_onnxruntime else data.info
+    if not (lines := handover_lines(found.native_share, found.handed_over)):
+        return []
+    rows: Iterable[list[Element | str]] = (
+        [
+            tag("details", tag("summary", operator_counts(x)), tag("code", " ".join(x.nodes))),
+            x.reason,
+            f"{x.share:.1%}",
+        ]
+        for x in found.handed_over
+    )
+    table = _table(["Nodes", "Why", "Share"], rows)
+    return [tag("h2", "Handed over to ONNX Runtime"), tag("p", lines[0]), table]
 
 
 def _schedule(kernel: KernelReport) -> Element:

@@ -12,6 +12,7 @@ from rich.table import Table
 
 from crosstune.frontend.shapes import format_shape
 from crosstune.report.text import print_line, printable
+from crosstune.runtime.handed_over import OUTRUN, HandedOver
 
 if TYPE_CHECKING:
     from crosstune.commands.bench import BenchResult, ShapeResult
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from crosstune.tuning.result import TuneResult
 
 _NO_RATIO = "the timings are too noisy or too few for a ratio"
+_MOST_OPERATORS = 5
 
 
 def duration(seconds: float) -> str:
@@ -94,7 +96,35 @@ def bench_summary(result: BenchResult) -> str:
     return "\n".join(lines)
 
 
+def operator_counts(group: HandedOver) -> str:
+    counts = [f"{count:,} {name}" for name, count in group.operators.items()]
+    if len(counts) > _MOST_OPERATORS:
+        rest = sum(list(group.operators.values())[_MOST_OPERATORS - 1 :])
+        counts[_MOST_OPERATORS - 1 :] = [f"{rest:,} others"]
+    return ", ".join(counts) or "every node"
+
+
+def handover_lines(native_share: float, groups: Sequence[HandedOver]) -> list[str]:
+    """None for a model that is all native."""
+    if native_share == 1:
+        return []
+    head = "Nothing is gained: ONNX Runtime runs the whole model."
+    if native_share:
+        count = sum(len(group.nodes) for group in groups)
+        head = f"ONNX Runtime runs {count:,} of its nodes, for {1 - native_share:.1%} of its time."
+    head += " Loading it needs onnxruntime." * (tuple(groups) != (OUTRUN,))
+    lines = (f"  {x.share:6.1%}  {operator_counts(x)}: {x.reason}" for x in groups)
+    return [head, *map(printable, lines)]
+
+
 def tuning_summary(result: TuneResult) -> str:
+    lines = handover_lines(result.native_share, result.handed_over)
+    if result.native_share and result.speedup and result.speedup <= 1 and not result.gpu:
+        lines.append("Nothing is gained over ONNX Runtime.")
+    return "\n".join([_written_summary(result), *lines])
+
+
+def _written_summary(result: TuneResult) -> str:
     start = "Interrupted; wrote" if result.interrupted else "Wrote"
     path = printable(str(result.path))
     start += (
@@ -118,6 +148,8 @@ def tuning_summary(result: TuneResult) -> str:
         check = check_sentence(
             result.checked_against, result.error, result.max_error, result.error_inputs
         )
+        if 0 < result.native_share < 1:
+            check = check.replace("Its outputs", "Its native parts' outputs")
         if result.blind_spot:
             check = (
                 f"It is NOT CHECKED, because {printable(result.blind_spot)}. Give real --inputs."
@@ -143,10 +175,11 @@ def print_info(info: Info) -> None:
         for number, layer in enumerate(info.layers, 1):
             if layer.precision != info.precision:
                 rows.append((f"layer {number}", f"{layer.name}: {layer.precision}"))
+    is_typical = bool(info.ranges) and not info.needs_onnxruntime
     for side in ("input", "output"):
         for same in zip(*(variant[f"{side}s"] for variant in info.variants), strict=True):
             shapes = (f"{x['shape']}" + (f" = {x['fixed']}" if "fixed" in x else "") for x in same)
-            text = " or ".join(shapes) + " at typical sizes" * bool(info.ranges)
+            text = " or ".join(shapes) + " at typical sizes" * is_typical
             if side == "input" and info.ranges:
                 text = f"[{info.ranges[same[0]['name']].replace('x', ', ')}]"
             rows.append((side, f"{same[0]['name']}: {same[0]['dtype']} {text}"))
@@ -158,6 +191,8 @@ def print_info(info: Info) -> None:
     ]
     for name, text in rows:
         print_line(f"{name:12}{text}")
+    for line in handover_lines(info.native_share, info.handed_over):
+        print_line(line)
 
 
 def print_profile(profile: Profile) -> None:
@@ -167,6 +202,9 @@ def print_profile(profile: Profile) -> None:
         rates = f"{k.gflops:.0f}" if k.gflops else "-", f"{k.gbytes_per_s:.0f}"
         times = duration(k.time_s), f"{k.share:.1%}"
         table.add_row(k.name, k.sketch, str(k.calls), *times, *rates, f"{k.bound} {k.of_peak:4.0%}")
+    for x in profile.handed_over if profile.native_share < 1 else ():
+        cells = str(len(x.nodes)), duration(x.share * profile.latency_s), f"{x.share:.1%}"
+        table.add_row(operator_counts(x), "ONNX Runtime", *cells)
     for name, time_s in (
         ("between kernels", profile.between_kernels_s),
         ("Python and the call", profile.outside_s),
@@ -174,6 +212,11 @@ def print_profile(profile: Profile) -> None:
     ):
         table.add_row(name, "", "", duration(time_s), f"{time_s / profile.latency_s:.1%}")
     print_table(table)
+    share = 0 if profile.handed_over == (OUTRUN,) else profile.native_share
+    for line in handover_lines(share, profile.handed_over):
+        print_line(line)
+    if not profile.peak_gflops:
+        return
     print_line(
         f"Peaks on {_threads(profile.threads)} of {profile.cpu}: {profile.peak_gflops:.0f} "
         f"GFLOP/s, memory {profile.peak_memory_gbytes_per_s:.0f} GB/s, "

@@ -1,18 +1,21 @@
 """The artifact file: an uncompressed zip of a manifest, a shared library and the weights.
 
-A file for several targets has those for each, and all but the first target's lie in folders.
+A file for several targets has those for each, and all but the first target's lie in folders. So
+do the parts of a model that is shared with ONNX Runtime, whose own manifest only lists them.
 """
 
 from __future__ import annotations
 
+import copy
 import io
 import itertools
 import json
 import lzma
+import mmap
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -20,11 +23,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays import array_type, resized
+from ..arrays import array_type, read_array, resized
 from ..dtypes import HALVES
 from ..errors import ArtifactError, UsageError
 from . import cpu, formulas
-from .manifest import check_history, check_manifest
+from .manifest import check_history, check_manifest, check_parts
 from .native import allocate
 
 FORMAT = "crosstune-artifact"
@@ -32,6 +35,7 @@ VERSION = 2
 WEIGHTS_ALIGNMENT = 64  # Of their place in the file.
 # The memory regions that addresses in a manifest name. Inputs follow these, and then outputs.
 WEIGHTS, ARENA, FIRST_INPUT = range(3)
+GRAPH, GRAPH_DATA = "graph.onnx", "graph.data"  # What ONNX Runtime is given, and its large weights.
 
 _CHUNK_BYTES = 1 << 22
 # All that damage can raise, first in the zip and then in what it holds.
@@ -44,6 +48,10 @@ _DAMAGE = (
 def folder_of(number: int) -> str:
     """That of a target's members."""
     return f"targets/{number}/" if number else ""
+
+
+def part_folder(number: int) -> str:
+    return f"parts/{number}/"
 
 
 def _manifests(archive: zipfile.ZipFile) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -65,6 +73,7 @@ class ArtifactReader:
     """It reads the members of one `target`: by default, the best that this CPU can run.
 
     `stored` is its manifest. `manifest` is the same, but for ranges it is at their typical sizes.
+    If it has `parts`, its code and its weights are those of each `native_part`.
     """
 
     def __init__(self, file: IO[bytes], target: str | None = None) -> None:
@@ -75,14 +84,30 @@ class ArtifactReader:
         if target is not None and target not in builds:
             raise ArtifactError(f"it has no code for {target}. It is for {' and '.join(builds)}")
         chosen = target or (cpu.best_target(self.targets) if len(builds) > 1 else self.targets[0])
-        self._folder, self.stored = builds[chosen]
-        self.is_ranged = "formulas" in self.stored
+        self._open(*builds[chosen])
+
+    def _open(self, folder: str, manifest: dict[str, Any]) -> None:
+        self._folder, self.stored, self.is_ranged = folder, manifest, "formulas" in manifest
+        self.parts: list[dict[str, Any]] = manifest.get("parts", [])
         self.manifest = self.stored
         if self.is_ranged:
             self.manifest = formulas.at_shapes(
                 self.stored, formulas.shapes_for(self.stored, {}) or ()
             )
-        check_manifest(self.manifest, self.weight_bytes)
+        if "parts" in manifest:
+            check_parts(manifest)
+        else:
+            check_manifest(self.manifest, self.weight_bytes)
+
+    def native_part(self, number: int) -> ArtifactReader:
+        part, folder = copy.copy(self), part_folder(number)
+        part._open(self._folder + folder, json.loads(self.read(f"{folder}manifest.json")))
+        return part
+
+    def natives(self) -> list[ArtifactReader]:
+        """Itself, or its native parts."""
+        numbers = (number for number, part in enumerate(self.parts) if part["native"])
+        return list(map(self.native_part, numbers)) if self.parts else [self]
 
     def at(
         self, given: Mapping[str, Sequence[int]]
@@ -106,29 +131,52 @@ class ArtifactReader:
     @property
     def fingerprint(self) -> list[int]:
         """It differs between files that hold other code or other weights."""
-        members = self._archive.infolist()
-        return [x.CRC for x in members if x.filename.endswith(("model.so", "weights.bin"))]
+        kinds = "model.so", "weights.bin", GRAPH, GRAPH_DATA
+        return [x.CRC for x in self._archive.infolist() if x.filename.endswith(kinds)]
 
     def weights_place(self) -> tuple[str, int]:
         """A path that leads to this very file while it is open, and their offset in it."""
-        header = self._archive.getinfo(f"{self._folder}weights.bin").header_offset
+        return f"/proc/self/fd/{self._file.fileno()}", self._offset("weights.bin")
+
+    def _offset(self, name: str) -> int:
+        header = self._archive.getinfo(self._folder + name).header_offset
         self._file.seek(header + 26)
         name_bytes, extra_bytes = struct.unpack("<HH", self._file.read(4))
-        return f"/proc/self/fd/{self._file.fileno()}", header + 30 + name_bytes + extra_bytes
+        return int(header + 30 + name_bytes + extra_bytes)
 
-    def _read(self, name: str) -> bytes:
+    def has(self, name: str) -> bool:
+        return self._folder + name in self._archive.namelist()
+
+    def read(self, name: str) -> bytes:
         return self._archive.read(self._folder + name)
+
+    def deferred(self, name: str, shared: bool | None) -> Callable[[], bytes | memoryview]:
+        """It gives a member after the file is closed. If `shared`, that costs no memory before."""
+        info, path = self._archive.getinfo(self._folder + name), self.path
+        if info.compress_type != zipfile.ZIP_STORED or not (shared is None or shared):
+            content = self.read(name)
+            return lambda: content
+        mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        view = memoryview(mapped)[self._offset(name) :][: info.file_size]
+
+        def checked() -> memoryview:
+            if zlib.crc32(view) != info.CRC:
+                raise ArtifactError(f"{path}: {name} is not as it was written. Copy the file again")
+            return view
+
+        return checked
 
     def verify(self) -> None:
         """Checks every member's checksum. Otherwise only those that are read are checked."""
         if damaged := self._archive.testzip():
             raise ValueError(f"{damaged} is not as it was written")
-        self.library()
+        for native in self.natives():
+            native.library()
 
     def history(self) -> dict[str, Any]:
-        if f"{self._folder}history.json" not in self._archive.namelist():
+        if not self.has("history.json"):
             return {}
-        history: dict[str, Any] = json.loads(self._read("history.json"))
+        history: dict[str, Any] = json.loads(self.read("history.json"))
         check_history(history, self.manifest)
         return history
 
@@ -137,7 +185,7 @@ class ArtifactReader:
         return self._archive.getinfo(f"{self._folder}weights.bin").file_size
 
     def library(self) -> bytes:
-        code = self._read("model.so")
+        code = self.read("model.so")
         if code.startswith(b"\x7fELF"):  # The loader would map pages that are not there.
             start, size, count = struct.unpack_from("<Q10xHH", code, 40)  # The section headers.
             if start + size * count > len(code):
@@ -153,16 +201,16 @@ class ArtifactReader:
         return weights
 
     def sample_inputs(self) -> list[dict[str, NDArray[Any]]]:
-        """Valid inputs for each variant: stored ones for indices and masks, random floats."""
+        """Valid inputs for each variant: defaults, stored indices and masks, random floats."""
         rng = np.random.default_rng(0)
 
         def sample(spec: Mapping[str, Any], member: str) -> NDArray[Any]:
             if "fixed" in spec:
                 return np.array(spec["fixed"], spec["dtype"]).reshape(spec["shape"])
-            if spec["dtype"] in ("float32", *HALVES):
+            if spec["dtype"] in ("float32", *HALVES) and "optional" not in spec:
                 return np.asarray(rng.standard_normal(spec["shape"]), array_type(spec["dtype"]))
-            array = np.asarray(np.load(io.BytesIO(self._read(member)), allow_pickle=False))
-            if (list(array.shape), array.dtype) != (spec["shape"], spec["dtype"]):
+            array = read_array(io.BytesIO(self.read(member)))
+            if (list(array.shape), array.dtype.name) != (spec["shape"], spec["dtype"]):
                 raise ValueError(f"{member} does not fit its input")
             return array
 

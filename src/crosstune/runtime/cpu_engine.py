@@ -38,6 +38,7 @@ _SIGNATURES = {
     ),
     "model_threads": (c_int64, c_void_p),
     "model_close": (None, c_void_p),
+    "rest_threads": (None,),
 }
 
 
@@ -92,6 +93,10 @@ class CpuEngine:
             )
         else:
             self._call(self._c.crosstune_model_run, (variant,), inputs, outputs)
+
+    def rest(self) -> None:
+        """The process's idle threads stop spinning."""
+        self._c.crosstune_rest_threads()
 
     def run_part(
         self, variant: int, inputs: Sequence[Array], outputs: Sequence[Array], steps: range

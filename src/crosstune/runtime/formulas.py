@@ -11,8 +11,6 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..arrays import format_extent
-
 # "const" gives a. "size" gives extent a among all those of the inputs. "pick" gives value a + b's.
 OPERATIONS = "const", "size", "pick", "+", "*", "//", "min", "max"
 _BINARY: dict[str, Any] = {
@@ -58,10 +56,24 @@ def at_shapes(manifest: Mapping[str, Any], shapes: Sequence[Sequence[int]]) -> d
     return fixed | {name: _filled(manifest[name], values) for name in varying}
 
 
+def extent_of(dim: Any, sizes: Mapping[str, Any]) -> Any:
+    """An input's axis is a number, a size's name, or [name, factor, divisor, offset].
+
+    A size may be a range, and the extent then is one.
+    """
+    if not isinstance(dim, list | tuple):
+        return sizes[dim] if isinstance(dim, str) else dim
+    name, factor, divisor, offset = dim
+    if not isinstance(size := sizes[name], range):
+        return size * factor // divisor + offset
+    first, last = (n * factor // divisor + offset for n in (size[0], size[-1]))
+    return range(first, last + 1, max(size.step * factor // divisor, 1))
+
+
 def taken_shapes(manifest: Mapping[str, Any]) -> dict[str, Taken]:
     sizes = {x["name"]: range(x["first"], x["last"] + 1, x["step"]) for x in manifest["sizes"]}
     return {
-        spec["name"]: tuple(sizes[dim] if isinstance(dim, str) else dim for dim in spec["dims"])
+        spec["name"]: tuple(extent_of(dim, sizes) for dim in spec["dims"])
         for spec in manifest["variants"][0]["inputs"]
     }
 
@@ -74,8 +86,9 @@ def shapes_for(manifest: Mapping[str, Any], given: Mapping[str, Sequence[int]]) 
     inputs, taken = manifest["variants"][0]["inputs"], taken_shapes(manifest)
     sizes = {size["name"]: size["typical"] for size in manifest["sizes"]}
     for spec in inputs:
-        sizes |= zip(spec["dims"], given.get(spec["name"], ()), strict=False)
-    shapes = {x["name"]: [sizes[d] if isinstance(d, str) else d for d in x["dims"]] for x in inputs}
+        pairs = zip(spec["dims"], given.get(spec["name"], ()), strict=False)
+        sizes |= {dim: extent for dim, extent in pairs if isinstance(dim, str)}
+    shapes = {x["name"]: [extent_of(dim, sizes) for dim in x["dims"]] for x in inputs}
     fits = all(shapes.get(name) == list(shape) for name, shape in given.items()) and all(
         extent in allowed
         for name, shape in shapes.items()
@@ -90,8 +103,8 @@ def describe(manifest: Mapping[str, Any]) -> str:
     inputs = manifest["variants"][0]["inputs"]
     shapes = ", ".join(f"{x['name']} [{', '.join(map(str, x['dims']))}]" for x in inputs)
     sizes = (
-        f"{x['name']} is {format_extent(range(x['first'], x['last'] + 1))}"
+        f"{x['name']} is {x['first']}..{x['last']}"
         + (f" in steps of {x['step']}" if x["step"] > 1 else "")
         for x in manifest["sizes"]
     )
-    return f"{shapes}, where {' and '.join(sizes)}"
+    return f"{shapes}, where {' and '.join(sizes)}" if manifest["sizes"] else shapes

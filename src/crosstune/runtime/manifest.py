@@ -87,6 +87,7 @@ _MANIFEST = {
     "kernels": [_KERNEL],
     "variants": [{"inputs": [_TENSOR], "outputs": [_TENSOR], "calls": [_CALL]}],
 }
+_CODE = "arena_bytes", "local_bytes", "kernels", "variants"
 _PROBE = {"name": str, "after": _count, "address": (_count, _count), "stored": _dtype, **_OPERAND}
 _OPTIONAL = {
     "cuda": lambda value: isinstance(value, str) and value.partition(".")[0].isdigit(),
@@ -103,6 +104,16 @@ _OPTIONAL = {
         "error": lambda value: value in (None, 0) or _positive(value),
         "error_inputs": lambda value: value in (None, "real", "generated"),
     },
+}
+_HANDED_OVER = {"reason": str, "operators": dict, "nodes": [str], "share": int | float}
+_PART: dict[str, Any] = {"inputs": [str], "outputs": [str], "native": bool, "graph": bool}
+_PART |= {"threads": _one_to(MOST_THREADS), "share": int | float, "handed_over": [_HANDED_OVER]}
+_END = {"name": str, "dtype": str, "shape": list}
+_PARTS = {
+    **{name: _MANIFEST[name] for name in _MANIFEST if name not in _CODE},
+    "sizes": [{"name": str, **dict.fromkeys(("first", "last", "step", "typical"), _extent)}],
+    "variants": ({"inputs": [_END | {"dims": list, "sample": dict}], "outputs": [_END]},),
+    "parts": [_PART],
 }
 _HISTORY = {
     "elapsed_s": _positive,
@@ -144,6 +155,18 @@ def check_manifest(manifest: Mapping[str, Any], weight_bytes: int) -> None:
             sizes.append(math.prod(x["shape"]) * itemsize(x["dtype"]))
         for place, call in enumerate(variant["calls"]):
             _check_call(call, kernels[call["kernel"]]["kernel"], sizes, f"{where}.calls[{place}]")
+
+
+def check_parts(manifest: Mapping[str, Any]) -> None:
+    """Of a model that is shared with ONNX Runtime. Each part reads only what is there by then."""
+    _check(manifest, _PARTS | {x: _OPTIONAL[x] for x in _OPTIONAL if x in manifest}, "manifest")
+    known = {x["name"] for x in manifest["variants"][0]["inputs"]}
+    for number, part in enumerate(manifest["parts"]):
+        is_whole = known.issuperset(part["inputs"]) and (part["native"] or part["graph"])
+        _require(is_whole, f"manifest.parts[{number}]")
+        known.update(part["outputs"])
+    outputs = (x["name"] for x in manifest["variants"][0]["outputs"])
+    _require(bool(manifest["parts"]) and known.issuperset(outputs), "manifest.parts")
 
 
 def check_history(history: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:

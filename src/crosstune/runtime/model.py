@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import array_type
-from ..errors import ArtifactError, UsageError
-from . import cpu, dlpack, formulas
-from .artifact import ArtifactReader, read_artifact
+from ..errors import UsageError
+from . import dlpack, formulas
+from .artifact import ArtifactReader
 from .cpu_engine import CpuEngine
 from .engines import open_engine
 from .gpu_engine import GpuEngine
@@ -24,33 +22,6 @@ class TensorInfo(NamedTuple):
     name: str
     shape: tuple[Any, ...]  # Of ints. An extent that varies is a range in an input, and else None.
     dtype: str  # NumPy's name for it.
-
-
-def load(
-    path: str | os.PathLike[str],
-    *,
-    threads: int | None = None,
-    streams: int = 1,
-    shared: bool | None = None,
-) -> Model:
-    """Opens a file that `tune` wrote. It holds native code, so load only files that you trust.
-
-    Up to `streams` calls run side by side, and divide `threads` among them. By default each gets
-    the threads that the model was tuned for, as far as this process has cores. Unless `shared` is
-    false, the weights are mapped from the file, which must then not be written over in place. A
-    GPU's model ignores all three.
-    """
-    threads = None if threads is None else cpu.checked_threads(threads)
-    streams = cpu.checked_threads(streams, "Streams")
-    with read_artifact(Path(path)) as artifact:
-        return Model(artifact, threads, streams, shared)
-
-
-def _reopen(path: Path, fingerprint: list[int], *options: Any) -> Model:
-    with read_artifact(path) as artifact:
-        if artifact.fingerprint != fingerprint:
-            raise ArtifactError("it has changed since the model was pickled. Load it again")
-        return Model(artifact, *options)
 
 
 class _Variant:
@@ -80,6 +51,8 @@ class _Variant:
 class Model:
     """Made by `load`. Any thread may call it, and so may the child of a fork."""
 
+    _reopening: tuple[Any, ...]  # A function that loads it again, and its arguments.
+
     def __init__(
         self,
         artifact: ArtifactReader,
@@ -88,7 +61,6 @@ class Model:
         shared: bool | None = None,
     ) -> None:
         self._manifest = manifest = artifact.manifest
-        self._origin = artifact.path, artifact.fingerprint, threads, streams, shared
         self._variants = [_Variant(variant) for variant in manifest["variants"]]
         self._inputs, self._outputs = self._variants[0].inputs, self._variants[0].outputs
         self._ranged = artifact.stored if artifact.is_ranged else None
@@ -102,22 +74,24 @@ class Model:
         self._output_types = [array_type(spec.dtype) for spec in self._outputs]
         self._input_types = [array_type(spec.dtype) for spec in self._inputs]
         self._output_numbers = {spec.name: number for number, spec in enumerate(self._outputs)}
+        optional = [x["name"] for x in manifest["variants"][0]["inputs"] if "optional" in x]
+        samples = artifact.sample_inputs()[0] if optional else {}
+        self._defaults = {name: samples[name] for name in optional}
         self._engine = open_engine(artifact, threads, streams, shared)
         self.threads: int = self._engine.threads
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, self._origin
+        return self._reopening
 
     @property
     def shapes(self) -> list[dict[str, tuple[Any, ...]]]:
         """Each set of input shapes that it was tuned for. A `range` stands for all its sizes."""
-        if self._ranged:
-            return [{x.name: x.shape for x in self._inputs}]
-        return [{x.name: x.shape for x in variant.inputs} for variant in self._variants]
+        each = [self._inputs] if self._ranged else [variant.inputs for variant in self._variants]
+        return [{x.name: x.shape for x in own if x.name not in self._defaults} for own in each]
 
     def get_inputs(self) -> list[TensorInfo]:
-        """At the first of `shapes`, as are `get_outputs`."""
-        return list(self._inputs)
+        """At the first of `shapes`, as are `get_outputs`. Those with defaults are left out."""
+        return [x for x in self._inputs if x.name not in self._defaults]
 
     def get_outputs(self) -> list[TensorInfo]:
         return list(self._outputs)
@@ -137,6 +111,10 @@ class Model:
             number, outputs = self._prepared(inputs)
             engine.run(number, inputs, outputs)
         return outputs if wanted is None else [outputs[number] for number in wanted]
+
+    @property
+    def _is_on_gpu(self) -> bool:
+        return isinstance(self._engine, GpuEngine)
 
     def _probed(self, feed: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         """The values inside a run that its artifact has probes for."""
@@ -215,15 +193,20 @@ class Model:
         specs = self._inputs
         if not isinstance(feed, Mapping):
             raise UsageError(f"Pass the inputs as a dict of {[spec.name for spec in specs]}.")
-        if len(feed) != len(specs) or any(spec.name not in feed for spec in specs):
+        whole = {**self._defaults, **feed} if self._defaults else feed
+        if len(whole) != len(specs) or any(spec.name not in whole for spec in specs):
             names = [spec.name for spec in specs]
-            raise UsageError(f"The model takes the inputs {names}, but was given {list(feed)}.")
-        return [feed[spec.name] for spec in specs]
+            hint = " To feed an initializer, tune with its name in --shape or --inputs."
+            raise UsageError(
+                f"The model takes the inputs {names}, but was given {list(feed)}."
+                + hint * (whole.keys() > set(names))
+            )
+        return [whole[spec.name] for spec in specs]
 
     def _array(self, place: int, value: Any) -> NDArray[Any]:
         spec = self._inputs[place]
         if not isinstance(value, np.ndarray | np.generic):
-            also = ", or a CUDA tensor" * isinstance(self._engine, GpuEngine)
+            also = ", or a CUDA tensor" * self._is_on_gpu
             raise UsageError(
                 f"Input {spec.name!r} is a {type(value).__name__}. Pass a NumPy array{also}."
             )

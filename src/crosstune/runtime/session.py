@@ -10,10 +10,10 @@ import numpy as np
 
 from ..arrays import array_type
 from ..errors import UsageError
-from .gpu_engine import GpuEngine
-from .model import Model, load
+from .loading import load
+from .model import Model
 
-_ONNX_TYPES = {"float32": "float", "float64": "double"}  # The others have NumPy's names.
+_ONNX_TYPES = {"float32": "float", "float64": "double", "object": "string"}  # Or NumPy's name.
 
 
 class NodeArg(NamedTuple):
@@ -65,7 +65,7 @@ class InferenceSession:
             )
         else:
             self._model = load(path_or_bytes, threads=threads, streams=streams, shared=shared)
-        self._types = {x.name: x.dtype for x in self._model.get_inputs()}
+        self._types = {x.name: x.dtype for x in self._model._inputs if "(" not in x.dtype}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_options": None}  # ONNX Runtime's cannot be pickled.
@@ -104,22 +104,21 @@ class InferenceSession:
                 first if isinstance(first, int) and {*others} <= {first} else own.get(axis)
                 for axis, (first, *others) in axes
             ]
-            found.append(NodeArg(name, f"tensor({_ONNX_TYPES.get(dtype, dtype)})", shape))
+            kind = dtype if "(" in dtype else f"tensor({_ONNX_TYPES.get(dtype, dtype)})"
+            found.append(NodeArg(name, kind, shape))
         return found
 
     def get_inputs(self) -> list[NodeArg]:
-        return self._tensors("inputs")
+        return [x for x in self._tensors("inputs") if x.name not in self._model._defaults]
 
     def get_outputs(self) -> list[NodeArg]:
         return self._tensors("outputs")
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """Every weight is built in."""
-        return []
+        return [x for x in self._tensors("inputs") if x.name in self._model._defaults]
 
     def get_providers(self) -> list[str]:
-        on_gpu = isinstance(self._model._engine, GpuEngine)
-        return [*["CUDAExecutionProvider"] * on_gpu, "CPUExecutionProvider"]
+        return [*["CUDAExecutionProvider"] * self._model._is_on_gpu, "CPUExecutionProvider"]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {name: {} for name in self.get_providers()}

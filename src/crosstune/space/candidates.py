@@ -17,22 +17,34 @@ from crosstune.space.cpu.direct import DirectConv
 from crosstune.space.cpu.expand import ExpandDepthwise
 from crosstune.space.cpu.gather import Gather
 from crosstune.space.cpu.generic import Generic
+from crosstune.space.cpu.line import LineConv
 from crosstune.space.cpu.matmul import Matmul
 from crosstune.space.cpu.rows import Rows
+from crosstune.space.cpu.top_k import TopK
 from crosstune.space.cpu.window import SlidingWindow
 from crosstune.space.cpu.winograd import WinogradConv
-from crosstune.space.gpu import attention, gather, generic, pointwise, rows, tensor, tiled, window
+from crosstune.space.gpu import (
+    attention,
+    gather,
+    generic,
+    pointwise,
+    rows,
+    tensor,
+    tiled,
+    top_k,
+    window,
+)
 from crosstune.space.scaling import with_variable_counts
 from crosstune.space.sketch import Decisions, Sketch
 
 SKETCHES: dict[str, tuple[type[Sketch], ...]] = {  # By `Device.kind`.
     "cpu": (
         *(Matmul, BatchedMatmul, DirectConv, WinogradConv, SlidingWindow, ExpandDepthwise),
-        *(Attention, Rows, Gather, Generic),
+        *(LineConv, Attention, Rows, Gather, TopK, Generic),
     ),
     "gpu": (
         *(tiled.Tiled, tensor.Tensor, tensor.Warpgroup, attention.Attention, window.Window),
-        *(rows.Rows, pointwise.Pointwise, gather.Gather, generic.Generic),
+        *(rows.Rows, pointwise.Pointwise, gather.Gather, top_k.TopK, generic.Generic),
     ),
 }
 _BY_NAME = {sketch.name: sketch for own in SKETCHES.values() for sketch in own}

@@ -17,7 +17,7 @@ from crosstune.check.inputs import ORDINARY_KINDS
 from crosstune.check.reference import Feed
 from crosstune.errors import UsageError
 from crosstune.frontend.shapes import format_shape
-from crosstune.frontend.source import Source
+from crosstune.frontend.source import Source, defaults_of
 from crosstune.tuning.settings import Calibration
 
 _MOST_FEEDS = 256
@@ -33,11 +33,13 @@ def read_feeds(calibrate: Calibration | None, sources: Sequence[Source]) -> list
     own: list[list[Feed]] = [[] for _ in sources]
     if calibrate is None:
         return own
+    defaults = defaults_of(sources[0])
     for label, feed in itertools.islice(_labelled(calibrate), _MOST_FEEDS):
         if not isinstance(feed, Mapping) or not all(
             isinstance(x, np.ndarray | np.generic) for x in feed.values()
         ):
             raise UsageError(f"{label} is not a dict of NumPy arrays by name.")
+        feed = defaults | dict(feed)
         fitting = (feeds for source, feeds in zip(sources, own, strict=True) if fits(feed, source))
         if (feeds := next(fitting, None)) is None:
             raise UsageError(f"{label} {describe_misfit(feed, sources[0])}.")
@@ -66,18 +68,24 @@ def _labelled(calibrate: Calibration) -> Iterable[tuple[str, Any]]:
 def fits(feed: Feed, source: Source) -> bool:
     if feed.keys() != {x.name for x in source.inputs}:
         return False
+    numeric = [x for x in source.inputs if x.is_numeric]
+    if not all(isinstance(feed[x.name], np.ndarray | np.generic) for x in numeric):
+        return False
     if source.ranges:
-        point = source.ranges.point_of([feed[x.name].shape for x in source.inputs])
+        point = source.ranges.point_of([getattr(feed[x.name], "shape", ()) for x in source.inputs])
         return point is not None and fits(feed, source.at(point))
     return all(
         (feed[x.name].shape, feed[x.name].dtype.name) == (x.shape, x.dtype)
         and (x.fixed is None or x.fixed == tuple(feed[x.name].ravel().tolist()))
-        for x in source.inputs
+        for x in numeric
     )
 
 
 def describe_misfit(feed: Feed, source: Source) -> str:
-    has = ", ".join(f"{name} {x.dtype} {format_shape(x.shape)}" for name, x in feed.items())
+    has = ", ".join(
+        f"{name} {x.dtype} {format_shape(x.shape)}" if hasattr(x, "dtype") else name
+        for name, x in feed.items()
+    )
     shapes = source.ranges.taken if source.ranges else [x.shape for x in source.inputs]
     pairs = zip(source.inputs, shapes, strict=True)
     takes = ", ".join(f"{x.name} {x.dtype} {format_shape(shape)}" for x, shape in pairs)

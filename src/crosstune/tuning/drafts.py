@@ -14,7 +14,8 @@ from crosstune.frontend.ranges import Point
 from crosstune.kernel.types import Kernel
 from crosstune.measure.agent import Feed, ModelRun, run_once
 from crosstune.records.types import Device
-from crosstune.runtime.model import Model, load
+from crosstune.runtime.loading import load
+from crosstune.runtime.model import Model
 from crosstune.search.initialisers import by_estimate
 from crosstune.search.ranged import for_any_size
 from crosstune.sites.placement import Placement

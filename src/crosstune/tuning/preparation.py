@@ -46,7 +46,7 @@ class Preparation:
         for source, inputs in opened:
             self._given[source] += [] if inputs is None else [inputs]
         sources = list(self._given)
-        self.wanted = _wanted(settings, sources[0], place)
+        self.wanted = wanted_accuracy(settings, sources[0], place)
         self._feeds = calibration.read_feeds(settings.calibrate, sources)
 
     def checks(
@@ -85,7 +85,7 @@ class Preparation:
         return generated_cases(source, self._settings.seed, self._threads, seconds, kinds)
 
 
-def _wanted(settings: Settings, source: Source, place: Placement) -> Accuracy:
+def wanted_accuracy(settings: Settings, source: Source, place: Placement) -> Accuracy:
     precision = lowest_precision(source, place.device, settings.precision)
     if source.precision == "bfloat16" and not place.is_local:
         raise UsageError("A bfloat16 file cannot be checked on another machine. Leave --on out.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from crosstune.kernel.labels import Layer
+from crosstune.runtime.handed_over import HandedOver
 
 
 @dataclass(frozen=True)
@@ -37,3 +38,5 @@ class TuneResult:
     # For ranges: what each input takes, as `--shape` writes it, and where the latencies were timed.
     ranges: dict[str, str] = field(default_factory=dict)
     typical_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    native_share: float = 1.0  # Of a run's time. ONNX Runtime has the rest.
+    handed_over: tuple[HandedOver, ...] = ()  # Its nodes, by the reason.

@@ -85,7 +85,8 @@ class TuningRun:
         self._preparation = Preparation(opened, settings, place, self._threads)
         self._history: History | None = None
 
-    def run(self, store: Store) -> TuneResult:
+    def run(self, store: Store, compares: bool = True) -> TuneResult:
+        """Unless it `compares`, the result is not timed here."""
         settings, device, budget = self._settings, self._device, self._budget
         with (
             budget.deferring_interrupt(),
@@ -159,7 +160,7 @@ class TuningRun:
             learned = base.learn(tuner.earlier, tuner.fresh, tuner.winners(), left_s)
 
         with budget.deferring_interrupt():  # OUT is written, which the exit status has to say.
-            comparison = self._comparison(model, feeds, by, peer_s) if model else None
+            comparison = self._comparison(model, feeds, by, peer_s) if model and compares else None
         paired = comparison if comparison and "theirs" in comparison.rounds_s else None
         machine, names = self._place.machine, [x.name for x in feeds[0][0].inputs]
         host = machine.processor if machine else cpu.processor_name()

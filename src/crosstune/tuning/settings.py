@@ -46,6 +46,7 @@ class Settings:
     precision: str | None = None
     max_error: float | None = None
     calibrate: Calibration | None = None
+    native: bool = False
 
     def __post_init__(self) -> None:
         if not all(map(_are_shapes, listed(self.shapes))):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ from dataclasses import replace
 from typing import IO
 
 from crosstune.compiler.artifact_writer import merge
-from crosstune.destination import Destination
+from crosstune.destination import Destination, Withheld
 from crosstune.errors import UsageError
 from crosstune.measure.host import check_target, is_gpu
 from crosstune.runtime import cpu
@@ -37,17 +36,6 @@ def each_target(settings: Settings) -> list[Settings]:
     return [replace(settings, target=target, calibrate=calibrate) for target in targets]
 
 
-class _Part(Destination):
-    """It keeps what is published, and leaves the file as it is."""
-
-    def __init__(self, whole: Destination, stack: ExitStack, parts: list[IO[bytes]]) -> None:
-        super().__init__(whole.path)
-        self._stack, self._parts = stack, parts
-
-    def publish(self, draft: IO[bytes]) -> None:
-        self._parts.append(self._stack.enter_context(os.fdopen(os.dup(draft.fileno()), "rb")))
-
-
 def tune_each(
     each: Sequence[Settings],
     destination: Destination,
@@ -62,7 +50,8 @@ def tune_each(
             share_s = (budget.remaining_s() - _MERGING_S) / (len(each) - done)
             own = Budget(max(share_s, 1e-3), time.monotonic())
             own.interrupted = any(result.interrupted for result in results)
-            results.append(tune_one(settings, _Part(destination, stack, parts), own))
+            results.append(tune_one(settings, withheld := Withheld(destination, stack), own))
+            parts.append(stack.enter_context(withheld.published()))
         with budget.deferring_interrupt(), destination.draft() as draft:
             merge(draft, parts)
             destination.publish(draft)

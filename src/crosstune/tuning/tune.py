@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from crosstune.destination import Destination
+from crosstune.frontend.refusal import Unsupported
 from crosstune.tuning.budget import Budget
 from crosstune.tuning.progress import Observer
 from crosstune.tuning.result import TuneResult
@@ -18,6 +19,9 @@ from crosstune.tuning.settings import Calibration, Inputs, Settings, Shapes, lis
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.nn import Module
+
+    from crosstune.sites.placement import Placement
+    from crosstune.tuning.variants import Opened
 
 
 def tune(
@@ -39,6 +43,7 @@ def tune(
     precision: str | None = None,
     max_error: float | None = None,
     calibrate: Calibration | None = None,
+    native: bool = False,
 ) -> TuneResult:
     """Tunes `model` and writes it to `out`, if it matches ONNX Runtime.
 
@@ -62,6 +67,9 @@ def tune(
     output's relative L2 error. `calibrate` has real inputs to quantise and to measure that on: an
     .npz file, a folder of them, or any iterable of feeds.
 
+    On a CPU, the nodes that cannot be compiled are handed over to ONNX Runtime, inside the same
+    file. With `native`, such a model is refused.
+
     Ctrl-C ends the search and writes the best model so far. Every refusal is a `CrosstuneError`,
     and leaves `out` as it was.
     """
@@ -81,6 +89,7 @@ def tune(
         precision=precision,
         max_error=max_error,
         calibrate=calibrate,
+        native=native,
     )
     return run_tuning(model, out, settings, lambda progress: None, time.monotonic())
 
@@ -94,8 +103,7 @@ def run_tuning(
 ) -> TuneResult:
     """`tune`, watched, with the budget counted from the `time.monotonic()` of `started`."""
     # The quick checks come before the slow imports.
-    from crosstune.records.store import Store
-    from crosstune.sites.placement import Placement, placed
+    from crosstune.sites.placement import placed
     from crosstune.tuning.targets import each_target, tune_each
     from crosstune.tuning.variants import opened
 
@@ -115,10 +123,7 @@ def run_tuning(
         with place_for(own) as place, opened(model, own, place.device.kind == "cpu") as variants:
             for source, _ in variants:
                 to.refuse_if_same(source.path, "the model")
-            with Store() as store:
-                from crosstune.tuning.run import TuningRun
-
-                return TuningRun(variants, to, place, own, observer, within).run(store)
+            return _tune_opened(variants, to, place, own, observer, within)
 
     if len(each := each_target(settings)) == 1:
         return tune_one(settings, destination, budget)
@@ -126,3 +131,34 @@ def run_tuning(
         with place_for(own):
             pass
     return tune_each(each, destination, budget, tune_one)
+
+
+def _tune_opened(
+    variants: Sequence[Opened],
+    destination: Destination,
+    place: Placement,
+    settings: Settings,
+    observer: Observer,
+    budget: Budget,
+) -> TuneResult:
+    """Natively if it can be, and else in parts."""
+    from crosstune.records.store import Store
+    from crosstune.tuning.handover import Handover
+    from crosstune.tuning.outrun import with_faster_runtime
+    from crosstune.tuning.run import TuningRun
+
+    may_hand_over = place.device.kind == "cpu" and not settings.native
+    try:
+        for source, _ in variants:
+            if source.refusal:
+                raise source.refusal
+        with Store() as store:
+            result = TuningRun(variants, destination, place, settings, observer, budget).run(store)
+        if may_hand_over:
+            return with_faster_runtime(result, variants, destination, budget)
+        return result
+    except Unsupported as error:
+        if not may_hand_over:
+            raise
+        refusal = str(error)  # The error itself holds on to the weights.
+    return Handover(variants, destination, place, settings, observer, budget).run(refusal)

@@ -21,7 +21,8 @@ from crosstune.errors import MismatchError, ModelError, UsageError
 from crosstune.files import scratch_folder
 from crosstune.frontend.expressions.translation import shape_of, stages, to_onnx
 from crosstune.frontend.source import Source, open_model
-from crosstune.runtime.model import Model, load
+from crosstune.runtime.loading import load
+from crosstune.runtime.model import Model
 from crosstune.tuning.result import TuneResult
 from crosstune.tuning.settings import Settings, listed
 from crosstune.tuning.tune import run_tuning

@@ -17,16 +17,24 @@ from crosstune.errors import UsageError
 from crosstune.files import scratch_folder
 from crosstune.frontend.importer import within_its_limits
 from crosstune.frontend.shapes import format_shape
-from crosstune.frontend.source import Source, open_model
+from crosstune.frontend.skeleton import read_skeleton
+from crosstune.frontend.source import Source, defaults_of, open_model
+from crosstune.frontend.support import draws_random_numbers
 from crosstune.tuning.calibration import describe_misfit, fits
 from crosstune.tuning.settings import Settings, listed
 
 Opened = tuple[Source, dict[str, Array] | None]  # The inputs are None unless the user gave some.
 
+_FED = np.ndarray, np.generic, list, dict, type(None)  # The last are for what is no tensor.
+_NOT_ARRAYS = "Give inputs as a dict of NumPy arrays by name, or as an .npz file."
+
 
 @contextmanager
 def opened(model: Any, settings: Settings, ranged: bool) -> Iterator[list[Opened]]:
-    """One for each set of shapes. With ranges, if it may be `ranged`, all have the same source."""
+    """One for each set of shapes. With ranges, if it may be `ranged`, all have the same source.
+
+    On a CPU, which is where it may, a source can come with a `refusal`.
+    """
     is_path, examples = isinstance(model, str | os.PathLike), settings.example_inputs
     if is_path and not os.fspath(model).endswith(".pt2"):
         if examples is not None:
@@ -48,7 +56,8 @@ def opened(model: Any, settings: Settings, ranged: bool) -> Iterator[list[Opened
         else:
             source, inputs, outputs = pytorch.open_module(model, examples, folder, *shapes[:1])
         (case,) = cases.given_cases(source, [inputs], 1).cases
-        verdict.require_faithful(source, case, outputs, "PyTorch's")
+        if not draws_random_numbers(read_skeleton(source.path, source.name).graph.node):
+            verdict.require_faithful(source, case, outputs, "PyTorch's")
         if not fits(inputs, source := _limited(source)):
             raise UsageError(f"The example {describe_misfit(inputs, source)}.")
         yield [(source, inputs)]
@@ -82,7 +91,9 @@ def _variants(
 ) -> list[Opened]:
     if _has_ranges(shapes) or not (inputs or len(shapes) > 1):
         feeds = list(map(_arrays, inputs))
-        source = _limited(open_model(model, next(iter(shapes), {}), next(iter(feeds), {}), ranged))
+        values = _tensors(next(iter(feeds), {}))
+        source = _limited(open_model(model, next(iter(shapes), {}), values, ranged, lenient=ranged))
+        feeds = [defaults_of(source) | feed for feed in feeds]
         for feed in feeds:
             if not fits(feed, source):
                 raise UsageError(f"--inputs {describe_misfit(feed, source)}.")
@@ -93,7 +104,7 @@ def _variants(
             "the shapes, so leave --shape out."
         )
     pairs = list(itertools.zip_longest(shapes, inputs)) or [(None, None)]
-    variants = [_with_inputs(model, *pair) for pair in pairs]
+    variants = [_with_inputs(model, own, feed, lenient=ranged) for own, feed in pairs]
     if len({source.inputs for source, _ in variants}) < len(variants):
         raise UsageError("The same set of shapes is given twice. Give each one once.")
     return variants
@@ -103,24 +114,30 @@ def _with_inputs(
     model: str | os.PathLike[str],
     shapes: Mapping[str, Sequence[int]] | None,
     inputs: Mapping[str, Array] | str | os.PathLike[str] | None,
+    lenient: bool,
 ) -> Opened:
     fixed = {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
     if inputs is None:
-        return open_model(model, fixed), None
+        return open_model(model, fixed, lenient=lenient), None
     arrays = _arrays(inputs)
-    for name, array in arrays.items():
+    for name, array in _tensors(arrays).items():
         if fixed.setdefault(name, array.shape) != array.shape:
             raise UsageError(
                 f"--inputs makes {name} {format_shape(array.shape)}, and --shape makes it "
                 f"{format_shape(fixed[name])}. Leave --shape out."
             )
     try:
-        source = open_model(model, fixed, arrays)
+        source = open_model(model, fixed, _tensors(arrays), lenient=lenient)
     except UsageError as error:
         raise UsageError(f"With the shapes of --inputs: {error}") from None
+    arrays = defaults_of(source) | arrays
     for spec in source.inputs:
         if spec.name not in arrays:
             raise UsageError(f"--inputs has no array for the input {spec.name}. Give all of them.")
+        if not spec.is_numeric:
+            continue
+        if not isinstance(arrays[spec.name], np.ndarray):
+            raise UsageError(_NOT_ARRAYS)
         if (dtype := arrays[spec.name].dtype) != spec.dtype:
             raise UsageError(f"--inputs has {spec.name} as {dtype}. Convert it to {spec.dtype}.")
     return source, arrays
@@ -128,8 +145,10 @@ def _with_inputs(
 
 def _arrays(inputs: Mapping[str, Array] | str | os.PathLike[str]) -> dict[str, Array]:
     arrays = read_arrays(inputs) if isinstance(inputs, str | os.PathLike) else inputs
-    if not isinstance(arrays, Mapping) or not all(
-        isinstance(array, np.ndarray | np.generic) for array in arrays.values()
-    ):
-        raise UsageError("Give inputs as a dict of NumPy arrays by name, or as an .npz file.")
-    return {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    if not isinstance(arrays, Mapping) or not all(isinstance(x, _FED) for x in arrays.values()):
+        raise UsageError(_NOT_ARRAYS)
+    return {**arrays, **{name: np.asarray(x, order="C") for name, x in _tensors(arrays).items()}}
+
+
+def _tensors(feed: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in feed.items() if isinstance(x, np.ndarray | np.generic)}

@@ -91,6 +91,7 @@ CASES = {
     "rows": ("gpu_rows", kernels.rows),
     "pointwise": ("gpu_pointwise", kernels.rows),
     "gather": ("gpu_gather", kernels.gather),
+    "top_k": ("gpu_top_k", kernels.top_k),
     "tensor matmul": ("gpu_tensor", _narrowed(kernels.matmul)),
     "tensor deep": ("gpu_tensor", _narrowed(deep)),
     "tensor batched": ("gpu_tensor", _narrowed(kernels.batched)),

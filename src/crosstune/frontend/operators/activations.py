@@ -110,4 +110,5 @@ CONVERTERS: dict[str, Converter] = {
     "com.microsoft.BiasGelu": lambda c: apply("gelu", c[0] + c[1]),
     "com.microsoft.FastGelu": lambda c: _tanh_gelu(c[0] + c[1] if c.optional(1) else c[0]),
     "com.microsoft.Gelu": step("gelu"),
+    "com.microsoft.QuickGelu": lambda c: c[0] * apply("sigmoid", c[0] * c.attr("alpha", 1.702)),
 }

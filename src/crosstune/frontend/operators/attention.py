@@ -126,20 +126,45 @@ def _microsoft(c: Call) -> list[Tensor]:
         raise Refusal("it has a rotary embedding, or a cache that it changes in place")
     projected = c[0] @ c[1] + c[2] if c.optional(2) else c[0] @ c[1]
     sizes = c.attr("qkv_hidden_sizes") or [projected.shape[2] // 3] * 3
-    parts = (range(sum(sizes[:n]), sum(sizes[: n + 1])) for n in range(3))
-    q, k, v = (_split_heads(projected.slice(2, part), c.attr("num_heads")) for part in parts)
+    q, k, v = (_split_heads(x, c.attr("num_heads")) for x in _thirds(projected, sizes))
     if past := c.optional(4):
         k, v = (concat(pair, 2) for pair in zip(past.unstack(0), (k, v), strict=True))
+    y = _masked(c, q, k, v, c.optional(3))
+    return [y, *([stack([k, v], 0)] if c.wants(1) else [])]
+
+
+def _multi_head(c: Call) -> list[Tensor]:
+    if c[0].rank != 3 or not all(c.optional(n) and c[n].rank == 3 for n in (1, 2)) or c.optional(8):
+        raise Refusal("its inputs are packed or split into heads, or it changes a cache in place")
+    parts = [c[0], c[1], c[2]]
+    if bias := c.optional(3):
+        parts = list(map(Tensor.__add__, parts, _thirds(bias, [x.shape[2] for x in parts])))
+    q, k, v = (_split_heads(x, c.attr("num_heads")) for x in parts)
+    if c.optional(6):
+        k, v = concat([c[6], k], 2), concat([c[7], v], 2)
+    return [_masked(c, q, k, v, c.optional(4)), k, v]
+
+
+def _thirds(x: Tensor, sizes: list[int]) -> list[Tensor]:
+    return [x.slice(-1, range(sum(sizes[:n]), sum(sizes[: n + 1]))) for n in range(3)]
+
+
+def _masked(c: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """What Microsoft's operators share."""
     (batch, _, queries, depth), keys = q.shape, k.shape[2]
     biases = [c[5]] if c.optional(5) else []
-    if mask := c.optional(3):
+    if mask:
         biases.append(
             where(_visible_keys(mask, batch, keys), 0.0, c.attr("mask_filter_value", -1e4))
         )
     if c.attr("unidirectional"):
         biases.append(_fixed_band(keys - queries, queries, keys, -1, 0, -math.inf))
     y, _ = _attend(q, k, v, c.attr("scale") or depth**-0.5, _sum(biases), guarded=False)
-    return [_joined_heads(y), *([stack([k, v], 0)] if c.wants(1) else [])]
+    return _joined_heads(y)
 
 
-CONVERTERS: dict[str, Converter] = {"Attention": _standard, "com.microsoft.Attention": _microsoft}
+CONVERTERS: dict[str, Converter] = {
+    "Attention": _standard,
+    "com.microsoft.Attention": _microsoft,
+    "com.microsoft.MultiHeadAttention": _multi_head,
+}

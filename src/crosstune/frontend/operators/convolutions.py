@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from crosstune.arithmetic import ceil_div
+from crosstune.frontend.limits import check_nodes
 from crosstune.frontend.operators.call import Call, Converter
 from crosstune.frontend.operators.tensor import (
     Tensor,
     alike,
+    concat,
     floats,
     made,
 )
@@ -44,9 +46,64 @@ def _conv(c: Call) -> Tensor:
         )
     sweeps = sweeps_of(c, x.shape[2:], filters.shape[2:])
     shape = (x.shape[0], filters.shape[0], *(sweep.stops for sweep in sweeps))
-    convolve = _sketched if filters.is_constant and x.rank <= 4 else _by_loops
-    y = made(shape, x.dtype, lambda: convolve(x, filters, sweeps, groups))
+    y = made(shape, x.dtype, lambda: _convolved(x, filters, sweeps, groups).node)
     return y + c[2].reshape(1, -1, *[1] * len(sweeps)) if c.optional(2) else y
+
+
+def _convolved(x: Tensor, filters: Tensor, sweeps: list[Sweep], groups: int) -> Tensor:
+    if not filters.is_constant:
+        return _as_product(x, filters, sweeps, groups)
+    if len(sweeps) > 2:
+        return _plane_by_plane(x, filters, sweeps, groups)
+    return Tensor(_sketched(x, filters, sweeps, groups))
+
+
+def _taps(x: Tensor, axis: int, sweep: Sweep) -> list[Tensor]:
+    """What each tap sees along one axis."""
+    x, length = x.pad(axis, sweep.before, sweep.after), (sweep.stops - 1) * sweep.stride + 1
+    starts = range(0, sweep.taps * sweep.dilation, sweep.dilation)
+    return [x.slice(axis, span(at, at + length, sweep.stride)) for at in starts]
+
+
+def _plane_by_plane(x: Tensor, filters: Tensor, sweeps: list[Sweep], groups: int) -> Tensor:
+    """The first spatial axis joins the batch, and its taps join the channels."""
+    (first, *others), (count, depth) = sweeps, filters.shape[:2]
+    batch, _, _, *plane = x.shape
+    check_nodes(first.taps)
+    taps = _taps(x.move(1, -1), 1, first)
+
+    def convolved(images: Tensor, weights: Tensor) -> Tensor:
+        images = images.reshape(batch * first.stops, *plane, -1).move(-1, 1)
+        return _convolved(images, weights, others, groups)
+
+    if depth == 1 and groups > 1:  # It stays depthwise, which only its own sketch makes fast.
+        y = functools.reduce(Tensor.__add__, map(convolved, taps, filters.unstack(2)))
+    else:
+        joined = concat([tap.reshape(*tap.shape[:-1], groups, depth) for tap in taps], -1)
+        y = convolved(joined, filters.move(2, 1).reshape(count, -1, *filters.shape[3:]))
+    stops = [sweep.stops for sweep in sweeps]
+    return y.move(1, -1).reshape(batch, *stops, count).move(-1, 1)
+
+
+def _as_product(x: Tensor, filters: Tensor, sweeps: list[Sweep], groups: int) -> Tensor:
+    """For filters that the model computes: each pixel's window is a row, and they are columns."""
+    (count, depth), stops = filters.shape[:2], [sweep.stops for sweep in sweeps]
+    batch, window = x.shape[0], math.prod(filters.shape[2:])
+    check_nodes(int(window))
+    x = x.move(1, -1)
+    for axis, sweep in enumerate(sweeps, 1):
+        x = x.pad(axis, sweep.before, sweep.after)
+    taps = [x]
+    for axis, sweep in enumerate(sweeps, 1):
+        taps = [own for tap in taps for own in _taps(tap, axis, sweep._replace(before=0, after=0))]
+    if depth == 1 and count == groups:
+        weights = filters.reshape(count, window).transpose(1, 0).unstack(0)
+        return functools.reduce(Tensor.__add__, map(Tensor.__mul__, taps, weights)).move(-1, 1)
+    rows = concat([tap.reshape(batch, *stops, groups, depth) for tap in taps], -1)
+    rows = rows.reshape(-1, groups, window * depth).transpose(1, 0, 2)
+    columns = filters.reshape(groups, -1, depth, window).transpose(0, 3, 2, 1)
+    y = rows @ columns.reshape(groups, window * depth, -1)
+    return y.transpose(1, 0, 2).reshape(batch, *stops, count).move(-1, 1)
 
 
 def _sketched(x: Tensor, filters: Tensor, sweeps: list[Sweep], groups: int) -> Node:
@@ -67,15 +124,6 @@ def _sketched(x: Tensor, filters: Tensor, sweeps: list[Sweep], groups: int) -> N
         if is_fixed(ends) and max(ends) < sweep.taps:
             source, sweeps[axis] = inner, sweep._replace(before=before + sweep.before)
     return with_channels_last(source, sweeps, filters.shape[0], make)
-
-
-def _by_loops(x: Tensor, filters: Tensor, sweeps: list[Sweep], groups: int) -> Node:
-    from crosstune.frontend.operators import generic  # It loads TVM.
-
-    for axis, sweep in enumerate(sweeps, 2):
-        x = x.pad(axis, sweep.before, sweep.after)
-    steps = [(sweep.stops, sweep.stride, sweep.dilation) for sweep in sweeps]
-    return generic.convolution(x.node, filters.node, steps, groups)
 
 
 def _conv_transpose(c: Call) -> Tensor:

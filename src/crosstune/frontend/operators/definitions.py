@@ -14,6 +14,7 @@ from crosstune.frontend.limits import check_size
 from crosstune.frontend.operators.call import Call
 from crosstune.frontend.operators.tensor import Tensor, constant
 from crosstune.frontend.refusal import Refusal
+from crosstune.graph import ops
 from crosstune.sizes import is_variable
 
 # Constants up to this size may be shapes, axes, scales or bounds. Larger ones are weights.
@@ -59,23 +60,27 @@ def _result_shapes(c: Call) -> list[list[int]] | None:
     return None
 
 
+def is_known(x: Tensor) -> bool:
+    return x.formulas is None and ops.written_out(x.node).op == "const"
+
+
 def folded(c: Call) -> list[Tensor] | None:
     """Its results, if they and its inputs are all small constants."""
     if not all(x.is_constant and x.size <= _SMALL for x in c.tensors):
         return None
     shapes = _result_shapes(c)
     small = shapes is not None and all(math.prod(shape) <= _SMALL for shape in shapes)
-    return _evaluated(c) if small else None
+    return evaluated(c) if small else None
 
 
 def of_constants(c: Call) -> list[Tensor]:
     """For an operator that only makes a table, of whatever size."""
     for shape in _result_shapes(c) or ():
         check_size(shape)
-    return _evaluated(c)
+    return evaluated(c)
 
 
-def _evaluated(c: Call) -> list[Tensor]:
+def evaluated(c: Call) -> list[Tensor]:
     from onnx.reference import ReferenceEvaluator  # Most models never pay for loading it.
 
     feeds = {name: tensor.value for name, tensor in _named(c).items()}

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -40,26 +40,6 @@ def matmul(a: Node, b: Node) -> Node:
         )
 
     return _defined("matmul", define, *(ops.broadcast(x, (*batch, *x.shape[-2:])) for x in (a, b)))
-
-
-def convolution(x: Node, filters: Node, steps: Sequence[tuple[int, int, int]], groups: int) -> Node:
-    """`x` is padded, with channels first. Each axis has its count, its stride and its dilation."""
-
-    def define(image: Any, weights: Any) -> Any:
-        count, depth = filters.shape[0] // groups, filters.shape[1]
-        channel, *taps = axes = [te.reduce_axis((0, extent)) for extent in filters.shape[1:]]
-
-        def element(n: Any, k: Any, *at: Any) -> Any:
-            along = zip(at, taps, steps, strict=True)
-            position = (i * stride + tap * dilation for i, tap, (_, stride, dilation) in along)
-            source = image(n, tirx.truncdiv(k, count) * depth + channel, *position)
-            return te.sum(source * weights(k, *axes), axes)
-
-        return te.compute(
-            (x.shape[0], filters.shape[0], *(step[0] for step in steps)), lambda *at: element(*at)
-        )
-
-    return _defined("conv", define, x, filters)
 
 
 def scatter(table: Node, rows: Node, updates: Node, mode: str) -> Node:

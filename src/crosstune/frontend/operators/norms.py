@@ -105,10 +105,19 @@ def _embed_layer_norm(c: Call) -> list[Tensor]:
     return [y, kept.cast("int32").reduce("sum", [1], keep=False), x]
 
 
+def _over_rms(x: Tensor, axis: int, epsilon: float) -> Tensor:
+    return x / apply("sqrt", (x * x).reduce("mean", range(axis, x.rank)) + epsilon)
+
+
 def _rms_norm(c: Call) -> Tensor:
-    x = c[0]
-    power = (x * x).reduce("mean", range(c.axis(c.attr("axis", -1)), x.rank))
-    return x / apply("sqrt", power + c.attr("epsilon", 1e-5)) * c[1]
+    return _over_rms(c[0], c.axis(c.attr("axis", -1)), c.attr("epsilon", 1e-5)) * c[1]
+
+
+def _skip_rms_norm(c: Call) -> list[Tensor]:
+    if any(c.node.output[1:3]):
+        raise Refusal("it gives the statistics that training needs")
+    x = c[0] + c[1] + c[3] if c.optional(3) else c[0] + c[1]
+    return [_over_rms(x, x.rank - 1, c.attr("epsilon", 1e-12)) * c[2], x, x, x]
 
 
 def _lp_norm(c: Call) -> Tensor:
@@ -164,7 +173,9 @@ CONVERTERS: dict[str, Converter] = {
     "LpNormalization": _lp_norm,
     "MeanVarianceNormalization": _mean_variance_norm,
     "RMSNormalization": _rms_norm,
+    "SimplifiedLayerNormalization": _rms_norm,  # ONNX Runtime's, in the standard's domain.
     "Softmax": partial(_along_axis, Tensor.softmax),
     "com.microsoft.EmbedLayerNormalization": _embed_layer_norm,
     "com.microsoft.SkipLayerNormalization": _skip_layer_norm,
+    "com.microsoft.SkipSimplifiedLayerNormalization": _skip_rms_norm,
 }

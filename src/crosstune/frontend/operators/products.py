@@ -40,6 +40,15 @@ def _gemm(c: Call) -> Tensor:
     return y + (c[2] if beta == 1 else c[2] * beta) if c.optional(2) and beta else y
 
 
+def _fused_matmul(c: Call) -> Tensor:
+    def turned(x: Tensor, side: str) -> Tensor:
+        x = x.move(0, -2) if c.attr(f"transBatch{side}") else x
+        return x.move(-1, -2) if c.attr(f"trans{side}") and x.rank > 1 else x
+
+    y = turned(c[0], "A") @ turned(c[1], "B")
+    return y if (alpha := c.attr("alpha", 1)) == 1 else y * alpha
+
+
 def _spelt_out(text: str, count: int) -> str:
     """An ellipsis becomes digits and other signs, which line up from the right."""
     return text.replace("...", "".join(chr(ord("@") - n) for n in reversed(range(count))))
@@ -129,4 +138,5 @@ CONVERTERS: dict[str, Converter] = {
     "Gemm": _gemm,
     "MatMul": lambda c: c[0] @ c[1],
     "STFT": _stft,
+    "com.microsoft.FusedMatMul": _fused_matmul,
 }

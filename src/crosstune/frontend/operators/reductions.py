@@ -10,13 +10,14 @@ import numpy as np
 
 from crosstune.frontend.operators.call import Call, Converter
 from crosstune.frontend.operators.movement import take_along
-from crosstune.frontend.operators.tensor import Tensor, apply, counting, unless, where
+from crosstune.frontend.operators.tensor import Tensor, apply, counting, made, unless, where
 from crosstune.frontend.refusal import Refusal
-from crosstune.sizes import is_fixed, largest, span
+from crosstune.graph import ops
+from crosstune.graph.nodes import Node
+from crosstune.sizes import at_least, is_fixed, largest, span
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]  # It keeps the axes.
 
-_LONGEST_RANKED = 1 << 14
 _LONGEST_EXACT = 1 << 52
 
 
@@ -109,21 +110,19 @@ def _arg(op: str, c: Call) -> Tensor:
 
 
 def _top_k(c: Call) -> list[Tensor]:
-    """Each value's rank is the count of those that come before it."""
     axis, k = c.axis(c.attr("axis", -1)), c.number("k", 1)
     x = c[0].move(axis, -1)
     *rest, extent = x.shape
-    if not 0 <= k <= extent <= _LONGEST_RANKED:
-        raise Refusal(f"it takes {k} of {extent} values, and {_LONGEST_RANKED} can be ranked")
-    keys = where(x.equals(x), x, math.inf) if x.dtype == "float32" else x
-    own, other = keys.reshape(*rest, extent, 1), keys.reshape(*rest, 1, extent)
-    # Floats count exactly this far. Being computed from the input, no square table is stored.
-    places = keys.equals(keys).cast("float32") * np.arange(extent)
-    earlier = places.reshape(*other.shape) < places.reshape(*own.shape)
-    ahead = (other > own if c.attr("largest", 1) else other < own) | (other.equals(own) & earlier)
-    ranks = ahead.cast("float32").reduce("sum", [-1]).reshape(*other.shape)
-    chosen = where(ranks.equals(np.arange(k)[:, None]), places.reshape(*other.shape), 0)
-    indices = chosen.reduce("max", [-1], keep=False).cast("int64")
+    if not (at_least(k, 0) and at_least(extent, k)):
+        raise Refusal(f"it takes {k} of {extent} values")
+    keys = where(x.equals(x), x, math.inf) if x.is_float else x
+
+    def positions() -> Node:
+        rows, attrs = keys.reshape(-1, extent), {"largest": int(bool(c.attr("largest", 1)))}
+        found = Node("top_k", (rows.node,), (rows.shape[0], int(k)), "int64", attrs)
+        return ops.reshape(found, (*rest, k))
+
+    indices = made((*rest, k), "int64", positions)
     return [take_along(x, indices, x.rank - 1).move(-1, axis), indices.move(-1, axis)]
 
 

@@ -193,6 +193,9 @@ EXPORTED int64_t crosstune_model_trace(crosstune_model *model, int64_t variant, 
   return status;
 }
 
+/* Before ONNX Runtime runs its part of a model. */
+EXPORTED void crosstune_rest_threads(void) { PROCESS.rest(); }
+
 static int64_t threads_of(const crosstune_model *model) { return model->threads; }
 
 const struct crosstune_loader loader = {lacks,       open_model,    run_model, threads_of,

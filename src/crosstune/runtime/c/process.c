@@ -107,7 +107,13 @@ static int64_t run(int64_t size, const Run *run) {
   return failed;
 }
 
-__attribute__((used)) static const Process own = {lock, unlock, join, leave, run};
+static void rest(void) {
+  lock();
+  for (Entry *entry = idle; entry; entry = entry->next) crosstune_rest(entry->pool);
+  unlock();
+}
+
+__attribute__((used)) static const Process own = {lock, unlock, join, leave, run, rest};
 
 /* The dynamic loader keeps one of a unique symbol, also among libraries that are opened apart, and
  * never unloads the library that it took it from. C has no word for that. */

@@ -14,6 +14,8 @@ typedef struct {
   void (*leave)(int64_t size);
   /* As `crosstune_run`, on any idle pool of that size or on a new one. Or NO_THREADS. */
   int64_t (*run)(int64_t size, const Run *run);
+  /* Idle workers go to sleep now, and leave the cores to another runtime's. */
+  void (*rest)(void);
 } Process;
 
 /* Libraries of different releases meet here. Give it a new number if `Process` or `Run` changes. */

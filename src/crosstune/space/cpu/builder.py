@@ -218,6 +218,14 @@ class Builder:
         body = self._close()
         self.emit(tirx.For(counter, _index(0), extent, tirx.ForKind.SERIAL, body))
 
+    @contextmanager
+    def loop_while(self, condition: Expr) -> Iterator[None]:
+        """The condition has to read its registers itself."""
+        self._scopes.append([])
+        yield
+        body = self._close()
+        self.emit(tirx.While(condition, body))
+
     def scope(self) -> AbstractContextManager[None]:
         """Names bound inside it are not seen outside."""
         return self.when(tirx.const(True, "bool"))
@@ -330,6 +338,9 @@ class Builder:
 
     def load_index(self, pointer: Pointer) -> Expr:
         return self.let(tirx.BufferLoad(pointer.buffer, pointer.indices()).astype("int64"))
+
+    def store_index(self, to: Pointer, value: Expr) -> None:
+        self.emit(tirx.BufferStore(to.buffer, _index(value), to.indices()))
 
     def load(self, pointer: Pointer, count: Expr = None, stride: int = 1) -> Expr:
         """Lanes past `count` repeat earlier ones or are zero, and memory past it is not touched.

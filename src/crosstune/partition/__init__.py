@@ -1,0 +1,1 @@
+"""Cuts a model that cannot be compiled whole into native parts and parts for ONNX Runtime."""

@@ -1,0 +1,51 @@
+"""Which of a model's nodes ONNX Runtime runs, and why."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .artifact import GRAPH, ArtifactReader
+
+
+@dataclass(frozen=True)
+class HandedOver:
+    reason: str
+    operators: dict[str, int]  # How many nodes of each.
+    nodes: tuple[str, ...]  # Each one's name, or else its first result's.
+    share: float  # Of a run's time.
+
+
+OUTRUN = HandedOver(
+    "the whole model was slower natively, and runs so only without onnxruntime", {}, (), 1.0
+)
+
+
+def by_reason(
+    parts: Sequence[Mapping[str, Any]], shares: Sequence[float] | None = None
+) -> tuple[HandedOver, ...]:
+    """From a manifest's parts. `shares` are theirs of the time, if not as in tuning."""
+    found: dict[str, HandedOver] = {}
+    for part, share in zip(parts, shares or [x["share"] for x in parts], strict=True):
+        for group in part["handed_over"]:
+            old = found.get(reason := group["reason"], HandedOver(reason, {}, (), 0.0))
+            operators = dict((Counter(old.operators) + Counter(group["operators"])).most_common())
+            nodes = (*old.nodes, *group["nodes"])
+            found[reason] = HandedOver(reason, operators, nodes, old.share + share * group["share"])
+    return tuple(sorted(found.values(), key=lambda group: -group.share))
+
+
+def native_share(
+    parts: Sequence[Mapping[str, Any]], shares: Sequence[float] | None = None
+) -> float:
+    pairs = zip(parts, shares or [x["share"] for x in parts], strict=True)
+    return float(sum(share for part, share in pairs if part["native"]))
+
+
+def as_tuned(artifact: ArtifactReader) -> tuple[float, tuple[HandedOver, ...]]:
+    """The share of its time in native code, and the rest."""
+    if artifact.parts:
+        return native_share(artifact.parts), by_reason(artifact.parts)
+    return (0.0, (OUTRUN,)) if artifact.has(GRAPH) else (1.0, ())

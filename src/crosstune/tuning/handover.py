@@ -1,0 +1,256 @@
+"""Tunes a model that cannot be compiled whole: its pieces one by one, and then the cut."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from crosstune.check import reference
+from crosstune.compiler.assemble import heading
+from crosstune.destination import Destination, Withheld
+from crosstune.errors import MismatchError, ModelError
+from crosstune.files import scratch_folder
+from crosstune.frontend.ranges import covering
+from crosstune.frontend.refusal import Unsupported
+from crosstune.frontend.shapes import format_shape
+from crosstune.frontend.source import Source
+from crosstune.frontend.support import draws_random_numbers
+from crosstune.measure.compare import Comparison, compare
+from crosstune.partition import tracing
+from crosstune.partition.assignment import assign
+from crosstune.partition.checking import difference
+from crosstune.partition.feeds import Feed, candidate_feeds
+from crosstune.partition.graph_files import GraphFile, WholeGraph
+from crosstune.partition.layout import Layout
+from crosstune.partition.pieces import Piece, cut, handed_over
+from crosstune.partition.writer import Native, write_parts
+from crosstune.records.store import Store
+from crosstune.runtime import cpu
+from crosstune.runtime.artifact import read_artifact
+from crosstune.runtime.handed_over import by_reason, native_share
+from crosstune.runtime.loading import load
+from crosstune.runtime.manifest import Accuracy
+from crosstune.sites.placement import Placement
+from crosstune.tuning import calibration
+from crosstune.tuning.budget import Budget
+from crosstune.tuning.cut_races import faster_pieces, time_shares
+from crosstune.tuning.preparation import wanted_accuracy
+from crosstune.tuning.progress import Observer, Progress
+from crosstune.tuning.result import TuneResult
+from crosstune.tuning.run import TuningRun
+from crosstune.tuning.settings import Settings
+from crosstune.tuning.variants import Opened
+
+_TRACING_SHARE = 0.05  # Of the budget.
+_RACE_S, _RUNS_IN_A_RACE = 3.0, 14
+_LEAST_TUNING_SHARE = 0.08  # Of the time for all pieces. Even a small one has to be built.
+
+
+class Handover:
+    def __init__(
+        self,
+        opened: Sequence[Opened],
+        destination: Destination,
+        place: Placement,
+        settings: Settings,
+        observer: Observer,
+        budget: Budget,
+    ) -> None:
+        self._destination, self._place, self._settings = destination, place, settings
+        self._observer, self._budget = observer, budget
+        self._source = _one_source([source for source, _ in opened])
+        self._given = [feed for _, feed in opened if feed is not None]
+        self._wanted = wanted_accuracy(settings, self._source, place)
+        (self._calibration,) = calibration.read_feeds(settings.calibrate, [self._source])
+        self._is_here = place.is_local and place.real
+        self._natives: dict[tuple[int, ...], Native] = {}
+        self._results: dict[tuple[int, ...], TuneResult] = {}
+
+    def run(self, refusal: str) -> TuneResult:
+        """`refusal` says why it cannot be compiled whole."""
+        budget, threads = self._budget, self._place.device.threads
+        with scratch_folder() as folder, ExitStack() as stack:
+            self._report("cutting the model")
+            whole, seconds = WholeGraph(self._source), _TRACING_SHARE * budget.seconds
+            others = candidate_feeds(whole, self._given, self._settings.seed)
+            try:
+                trace = tracing.trace(whole, folder, self._given, others, threads, seconds)
+            except tracing.CannotRun as error:
+                hint = "" if self._given else " If it needs real inputs, give them with --inputs."
+                raise ModelError(
+                    f"{refusal} ONNX Runtime cannot run it either ({error}).{hint}"
+                ) from None
+            assignment = assign(whole, trace)
+            layout = Layout(whole, trace, assignment, folder, threads)
+            pieces = layout.passable(cut(whole, assignment, trace.times_s))
+            race_s = max(_RACE_S, _RUNS_IN_A_RACE * sum(trace.times_s)) * self._is_here
+            pieces = self._tuned(layout, pieces, race_s, stack)
+            with budget.deferring_interrupt():
+                if self._is_here:
+                    self._report("measuring the cut")
+                    count = sum(piece.is_native for piece in pieces)
+                    pieces = faster_pieces(layout, pieces, self._natives, count * race_s)
+                return self._published(layout, pieces, race_s)
+
+    def _tuned(
+        self, layout: Layout, pieces: list[Piece], race_s: float, stack: ExitStack
+    ) -> list[Piece]:
+        """The native ones share the time that the races leave, by what each costs."""
+        waiting = sorted((x for x in pieces if x.is_native), key=layout.time_s)
+        if not waiting:
+            return pieces
+        files = dict(zip((x.nodes for x in pieces), layout.files(pieces), strict=True))
+        reached = list(layout.reached(pieces, [*layout.trace.feeds, *map(dict, self._calibration)]))
+        end = self._budget.deadline - 1.3 * race_s * (len(waiting) + 1)
+        total_s = sum(map(layout.time_s, waiting))
+        claims = [max(layout.time_s(x) / total_s, _LEAST_TUNING_SHARE) for x in waiting]
+        for done, piece in enumerate(waiting):
+            seconds = (end - time.monotonic()) * claims[done] / sum(claims[done:])
+            try:
+                self._tune(layout, piece, files[piece.nodes], reached, seconds, stack)
+            except (ModelError, MismatchError) as error:
+                reason = error.reason if isinstance(error, Unsupported) else "it failed its check"
+                if not isinstance(error, Unsupported):
+                    cause = str(error).partition(f" {self._destination.path} was not written")[0]
+                    warnings.warn(f"A native piece is handed over. {cause}", stacklevel=1)
+                pieces = handed_over(pieces, piece, f"its piece cannot be native: {reason}")
+        return pieces
+
+    def _tune(
+        self,
+        layout: Layout,
+        piece: Piece,
+        file: GraphFile,
+        reached: Sequence[Feed],
+        seconds: float,
+        stack: ExitStack,
+    ) -> None:
+        source, count = layout.source(file), len(layout.trace.feeds)
+        feeds = [{name: values[name] for name in file.inputs} for values in reached]
+        checking, choosing = (
+            [feed for feed in own if calibration.fits(feed, source)]
+            for own in (feeds[:count], feeds[count:])
+        )
+        if not checking:
+            raise Unsupported("the shapes that reach it are not steady")
+        is_lowered = self._wanted.max_error is not None and source.precision != "int8"
+        if is_lowered and not choosing:  # What is generated for the piece itself would be unlike.
+            choosing, checking = checking[1::2], checking[::2]
+        settings = replace(
+            self._settings,
+            budget_s=max(seconds, 1e-3),
+            trials=self._trials_left(),
+            precision=self._settings.precision if is_lowered else None,
+            max_error=self._wanted.max_error if is_lowered else None,
+            calibrate=(choosing or None) if is_lowered else None,
+        )
+        if is_lowered and settings.precision is None and source.precision == "float32":
+            settings = replace(settings, max_error=None, calibrate=None)
+        budget = Budget(settings.budget_s, time.monotonic())
+        kept = Withheld(self._destination, stack)
+        budget.interrupted, opened = self._budget.interrupted, [(source, x) for x in checking]
+        try:
+            with Store() as store:
+                run = TuningRun(opened, kept, self._place, settings, self._observer, budget)
+                self._results[piece.nodes] = run.run(store, compares=False)
+        finally:
+            self._budget.interrupted |= budget.interrupted
+        self._natives[piece.nodes] = Native(source, kept.kept)
+
+    def _trials_left(self) -> int | None:
+        most, done = self._settings.trials, sum(x.trials for x in self._results.values())
+        return None if most is None else max(most - done, 0)
+
+    def _published(self, layout: Layout, pieces: Sequence[Piece], race_s: float) -> TuneResult:
+        source, device, natives = self._source, self._place.device, self._natives
+        results = [self._results[x.nodes] for x in pieces if x.is_native]
+        if self._is_here and results:
+            shares = time_shares(layout, pieces, natives)
+        else:
+            costs_s = [max(layout.time_s(piece), 1e-9) for piece in pieces]
+            shares = [cost_s / sum(costs_s) for cost_s in costs_s]
+        if results and not self._is_here:
+            warnings.warn(
+                "The cut between native code and ONNX Runtime is not measured, since the model is "
+                "for another machine. There, `crosstune bench OUT --against MODEL` times it.",
+                stacklevel=1,
+            )
+        by = reference.RUNTIME if all(x.checked for x in results) else None
+        extensions, accuracy = set[str](), self._accuracy(results)
+        for native in (natives[x.nodes] for x in pieces if x.is_native):
+            with read_artifact(native.path) as artifact:
+                extensions.update(cpu.split_target(artifact.manifest["target"])[1])
+        about, race = heading(source, device, extensions, by, accuracy), None
+        with self._destination.draft() as draft:
+            parts = write_parts(draft, layout, pieces, natives, shares, about)
+            draft.flush()
+            if self._is_here:
+                race = self._beside_onnxruntime(f"/proc/self/fd/{draft.fileno()}", layout, race_s)
+            self._destination.publish(draft)
+        names, ranges, feed = [x.name for x in source.inputs], source.ranges, layout.trace.feeds[0]
+        return TuneResult(
+            path=self._destination.path,
+            checked=by is not None,
+            checked_against=by,
+            latency_s=race.latency_s("ours") if race else None,
+            onnxruntime_latency_s=race.latency_s("theirs") if race else None,
+            speedup=race.steady_speedup("ours", "theirs") if race else None,
+            elapsed_s=self._budget.elapsed_s(),
+            trials=sum(x.trials for x in self._results.values()),
+            trials_reused=sum(x.trials_reused for x in self._results.values()),
+            kernels=sum(x.kernels for x in results),
+            shapes=1,
+            cpu=device.name,
+            gpu=None,
+            target=device.isa,
+            threads=device.threads,
+            interrupted=self._budget.interrupted,
+            learned=any(x.learned for x in self._results.values()),
+            blind_spot=next((x.blind_spot for x in results if x.blind_spot), None),
+            layers=tuple(layer for x in results for layer in x.layers),
+            targets=(device.isa,),
+            ranges=dict(zip(names, map(format_shape, ranges.taken), strict=True)) if ranges else {},
+            typical_shapes={name: getattr(feed[name], "shape", ()) for name in names if ranges},
+            native_share=native_share(parts),
+            handed_over=by_reason(parts),
+            **accuracy._asdict(),
+        )
+
+    def _accuracy(self, results: Sequence[TuneResult]) -> Accuracy:
+        """That of the worst native piece."""
+        if not (errors := [x.error for x in results if x.error is not None]):
+            return self._wanted
+        inputs = "real" if self._calibration else "generated"
+        return self._wanted._replace(error=max(errors), error_inputs=inputs)
+
+    def _beside_onnxruntime(self, path: str, layout: Layout, seconds: float) -> Comparison:
+        self._report("comparing")
+        source, feed = self._source, layout.trace.feeds[0]
+        ours = partial(load(path, threads=layout.threads).run, None, feed)
+        theirs = reference.onnxruntime_call(source, feed, layout.threads)
+        actual, is_exact = ours(), source.precision == "float32" and not self._wanted.max_error
+        if is_exact and not draws_random_numbers(layout.whole.nodes):
+            differences = map(difference, source.output_names, actual, theirs())
+            if wrong := next(filter(None, differences), None):
+                warnings.warn(
+                    "Each native part matches, but the rest of the model magnifies their "
+                    f"rounding, as a threshold does: {wrong}.",
+                    stacklevel=1,
+                )
+        return compare({"ours": ours, "theirs": theirs}, 11, seconds, until_steady=True)
+
+    def _report(self, stage: str) -> None:
+        trials = sum(result.trials for result in self._results.values())
+        self._observer(Progress(stage, max(self._budget.remaining_s(), 0), trials, ()))
+
+
+def _one_source(sources: Sequence[Source]) -> Source:
+    """A list of shapes becomes the ranges that cover it, and no input's values are fixed."""
+    first = replace(sources[0], inputs=tuple(replace(x, fixed=None) for x in sources[0].inputs))
+    first, names = replace(first, refusal=None), [x.name for x in first.inputs]
+    ranges = covering(names, [[x.shape for x in source.inputs] for source in sources])
+    return first.with_ranges(ranges) if ranges else first
