@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup lint test demo bench bench-precision bench-float32 bench-ranges bench-serving bench-search bench-tuning bench-remote bench-exports conformance study corpus knowledge gpu-check wheel-check
+.PHONY: setup lint test demo bench bench-precision bench-float32 bench-ranges bench-handover bench-serving bench-search bench-tuning bench-remote bench-exports conformance study corpus knowledge gpu-check wheel-check
 
 setup: .venv/.installed
 
@@ -47,6 +47,9 @@ bench-float32: setup
 bench-ranges: setup
 	$(BIN)/python -m benchmarks.ranges $(MODEL)
 
+bench-handover: setup
+	$(BIN)/python -m benchmarks.handover $(if $(MODEL),"$(MODEL)")
+
 bench-serving: setup
 	$(BIN)/python -m benchmarks.serving $(MODEL)
 
@@ -71,7 +74,6 @@ bench-remote: setup
 	$(BIN)/python -m benchmarks.remote $(ON)
 
 bench-exports: setup
-	$(BIN)/pip install --quiet --editable ".[exports]"
 	$(BIN)/python -m benchmarks.exports $(PART)
 
 # CASE is a pattern for the cases to run again.

@@ -10,7 +10,7 @@ import onnx
 
 from benchmarks import results
 from benchmarks.conformance import cases, publish
-from benchmarks.conformance.judging import CRASHED, WRONG, Judge
+from benchmarks.conformance.judging import CRASHED, WRONG, Judge, Verdict
 from crosstune.runtime.cpu import usable_cores
 from crosstune.worker import Worker, share_out
 
@@ -29,11 +29,13 @@ def main() -> None:
         names = [n for n in every if (re.search(pattern, n) if pattern else n not in done)]
         workers = [Worker(Judge) for _ in range(usable_cores())]
         for name, outcome in share_out(workers, _LIMIT_S, "judge", {n: (every[n],) for n in names}):
-            done[name] = (CRASHED, repr(outcome)) if isinstance(outcome, Exception) else outcome
+            if isinstance(outcome, Exception):
+                outcome = Verdict(CRASHED, repr(outcome), False, every[name].passes_in_onnxruntime)
+            done[name] = outcome
             print(json.dumps([name, done[name]]), file=log, flush=True)
     print(dict(Counter(done[name][0] for name in every if name in done)))
     if every.keys() <= done.keys():
-        rows = ((name, case.operator, case.counts, *done[name]) for name, case in every.items())
+        rows = ((x, case.operator, case.counts, Verdict(*done[x])) for x, case in every.items())
         publish.store(onnx.__version__, rows)
         publish.PAGE.write_text(publish.page_text())
     if faults := [name for name in every if name in done and done[name][0] in (WRONG, CRASHED)]:

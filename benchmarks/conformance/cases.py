@@ -11,7 +11,7 @@ import onnx
 import onnxruntime
 from onnx.backend.test.loader import load_model_tests
 
-from crosstune.frontend.functions import nested_nodes
+from crosstune.frontend.walks import nested_nodes
 
 OLDEST_OPSET = 11
 
@@ -38,20 +38,42 @@ class Case(NamedTuple):
         plain = all(isinstance(x, np.ndarray) and x.dtype.name in _PLAIN for x in values)
         return plain and types == {"tensor_type"} and not operators & _CONTROL_FLOW
 
-    def matches(self, actual: list, expected: list) -> bool:
-        def equal(a: np.ndarray, b: np.ndarray) -> bool:
-            if (a.shape, a.dtype) != (b.shape, b.dtype):
-                return False
-            if b.dtype.kind == "f":
-                return np.allclose(a, b, self.rtol, self.atol, equal_nan=True)
-            return np.array_equal(a, b)
+    def matches(self, actual, expected) -> bool:
+        if isinstance(expected, list):
+            return len(actual) == len(expected) and all(map(self.matches, actual, expected))
+        if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):
+            return actual is None and expected is None
+        if expected.dtype.kind in "OU":
+            return actual.shape == expected.shape and actual.tolist() == expected.tolist()
+        if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+            return False
+        if "float" in expected.dtype.name:
+            a, b = actual.astype(float), expected.astype(float)
+            return np.allclose(a, b, self.rtol, self.atol, equal_nan=True)
+        return np.array_equal(actual, expected)
 
-        return len(actual) == len(expected) and all(map(equal, actual, expected))
+    @property
+    def feeds(self) -> list[dict]:
+        names = [value.name for value in self.model.graph.input]
+        return [dict(zip(names, inputs, strict=True)) for inputs, _ in self.data]
+
+    @property
+    def passes_in_onnxruntime(self) -> bool:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        try:
+            session = onnxruntime.InferenceSession(self.model.SerializeToString(), options)
+            results = [session.run(None, feed) for feed in self.feeds]
+        except Exception:  # It lacks the operator, a type or the opset.
+            return False
+        return self.matches(results, [outputs for _, outputs in self.data])
 
 
 def _array(value):
     if isinstance(value, onnx.TensorProto):
         return onnx.numpy_helper.to_array(value)
+    if isinstance(value, list):
+        return list(map(_array, value))
     return np.asarray(value) if isinstance(value, np.generic) else value
 
 
@@ -93,16 +115,7 @@ def _versions(case: Case) -> Iterator[int]:
 
 
 def _moved(case: Case, opset: int) -> Case | None:
-    model, (inputs, outputs) = onnx.ModelProto(), case.data[0]
+    model = onnx.ModelProto()
     model.CopyFrom(case.model)
     model.opset_import[0].version, model.ir_version = opset, 8
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    try:
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-        actual = session.run(
-            None, dict(zip((x.name for x in model.graph.input), inputs, strict=True))
-        )
-    except Exception:  # That opset has no such form.
-        return None
-    return case._replace(model=model) if case.matches(actual, outputs) else None
+    return moved if (moved := case._replace(model=model)).passes_in_onnxruntime else None

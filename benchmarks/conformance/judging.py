@@ -7,47 +7,55 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
-import numpy as np
 import onnx
 
 import crosstune
 from benchmarks.conformance.cases import Case
 from benchmarks.outputs import first_mismatch
-from crosstune.arrays import read_arrays, write_arrays
-from crosstune.commands import run
 from crosstune.compiler.builders import Builders
 from crosstune.compiler.objects import CpuCompiler
 from crosstune.measure import compare
 from crosstune.sites.local import LocalSite
 
-# `near` misses the case's own tolerance, but is within the one that crosstune states.
+# `near` misses the case's own tolerance, but is within the one that crosstune states. `inherited`
+# was handed over to ONNX Runtime, which does not pass it by itself.
 PASSED, NEAR, REFUSED, WRONG, CRASHED = "passed", "near", "refused", "wrong", "crashed"
+INHERITED = "inherited"
 
 
-def judge(case: Case, folder: Path) -> tuple[str, str]:
-    """The outcome, and its cause."""
-    path, artifact, given, made = (folder / x for x in ("m.onnx", "m.ct", "in.npz", "out.npz"))
+class Verdict(NamedTuple):
+    outcome: str
+    cause: str = ""
+    is_native: bool = False
+    onnxruntime_passes: bool = False
+
+
+def judge(case: Case, folder: Path) -> Verdict:
+    peer = case.passes_in_onnxruntime
+    verdict = _judge(case, folder)._replace(onnxruntime_passes=peer)
+    is_theirs = verdict.outcome == WRONG and not (verdict.is_native or peer)
+    return verdict._replace(outcome=INHERITED) if is_theirs else verdict
+
+
+def _judge(case: Case, folder: Path) -> Verdict:
+    path, artifact = folder / "m.onnx", folder / "m.ct"
     onnx.save(case.model, path)
-    names = [value.name for value in case.model.graph.input]
-    feeds = [dict(zip(names, inputs, strict=True)) for inputs, _ in case.data]
-    numeric = all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in feeds[0].values())
     try:
-        crosstune.tune(path, artifact, trials=0, inputs=feeds[0] if numeric else None, threads=1)
-        for feed, (_, expected) in zip(feeds, case.data, strict=True):
-            with given.open("wb") as file:
-                write_arrays(file, feed)
-            outputs = run.run(artifact, given, str(made), None)
-            actual = [read_arrays(made)[name] for name in outputs]
-            if not case.matches(actual, expected):
-                wrong = first_mismatch(outputs, actual, expected, "the standard")
-                return (WRONG, wrong) if wrong else (NEAR, "")
+        result = crosstune.tune(path, artifact, trials=0, inputs=case.feeds[0], threads=1)
+        model, is_native = crosstune.load(artifact), result.native_share == 1
+        for feed, (_, expected) in zip(case.feeds, case.data, strict=True):
+            if not case.matches(actual := model.run(None, feed), expected):
+                names = [x.name for x in model.get_outputs()]
+                wrong = first_mismatch(names, actual, expected, "ONNX") if is_native else "differs"
+                return Verdict(WRONG if wrong else NEAR, wrong or "", is_native)
     except crosstune.CrosstuneError as error:
-        return REFUSED, str(error).replace(f"{path}: ", "").replace(f"{folder}/", "")
+        return Verdict(REFUSED, str(error).replace(f"{path}: ", "").replace(f"{folder}/", ""))
     except Exception:
-        return CRASHED, traceback.format_exc()
-    return PASSED, ""
+        return Verdict(CRASHED, traceback.format_exc())
+    return Verdict(PASSED, "", is_native)
 
 
 class _BuildingHere(Builders):
@@ -77,7 +85,7 @@ class Judge:
     def __init__(self) -> None:
         del sys.modules["torch"]  # Workers bar it, and the knowledge base needs it.
 
-    def judge(self, case: Case) -> tuple[str, str]:
+    def judge(self, case: Case) -> Verdict:
         with tempfile.TemporaryDirectory() as folder, hurried():
             os.environ["CROSSTUNE_HOME"] = folder
             return judge(case, Path(folder))

@@ -10,8 +10,9 @@ from benchmarks import pages, results
 
 PAGE, RESULTS = pages.DOCS / "operators.md", results.FOLDER / "conformance.json"
 
-_OUTCOMES = ("passed", "near", "refused", "wrong", "crashed")
+_OUTCOMES = ("passed", "near", "refused", "inherited", "wrong", "crashed")
 _GROUPS = {
+    "peer": "All that ONNX Runtime passes, of every type",
     "counted": "Float32, integers and booleans, with no control flow",
     "older": "Some of those again, in older opsets from 11 on",
     "others": "All others",
@@ -26,15 +27,17 @@ def _cause(message: str) -> str:
     return message.rpartition("cannot be imported: ")[2].rstrip(".")
 
 
-def store(version: str, rows: Iterable[tuple[str, str, bool, str, str]]) -> None:
-    """Each row has a case's name, its operator, whether it counts, its outcome and its cause."""
+def store(version: str, rows: Iterable[tuple]) -> None:
+    """Each row has a case's name, its operator, whether it counts, and its verdict."""
     totals, operators, unpassed = {group: Counter() for group in _GROUPS}, Counter(), {}
-    for name, operator, counts, outcome, message in rows:
+    for name, operator, counts, (outcome, message, is_native, peer) in rows:
         group = "older" if "@" in name else "counted" if counts else "others"
-        totals[group][outcome] += 1
+        for own in (group, *["peer"] * (peer and group != "older")):
+            totals[own].update([outcome, *["native"] * (outcome == "passed" and is_native)])
         operators[operator] += group == "counted"
-        if counts and outcome != "passed":
+        if counts and not (outcome == "passed" and is_native):
             cause = _cause(message) if outcome == "refused" else outcome
+            cause = "handed over" if cause in ("passed", "inherited") else cause
             unpassed.setdefault(operator, {}).setdefault(cause, []).append(name)
     stored = {"onnx": version, "totals": totals, "operators": operators, "unpassed": unpassed}
     RESULTS.write_text(json.dumps({"version": results.VERSION, **stored}, indent=1) + "\n")
@@ -50,7 +53,7 @@ def page_text() -> str:
         [
             title,
             *(f"{own.get(x, 0):,}" for x in _OUTCOMES),
-            f"{own.get('passed', 0) / sum(own.values()):.1%}",
+            *(f"{own[x] / (sum(own.values()) - own['native']):.1%}" for x in ("passed", "native")),
         ]
         for title, own in zip(_GROUPS.values(), stored["totals"].values(), strict=True)
     ]
@@ -61,10 +64,11 @@ def page_text() -> str:
             rows.append([operator, "; ".join(causes), f"{count - missed} of {count}"])
         elif count:
             whole.append(operator)
-    header = [f"Cases of ONNX {stored['onnx']}", *map(str.title, _OUTCOMES), "Share passed"]
+    header = [f"Cases of ONNX {stored['onnx']}", *map(str.title, _OUTCOMES)]
+    header += ["Share passed", "Share passed natively"]
     tables = {
         "totals": pages.table(header, totals),
         "whole": textwrap.fill(", ".join(whole) + ".", 120),
-        "partly": pages.table(["Operator", "Why the others do not pass", "Passed"], rows, 2),
+        "partly": pages.table(["Operator", "What becomes of the others", "Native"], rows, 2),
     }
     return pages.filled(PAGE, tables)

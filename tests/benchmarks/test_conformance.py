@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from benchmarks.conformance import cases, publish
-from benchmarks.conformance.judging import PASSED, REFUSED, WRONG, hurried, judge
+from benchmarks.conformance.judging import INHERITED, PASSED, REFUSED, WRONG, hurried, judge
 
 SAMPLE, SHARES = 60, 6
+UNPASSED = REFUSED, INHERITED
 
 
 @pytest.mark.parametrize("share", range(SHARES))
@@ -17,9 +18,11 @@ def test_each_case_passes_or_is_refused_as_the_docs_say(share, tmp_path):
     excused = {name for own in causes for names in own.values() for name in names}
     for name in random.Random(0).sample(sorted(every), SAMPLE)[share::SHARES]:
         with hurried():
-            outcome, cause = judge(every[name], tmp_path)
-        may_be_refused = name in excused or not every[name].counts
-        assert outcome == PASSED or (outcome == REFUSED and may_be_refused), (name, outcome, cause)
+            verdict = judge(every[name], tmp_path)
+        must_be_native = every[name].counts and name not in excused
+        assert verdict.is_native or not must_be_native, (name, verdict)
+        allowed = [PASSED] if must_be_native or verdict.onnxruntime_passes else [PASSED, *UNPASSED]
+        assert verdict.outcome in allowed, (name, verdict)
 
 
 def test_a_wrong_answer_would_be_seen(tmp_path):

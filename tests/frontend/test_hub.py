@@ -1,4 +1,5 @@
 import json
+import sys
 from unittest.mock import MagicMock
 
 import huggingface_hub
@@ -7,6 +8,8 @@ import onnx
 import pytest
 from huggingface_hub import errors
 
+import crosstune
+from benchmarks.conformance.judging import hurried
 from crosstune.check import float64
 from crosstune.check.inputs import sample_inputs
 from crosstune.check.reference import Reference, onnxruntime_call
@@ -171,3 +174,98 @@ def test_the_reference_runs_a_model_whose_data_is_a_shared_blob(cached):
     (expected,) = float64.evaluate(source, feed)
     np.testing.assert_allclose(Reference(source, 1)(feed).outputs[0], expected, atol=1e-5)
     np.testing.assert_allclose(onnxruntime_call(source, feed, 1)()[0], expected, atol=1e-5)
+
+
+TINY = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 8}
+
+
+@pytest.fixture
+def reranker(hub):
+    """The repository has only safetensors, and code that must not run."""
+    import transformers
+
+    config = transformers.BertConfig(vocab_size=40, max_position_embeddings=24, **TINY)
+    config.auto_map = {"AutoModel": "own.Model"}
+    model = transformers.BertForSequenceClassification(config).eval()
+    model.save_pretrained(hub.folder)
+    (hub.folder / "own.py").write_text("raise SystemExit('it ran')")
+    hub.files = ["config.json", "model.safetensors", "own.py"]
+    return model
+
+
+def configure(hub, **changes):
+    path = hub.folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_safetensors_are_tuned_by_name_alone(hub, reranker, tmp_path):
+    import torch
+
+    with hurried():
+        result = crosstune.tune("hf:owner/name", tmp_path / "model.ct", trials=0)
+    names = "input_ids", "attention_mask", "token_type_ids"
+    assert result.ranges == dict.fromkeys(names, "1..32x1..24") and "own.py" not in hub.fetched
+    feed = {name: np.random.default_rng(1).integers(0, 2, (3, 7)) for name in names}
+    expected = reranker(**{name: torch.from_numpy(x) for name, x in feed.items()}).logits
+    (logits,) = crosstune.load(result.path).run(["logits"], feed)
+    np.testing.assert_allclose(logits, expected.detach(), atol=1e-6)
+
+    recorded = open_model("hf:owner/name", ranged=True).path.with_name("pytorch-1.npz")
+    np.savez(recorded, **(arrays := dict(np.load(recorded))) | {"logits": arrays["logits"] + 0.1})
+    with pytest.raises(crosstune.MismatchError, match="not faithful"):
+        crosstune.tune("hf:owner/name", tmp_path / "model.ct", trials=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["OwnModel"]}, "does not know its architecture, OwnModel.*Upgrade"),
+        ({"architectures": ["pipeline"]}, "does not know its architecture"),
+        ({"architectures": ["BertForQuestionAnswering"]}, "lack weights"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised for another runtime"),
+    ],
+)
+def test_a_model_that_cannot_be_built_gets_a_remedy(hub, reranker, changes, message):
+    configure(hub, **changes)
+    with pytest.raises(ModelError, match=message):
+        open_model("hf:owner/name", ranged=True)
+
+
+def test_without_the_extra_nothing_is_fetched(hub, monkeypatch):
+    hub.files = ["config.json", "model.safetensors"]
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ModelError, match='pip install "transformers'):
+        open_model("hf:owner/name")
+    assert not hub.fetched
+
+
+def test_a_revision_is_passed_on(hub, monkeypatch):
+    asked = []
+
+    def fetch(repository, name, revision):
+        asked.append((repository, revision))
+        return hub.hf_hub_download(repository, name)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch)
+    open_model("hf:owner/name@refs/pr/3/onnx/net.onnx")
+    assert set(asked) == {("owner/name", "refs/pr/3")}
+
+
+def test_a_detectors_timm_weights_go_to_the_same_layers(tmp_path):
+    import safetensors.torch
+    import torch
+    import transformers
+
+    from crosstune.frontend.architectures import load_pretrained
+
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "backbone": "resnet18"}
+    block = "model.backbone.conv_encoder.model.layer2.0"
+    ours = "model.backbone.model.encoder.stages.1.layers.0"
+    shapes = {"conv2.weight": (128, 128, 3, 3), "downsample.1.running_var": (128,)}
+    weights = {f"{block}.{name}": torch.rand(x) for name, x in shapes.items()}
+    safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
+    loaded = load_pretrained(tmp_path, transformers.DetrForObjectDetection, sizes).state_dict()
+    names = "layer.1.convolution.weight", "shortcut.normalization.running_var"
+    for name, weight in zip(names, weights.values(), strict=True):
+        assert loaded[f"{ours}.{name}"].equal(weight)
+    assert loaded[f"{ours}.layer.0.convolution.weight"].isnan().all()

@@ -1,59 +1,113 @@
-"""Downloads a Hugging Face repository's float32 ONNX export, or one of its files by name."""
+"""Finds a Hugging Face repository's model: its ONNX export, or else one made from safetensors."""
 
+from __future__ import annotations
+
+import importlib.util
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import constants, errors
 
 from crosstune.errors import ModelError
+from crosstune.frontend.configuration import CONFIGURATION_FILES, Configuration
 from crosstune.frontend.shapes import Dims
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.weights import external_files
+from crosstune.kernel.types import Shape
 
-_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/((?:\w[\w.+-]*/)*\w[\w.+-]*\.onnx))?")
+_NAME = re.compile(
+    r"(\w[\w.-]*/\w[\w.-]*)(?:@((?:refs/pr/)?\w[\w.-]*))?(?:/((?:\w[\w.+-]*/)*\w[\w.+-]*\.onnx))?"
+)
+_WEIGHTS, _SHARDS = "model.safetensors", "model.safetensors.index.json"
 _USUAL_FILES = ("onnx/model.onnx", "model.onnx")
 # Suffixes of exports that are quantised, in half precision or optimised for one runtime.
 _VARIANT = re.compile(r"[_.-](b?fp?16|q?u?int\d|q\d|bnb4|quant|O\d)", re.IGNORECASE)
-_BATCHES = range(1, 33)
-_TOKENS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
-def download(spec: str) -> Path:
-    """Of OWNER/NAME or OWNER/NAME/FILE: its path in the hub's cache, beside its external data."""
-    label = f"hf:{spec}"
+class _Repository(NamedTuple):
+    name: str
+    revision: str | None
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"revision": self.revision} if self.revision else {}
+
+    def fetch(self, name: str) -> Path:
+        return Path(huggingface_hub.hf_hub_download(self.name, name, **self._options))
+
+    def has_cached(self, name: str) -> bool:
+        found = huggingface_hub.try_to_load_from_cache(self.name, name, **self._options)
+        return isinstance(found, str)
+
+    def files(self) -> list[str]:
+        """Or the cached ones, if the hub cannot be asked."""
+        try:
+            return huggingface_hub.list_repo_files(self.name, **self._options)
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise
+        except Exception:
+            cached = self._cached_files()
+            if _WEIGHTS in cached or _SHARDS in cached or _plain_exports(cached):
+                return cached
+            raise
+
+    def _cached_files(self) -> list[str]:
+        try:
+            repositories = huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).repos
+        except errors.CacheNotFound:
+            return []
+        return sorted(
+            str(file.file_path.relative_to(revision.snapshot_path))
+            for cached in repositories
+            if (cached.repo_type, cached.repo_id) == ("model", self.name)
+            for revision in cached.revisions
+            if (self.revision or "main") in (*revision.refs, revision.commit_hash)
+            for file in revision.files
+        )
+
+    def configuration(self, files: Sequence[str] = CONFIGURATION_FILES) -> Configuration:
+        def read(name: str) -> dict[str, Any]:
+            try:
+                return dict(json.loads(self.fetch(name).read_bytes())) if name in files else {}
+            except Exception:  # Without it, the user is asked for the sizes.
+                return {}
+
+        return Configuration(*map(read, CONFIGURATION_FILES))
+
+
+def _parsed(spec: str) -> tuple[_Repository, str | None]:
     if not (match := _NAME.fullmatch(spec)):
         raise ModelError(
-            f"{label}: this is not a repository's name. Write hf:OWNER/NAME, such as "
-            "hf:Xenova/all-MiniLM-L6-v2, or hf:OWNER/NAME/FILE.onnx."
+            f"hf:{spec}: this is not a repository's name. Write hf:OWNER/NAME, such as "
+            "hf:Xenova/all-MiniLM-L6-v2, hf:OWNER/NAME@REVISION or hf:OWNER/NAME/FILE.onnx."
         )
-    repository, name = match.groups()
+    return _Repository(match[1], match[2]), match[3]
+
+
+def download(spec: str, shapes: Mapping[str, Shape]) -> Path:
+    """Of OWNER/NAME[@REVISION][/FILE]: an ONNX file in a cache, beside its external data."""
+    label, (repository, name) = f"hf:{spec}", _parsed(spec)
     with _refusals(label):
-        name, path = (
-            _download_file(repository, name, label) if name else _download_export(repository, label)
-        )
-        for location in external_files(read_skeleton(path, label), label):
-            if location != path.name:
-                _fetch(repository, str(PurePosixPath(name).parent / location))
-    return path
+        # Asking by name spares a listing of the repository.
+        name = name or next(filter(repository.has_cached, _USUAL_FILES), None)
+        files = [] if name else repository.files()
+        if name or _plain_exports(files) or {_WEIGHTS, _SHARDS}.isdisjoint(files):
+            return _download_export(repository, name or _choose(files, label), label)
+        _require_transformers(label)
+        folder = _download_weights(repository, files)
+    from crosstune.frontend.pretrained import exported
+
+    return exported(folder, repository.configuration(files), shapes, label)
 
 
 def configured_shapes(spec: str, declared: Mapping[str, Dims | None]) -> dict[str, Any]:
-    """For the inputs of text and image models, as far as the repository's configuration says."""
-    repository = "/".join(spec.split("/")[:2])
-    config, tokenizer = (_settings(repository, x) for x in ("config.json", "tokenizer_config.json"))
-    # RoBERTa's positions start after its padding's, so its tokenizer has the lower limit.
-    limits = config.get("max_position_embeddings"), config.get("n_positions")
-    lengths = [x for x in (*limits, tokenizer.get("model_max_length")) if type(x) is int]
-    usual: dict[str, tuple[Any, ...]] = {}
-    if any(limits) and lengths:
-        usual |= dict.fromkeys(_TOKENS, (_BATCHES, range(1, min(lengths) + 1)))
-    if type(side := config.get("image_size")) is int:
-        usual["pixel_values"] = _BATCHES, config.get("num_channels", 3), side, side
+    """For the inputs of text, image and audio models, as far as the configuration says."""
+    usual = _parsed(spec)[0].configuration().usual_shapes()
     return {
         name: tuple(x if isinstance(x, int) else y for x, y in zip(dims, usual[name], strict=True))
         for name, dims in declared.items()
@@ -61,67 +115,45 @@ def configured_shapes(spec: str, declared: Mapping[str, Dims | None]) -> dict[st
     }
 
 
-def _settings(repository: str, name: str) -> dict[str, Any]:
+def _download_export(repository: _Repository, name: str, label: str) -> Path:
     try:
-        return dict(json.loads(_fetch(repository, name).read_bytes()))
-    except Exception:  # Without them, the user is asked for the sizes.
-        return {}
-
-
-def _download_file(repository: str, name: str, label: str) -> tuple[str, Path]:
-    try:
-        return name, _fetch(repository, name)
+        path = repository.fetch(name)
     except errors.RemoteEntryNotFoundError:
-        exports = ", ".join(x for x in _files(repository) if x.endswith(".onnx")) or "none"
+        exports = ", ".join(x for x in repository.files() if x.endswith(".onnx")) or "none"
         raise ModelError(
             f"{label}: the repository has no such file. Its ONNX files are: {exports}."
         ) from None
+    for location in external_files(read_skeleton(path, label), label):
+        if location != path.name:
+            repository.fetch(str(PurePosixPath(name).parent / location))
+    return path
 
 
-def _download_export(repository: str, label: str) -> tuple[str, Path]:
-    # Asking by name spares a listing of the repository.
-    for name in _USUAL_FILES:
-        if isinstance(huggingface_hub.try_to_load_from_cache(repository, name), str):
-            return name, _fetch(repository, name)
-    name = _choose(_files(repository), label)
-    return name, _fetch(repository, name)
+def _require_transformers(label: str) -> None:
+    if not importlib.util.find_spec("transformers"):
+        raise ModelError(
+            f"{label}: the repository has only safetensors, which need the `transformers` extra. "
+            'Run `pip install "transformers>=5"`.'
+        )
 
 
-def _files(repository: str) -> list[str]:
-    """The repository's files, or its cached exports if the hub cannot be asked."""
-    try:
-        return huggingface_hub.list_repo_files(repository)
-    except errors.RepositoryNotFoundError:
-        raise
-    except Exception:
-        if cached := _cached_exports(repository):
-            return cached
-        raise
+def _download_weights(repository: _Repository, files: Sequence[str]) -> Path:
+    """It gives their folder. None of the repository's code is fetched."""
+    if _WEIGHTS in files:
+        repository.fetch(_WEIGHTS)
+    else:
+        for name in set(json.loads(repository.fetch(_SHARDS).read_bytes())["weight_map"].values()):
+            repository.fetch(name)
+    return repository.fetch("config.json").parent
 
 
-def _cached_exports(repository: str) -> list[str]:
-    try:
-        repositories = huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).repos
-    except errors.CacheNotFound:
-        return []
-    return sorted(
-        str(file.file_path.relative_to(revision.snapshot_path))
-        for cached in repositories
-        if (cached.repo_type, cached.repo_id) == ("model", repository)
-        for revision in cached.revisions
-        if "main" in revision.refs
-        for file in revision.files
-        if file.file_name.endswith(".onnx") and not _VARIANT.search(file.file_name)
-    )
-
-
-def _fetch(repository: str, name: str) -> Path:
-    return Path(huggingface_hub.hf_hub_download(repository, name))
+def _plain_exports(files: Sequence[str]) -> list[str]:
+    exports = (name for name in files if name.endswith(".onnx"))
+    return [name for name in exports if not _VARIANT.search(PurePosixPath(name).name)]
 
 
 def _choose(files: Sequence[str], label: str) -> str:
-    exports = [name for name in files if name.endswith(".onnx")]
-    plain = [name for name in exports if not _VARIANT.search(PurePosixPath(name).name)]
+    exports, plain = [name for name in files if name.endswith(".onnx")], _plain_exports(files)
     usual = [name for name in _USUAL_FILES if name in plain]
     if usual or len(plain) == 1:
         return (usual or plain)[0]
@@ -132,7 +164,7 @@ def _choose(files: Sequence[str], label: str) -> str:
         )
     only = f", only {', '.join(exports)}" if exports else ""
     raise ModelError(
-        f"{label}: the repository has no float32 ONNX export{only}. "
+        f"{label}: the repository has no safetensors and no float32 ONNX export{only}. "
         + (f"Name one, as in {label}/{exports[0]}, or make" if exports else "Make")
         + " one with `optimum-cli export onnx` and pass its path."
     )
@@ -154,9 +186,13 @@ def _refusals(label: str) -> Iterator[None]:
             f"{label}: Hugging Face has no such repository. "
             "Check the name, or run `hf auth login` if it is private."
         ) from None
+    except errors.RevisionNotFoundError:
+        raise ModelError(
+            f"{label}: the repository has no such revision. Name a branch, a tag or a commit."
+        ) from None
     except errors.RemoteEntryNotFoundError:
         raise ModelError(
-            f"{label}: the repository lacks a file that its ONNX export needs. "
+            f"{label}: the repository lacks a file that its model needs. "
             "Export the model yourself and pass its path."
         ) from None
     except Exception as error:

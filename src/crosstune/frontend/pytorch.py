@@ -28,7 +28,7 @@ class Export(NamedTuple):
 
 
 @contextlib.contextmanager
-def _refusing(name: str, what: str) -> Iterator[None]:
+def refusing(name: str, what: str) -> Iterator[None]:
     """PyTorch fails with any exception, and prints and logs at length about it."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
@@ -75,7 +75,7 @@ def open_module(module: Any, examples: Any, folder: Path, shapes: Shapes | None 
         raise UsageError(f"{name}: a PyTorch module needs example_inputs=(tensor, ...).")
     if any(part.training for part in module.modules()):
         raise UsageError(f"{name}: it is in training mode. Call its eval() first.")
-    with _refusing(name, "torch.export cannot trace it"), torch.no_grad():
+    with refusing(name, "torch.export cannot trace it"), torch.no_grad():
         program = torch.export.export(module, *_arguments(examples))
         if shapes:
             varying = _varying_axes(program, module, examples, shapes)
@@ -96,7 +96,7 @@ def _varying_axes(
 
 
 def open_file(path: Path, examples: Any, folder: Path, shapes: Shapes | None = None) -> Export:
-    with _refusing(str(path), "it is not a file that torch.export.save wrote"):
+    with refusing(str(path), "it is not a file that torch.export.save wrote"):
         program = torch.export.load(path)
     return _open_program(program, str(path), examples, folder, shapes)
 
@@ -128,7 +128,7 @@ def _open_program(
     arguments = program.example_inputs if examples is None else _arguments(examples)
     if not arguments:
         raise UsageError(f"{name}: it holds no example inputs. Pass example_inputs=(tensor, ...).")
-    with _refusing(name, "PyTorch cannot run it on its example inputs"), torch.no_grad():
+    with refusing(name, "PyTorch cannot run it on its example inputs"), torch.no_grad():
         # Keywords and a dict's keys may come in any order, and the export's inputs have one.
         structure = program.call_spec.in_spec
         arguments = structure.unflatten(structure.flatten_up_to(arguments))
@@ -144,7 +144,7 @@ def _open_program(
             "no state. Return the new values as outputs."
         )
     path = folder / "model.onnx"
-    with _refusing(name, "PyTorch cannot export it to ONNX"):
+    with refusing(name, "PyTorch cannot export it to ONNX"):
         torch.onnx.export(program, f=path, verbose=False, external_data=True)
     names = [value.name for value in read_skeleton(path, name).graph.input]
     inputs = dict(zip(names, arrays, strict=False))

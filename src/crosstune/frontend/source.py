@@ -230,7 +230,7 @@ def _locate(name: str, shapes: Mapping[str, Shape]) -> Path:
         # Importing the hub's client takes longer than checking a local model.
         from crosstune.frontend.hub import download
 
-        return download(name.removeprefix("hf:"))
+        return download(name.removeprefix("hf:"), shapes)
     # Links stay unresolved, because external data lies beside the link and not its target.
     return Path(name).absolute()
 

@@ -14,7 +14,7 @@ import onnx
 
 from crosstune.arrays import resized
 from crosstune.check.inputs import generated_inputs
-from crosstune.frontend.source import defaults_of
+from crosstune.frontend.source import Source, defaults_of
 from crosstune.partition.graph_files import WholeGraph
 
 Feed = dict[str, Any]

@@ -11,7 +11,7 @@ from crosstune.partition.assignment import Assignment
 from crosstune.partition.graph_files import WholeGraph
 
 # A native piece costs seconds to tune, and tens of microseconds to enter and leave.
-_LEAST_SHARE, _LEAST_S, _MOST_NATIVE = 0.03, 1e-4, 6
+_LEAST_SHARE, _LEAST_S, _MOST_NATIVE = 0.04, 1e-4, 6
 TOO_SMALL = "it lies among too little work to pay for a crossing"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 import time
@@ -24,9 +25,17 @@ _FEWEST_FEEDS, _MOST_FEEDS = 3, 5
 
 class Trace(NamedTuple):
     feeds: list[Feed]  # That it ran on. The user's come first.
+    runs_s: list[float]  # What each took.
     types: dict[str, str]  # Such as "tensor(float)".
     shapes: dict[str, list[Shape]]  # On each feed. It lacks those of what is no tensor.
     times_s: list[float]  # By a node's number: the mean over the feeds.
+
+    def affordable(self, count: int, seconds: float) -> list[Feed]:
+        """The first `count` feeds, and those of the quickest others that fit into the time."""
+        others = sorted(range(count, len(self.feeds)), key=self.runs_s.__getitem__)
+        totals_s = itertools.accumulate(self.runs_s[number] for number in others)
+        quick = (n for n, total_s in zip(others, totals_s, strict=True) if total_s < seconds)
+        return [*self.feeds[:count], *(self.feeds[number] for number in quick)]
 
     def tensor_type(self, name: str) -> onnx.TypeProto | None:
         """Without a shape."""
@@ -76,7 +85,13 @@ def trace(
         session.end_profiling()
         return trace(whole, folder, feeds, (), threads, seconds)
     events = json.loads(Path(session.end_profiling()).read_bytes())
-    return Trace(feeds, types, *_read_events(whole, events, len(feeds)))
+    runs_s = [event["dur"] / 1e6 for event in events if event["name"] == "model_run"]
+    return Trace(
+        feeds,
+        (runs_s + [0.0] * len(feeds))[: len(feeds)],
+        types,
+        *_read_events(whole, events, len(feeds)),
+    )
 
 
 def _types(path: Path, options: Any) -> dict[str, str]:

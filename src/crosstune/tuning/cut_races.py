@@ -25,9 +25,9 @@ def faster_pieces(
 ) -> list[Piece]:
     """From the smallest on, each races with its neighbours against one graph of all three."""
     contenders = sorted((x for x in pieces if x.is_native), key=layout.time_s)
+    (values,) = layout.reached(pieces, layout.trace.feeds[:1]) if contenders else ({},)
     for piece in contenders:
         without = handed_over(pieces, piece, SLOWER)
-        (values,) = layout.reached(pieces, layout.trace.feeds[:1])
         calls = {
             name: _changed_parts(layout, own, other, natives, values)
             for name, own, other in (("with", pieces, without), ("without", without, pieces))

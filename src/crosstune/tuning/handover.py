@@ -45,9 +45,10 @@ from crosstune.tuning.run import TuningRun
 from crosstune.tuning.settings import Settings
 from crosstune.tuning.variants import Opened
 
-_TRACING_SHARE = 0.05  # Of the budget.
+_TRACING_SHARE, _CHECKING_SHARE, _RACE_SHARE = 0.03, 0.01, 0.04  # Of the budget.
 _RACE_S, _RUNS_IN_A_RACE = 3.0, 14
-_LEAST_TUNING_SHARE = 0.08  # Of the time for all pieces. Even a small one has to be built.
+_LEAST_PIECE_S = 15.0  # Even a small one has to be built and checked.
+_WRITING_S = 3.0
 
 
 class Handover:
@@ -87,7 +88,8 @@ class Handover:
             assignment = assign(whole, trace)
             layout = Layout(whole, trace, assignment, folder, threads)
             pieces = layout.passable(cut(whole, assignment, trace.times_s))
-            race_s = max(_RACE_S, _RUNS_IN_A_RACE * sum(trace.times_s)) * self._is_here
+            race_s = min(_RUNS_IN_A_RACE * trace.runs_s[0], _RACE_SHARE * budget.seconds)
+            race_s = max(race_s, _RACE_S) * self._is_here
             pieces = self._tuned(layout, pieces, race_s, stack)
             with budget.deferring_interrupt():
                 if self._is_here:
@@ -101,15 +103,19 @@ class Handover:
     ) -> list[Piece]:
         """The native ones share the time that the races leave, by what each costs."""
         waiting = sorted((x for x in pieces if x.is_native), key=layout.time_s)
+        while len(waiting) > 1 and 2 * len(waiting) * _LEAST_PIECE_S > self._budget.remaining_s():
+            pieces = handed_over(pieces, waiting.pop(0), "the budget has no time for its piece")
         if not waiting:
             return pieces
         files = dict(zip((x.nodes for x in pieces), layout.files(pieces), strict=True))
-        reached = list(layout.reached(pieces, [*layout.trace.feeds, *map(dict, self._calibration)]))
-        end = self._budget.deadline - 1.3 * race_s * (len(waiting) + 1)
-        total_s = sum(map(layout.time_s, waiting))
-        claims = [max(layout.time_s(x) / total_s, _LEAST_TUNING_SHARE) for x in waiting]
+        seconds = max(_CHECKING_SHARE * self._budget.seconds, 1.0)
+        feeds = layout.trace.affordable(max(len(self._given), 1), seconds)
+        reached = list(layout.reached(pieces, [*feeds, *map(dict, self._calibration)]))
+        end = self._budget.deadline - 1.3 * race_s * (len(waiting) + 1) - _WRITING_S
+        costs_s = list(map(layout.time_s, waiting))
         for done, piece in enumerate(waiting):
-            seconds = (end - time.monotonic()) * claims[done] / sum(claims[done:])
+            spare_s = end - time.monotonic() - _LEAST_PIECE_S * len(costs_s[done:])
+            seconds = _LEAST_PIECE_S + spare_s * costs_s[done] / sum(costs_s[done:])
             try:
                 self._tune(layout, piece, files[piece.nodes], reached, seconds, stack)
             except (ModelError, MismatchError) as error:
@@ -129,7 +135,7 @@ class Handover:
         seconds: float,
         stack: ExitStack,
     ) -> None:
-        source, count = layout.source(file), len(layout.trace.feeds)
+        source, count = layout.source(file), len(reached) - len(self._calibration)
         feeds = [{name: values[name] for name in file.inputs} for values in reached]
         checking, choosing = (
             [feed for feed in own if calibration.fits(feed, source)]
@@ -250,6 +256,11 @@ class Handover:
 
 def _one_source(sources: Sequence[Source]) -> Source:
     """A list of shapes becomes the ranges that cover it, and no input's values are fixed."""
+    if len({source.path for source in sources}) > 1:
+        raise ModelError(
+            f"{sources[0].name}: it needs ONNX Runtime, and is another graph at each of these "
+            "shapes. Give one shape, or ranges."
+        )
     first = replace(sources[0], inputs=tuple(replace(x, fixed=None) for x in sources[0].inputs))
     first, names = replace(first, refusal=None), [x.name for x in first.inputs]
     ranges = covering(names, [[x.shape for x in source.inputs] for source in sources])

@@ -30,7 +30,8 @@ def with_faster_runtime(
     result: TuneResult, variants: Sequence[Opened], destination: Destination, budget: Budget
 ) -> TuneResult:
     """A second race has to bear the first one out."""
-    if not _loses(result.speedup, result.latency_s) or budget.interrupted:
+    is_one_graph = len({source.path for source, _ in variants}) == 1
+    if not (is_one_graph and _loses(result.speedup, result.latency_s)) or budget.interrupted:
         return result
     source, _ = variants[0]
     feeds = [feed or sample_inputs(own, 0) for own, feed in variants[: result.shapes]]

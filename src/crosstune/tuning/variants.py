@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from crosstune.arrays import Array, read_arrays
 from crosstune.errors import UsageError
 from crosstune.files import scratch_folder
 from crosstune.frontend.importer import within_its_limits
+from crosstune.frontend.recorded import recorded_runs
 from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source, defaults_of, open_model
@@ -39,7 +41,12 @@ def opened(model: Any, settings: Settings, ranged: bool) -> Iterator[list[Opened
     if is_path and not os.fspath(model).endswith(".pt2"):
         if examples is not None:
             raise UsageError("example_inputs are for PyTorch. Give an ONNX model inputs instead.")
-        yield _variants(model, listed(settings.shapes), listed(settings.inputs), ranged)
+        variants = _variants(model, listed(settings.shapes), listed(settings.inputs), ranged)
+        if os.fspath(model).startswith("hf:"):
+            for source in {source.path: source for source, _ in variants}.values():
+                for inputs, outputs in recorded_runs(source.path, source.output_names):
+                    _require_as_pytorch(source, inputs, outputs)
+        yield variants
         return
     shapes = listed(settings.shapes)
     if (any(shapes) and not (ranged and _has_ranges(shapes))) or listed(settings.inputs):
@@ -47,7 +54,6 @@ def opened(model: Any, settings: Settings, ranged: bool) -> Iterator[list[Opened
             "A PyTorch model takes its shapes and inputs from its example inputs. Leave --shape "
             "and --inputs out, but for ranges on a CPU."
         )
-    from crosstune.check import cases, verdict
     from crosstune.frontend import pytorch
 
     with scratch_folder() as folder:
@@ -55,12 +61,21 @@ def opened(model: Any, settings: Settings, ranged: bool) -> Iterator[list[Opened
             source, inputs, outputs = pytorch.open_file(Path(model), examples, folder, *shapes[:1])
         else:
             source, inputs, outputs = pytorch.open_module(model, examples, folder, *shapes[:1])
-        (case,) = cases.given_cases(source, [inputs], 1).cases
-        if not draws_random_numbers(read_skeleton(source.path, source.name).graph.node):
-            verdict.require_faithful(source, case, outputs, "PyTorch's")
+        _require_as_pytorch(source, inputs, outputs)
         if not fits(inputs, source := _limited(source)):
             raise UsageError(f"The example {describe_misfit(inputs, source)}.")
         yield [(source, inputs)]
+
+
+def _require_as_pytorch(source: Source, inputs: Mapping[str, Array], outputs: list[Array]) -> None:
+    """ONNX Runtime has to give those outputs for the export."""
+    from crosstune.check import cases, verdict
+
+    specs = tuple(replace(x, shape=inputs[x.name].shape) for x in source.inputs)
+    own = replace(source, inputs=specs, ranges=None)
+    (case,) = cases.given_cases(own, [inputs], 1).cases
+    if not draws_random_numbers(read_skeleton(source.path, source.name).graph.node):
+        verdict.require_faithful(own, case, outputs, "PyTorch's")
 
 
 def _has_ranges(shapes: list[Any]) -> bool:

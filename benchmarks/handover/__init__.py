@@ -1,0 +1,1 @@
+"""Models that are refused natively or have no ONNX export, whole, beside ONNX Runtime."""

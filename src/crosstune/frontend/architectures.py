@@ -1,0 +1,88 @@
+"""Builds a repository's model from the classes of `transformers`, and loads its weights.
+
+No code from the repository is run, and nothing is unpickled.
+"""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from crosstune.errors import ModelError
+
+# Detectors name a ResNet of the timm library as their backbone. `transformers` has the same one.
+_RESNETS = {
+    "resnet18": ("basic", [2, 2, 2, 2]),
+    "resnet34": ("basic", [3, 4, 6, 3]),
+    "resnet50": ("bottleneck", [3, 4, 6, 3]),
+    "resnet101": ("bottleneck", [3, 4, 23, 3]),
+    "resnet152": ("bottleneck", [3, 8, 36, 3]),
+}
+_TIMM_NAMES = {"conv": "convolution", "bn": "normalization"}
+
+
+def model_class(settings: dict[str, Any], label: str) -> Any:
+    names, kind = settings.get("architectures") or [], settings.get("model_type")
+    found = getattr(transformers, str(names[0]), None) if names else None
+    if not names and kind in transformers.CONFIG_MAPPING:
+        found = transformers.MODEL_MAPPING.get(transformers.CONFIG_MAPPING[kind], None)
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        raise ModelError(
+            f"{label}: transformers {transformers.__version__} does not know its architecture, "
+            f"{names[0] if names else kind}, and a repository's own code is never run. Upgrade "
+            "transformers, or load the model yourself and pass it to `crosstune.tune`."
+        )
+    if "quantization_config" in settings:
+        raise ModelError(
+            f"{label}: its weights are quantised for another runtime. Name the repository that it "
+            "was made from, and add --precision."
+        )
+    return found
+
+
+def load_pretrained(folder: Path, kind: Any, settings: dict[str, Any]) -> Any:
+    """A weight that the files lack is NaN, so that it shows if an output depends on it."""
+    settings, names = _without_timm(settings)
+    model, report = kind.from_pretrained(
+        folder,
+        config=kind.config_class.from_dict(settings),
+        dtype=torch.float32,
+        attn_implementation="eager",
+        key_mapping=names or None,
+        local_files_only=True,
+        output_loading_info=True,
+        trust_remote_code=False,
+        use_safetensors=True,
+    )
+    for name, weight in model.state_dict().items():
+        if name in report["missing_keys"] and weight.is_floating_point():
+            weight.fill_(math.nan)
+    return model.eval()
+
+
+def _without_timm(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The settings, and patterns that rename the weights to match."""
+    is_plain = not (settings.get("dilation") or settings.get("backbone_config"))
+    if not (is_plain and settings.get("backbone") in _RESNETS):
+        return settings, {}
+    layer_type, depths = _RESNETS[settings["backbone"]]
+    widths = [n * (4 if layer_type == "bottleneck" else 1) for n in (64, 128, 256, 512)]
+    backbone = transformers.ResNetConfig(
+        depths=depths, hidden_sizes=widths, layer_type=layer_type, out_indices=[1, 2, 3, 4]
+    )
+    old, new, names = r"backbone\.(?:conv_encoder\.)?model\.", "backbone.model.", {}
+    for number, (short, long) in enumerate(_TIMM_NAMES.items()):
+        names[rf"{old}{short}1\."] = f"{new}embedder.embedder.{long}."
+        for stage, depth in enumerate(depths):
+            for block in range(depth):
+                theirs = rf"{old}layer{stage + 1}\.{block}\."
+                ours = f"{new}encoder.stages.{stage}.layers.{block}."
+                names[rf"{theirs}downsample\.{number}\."] = f"{ours}shortcut.{long}."
+                for n in range(3):
+                    names[rf"{theirs}{short}{n + 1}\."] = f"{ours}layer.{n}.{long}."
+    kept = {name: x for name, x in settings.items() if "backbone" not in name}
+    return kept | {"backbone_config": backbone}, names

@@ -1,0 +1,61 @@
+"""The sizes that a Hugging Face repository's configuration gives its model's inputs."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+CONFIGURATION_FILES = "config.json", "tokenizer_config.json", "preprocessor_config.json"
+
+TOKENS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+_BATCHES, _FEW = range(1, 33), range(1, 5)  # The few are of large images, or of sound.
+_LONGEST_TEXT = 1 << 20  # A tokenizer that has no limit gives a vast one.
+_SOUND_S = 0.1, 30
+
+
+class Configuration(NamedTuple):
+    model: dict[str, Any]
+    tokenizer: dict[str, Any]
+    preprocessor: dict[str, Any]
+
+    def usual_shapes(self) -> dict[str, tuple[Any, ...]]:
+        """By the names that the `transformers` library gives inputs."""
+        return self._text() | self._images() | self._sound()
+
+    def _text(self) -> dict[str, tuple[Any, ...]]:
+        model = self.model | self.model.get("text_config", {})
+        # RoBERTa's positions start after its padding's, so its tokenizer has the lower limit.
+        limits = [model.get(x) for x in ("max_position_embeddings", "n_positions")]
+        limits.append(self.tokenizer.get("model_max_length"))
+        lengths = [x for x in limits if type(x) is int and x < _LONGEST_TEXT]
+        shapes = dict.fromkeys(TOKENS, (_BATCHES, range(1, min(lengths) + 1))) if lengths else {}
+        if type(longest := model.get("max_target_positions", min(lengths, default=None))) is int:
+            shapes["decoder_input_ids"] = _BATCHES, range(1, longest + 1)
+        return shapes
+
+    def _images(self) -> dict[str, tuple[Any, ...]]:
+        model, own = self.model | self.model.get("vision_config", {}), self.preprocessor
+        size = own.get("crop_size") if own.get("do_center_crop", True) else None
+        size = size or own.get("size") or model.get("image_size")
+        channels = model.get("num_channels", 3)
+        if isinstance(size, dict) and "longest_edge" in size:  # The image keeps its proportions.
+            side = range(size["longest_edge"] // 6, size["longest_edge"] + 1)
+            return {"pixel_values": (_FEW, channels, side, side), "pixel_mask": (_FEW, side, side)}
+        if isinstance(size, dict):
+            size = [size.get(x, size.get("shortest_edge")) for x in ("height", "width")]
+        sides = size if isinstance(size, list) else [size, size]
+        if not all(type(side) is int for side in sides):
+            return {}
+        return {"pixel_values": (_BATCHES, channels, *sides), "pixel_mask": (_BATCHES, *sides)}
+
+    def _sound(self) -> dict[str, tuple[Any, ...]]:
+        own = self.preprocessor
+        if "nb_max_frames" in own:
+            frames = _FEW, own["feature_size"], own["nb_max_frames"]
+            longest = self.model.get("max_target_positions", 1)
+            return {"input_features": frames, "decoder_input_ids": (_FEW, range(1, longest + 1))}
+        if "max_length" in own and "num_mel_bins" in own:
+            return {"input_values": (_FEW, own["max_length"], own["num_mel_bins"])}
+        if own.get("feature_size") != 1 or type(rate := own.get("sampling_rate")) is not int:
+            return {}
+        samples = range(int(_SOUND_S[0] * rate), _SOUND_S[1] * rate + 1)
+        return dict.fromkeys(("input_values", "attention_mask"), (_FEW, samples))
