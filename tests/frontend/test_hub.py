@@ -114,7 +114,7 @@ def test_a_cached_model_opens_offline(hub):
 @pytest.mark.parametrize(
     ("files", "error", "cause"),
     [
-        (["model.safetensors"], None, "no float32 ONNX export. Make one"),
+        (["pytorch_model.bin"], None, "no safetensors and no float32 ONNX export. Make one"),
         (["model_quantized.onnx"], None, "only model_quantized.onnx"),
         (["encoder.onnx", "decoder.onnx"], None, r"several ONNX models \(encoder.onnx, decoder"),
         ([], errors.RepositoryNotFoundError("404", response=MagicMock()), "no such repository"),

@@ -99,10 +99,13 @@ def test_it_takes_only_the_sizes_that_the_model_works_at(body, tmp_path):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("y, i = TopK(x, ones)", "TopK node .* does not work over these ranges"),
+        (
+            "s = SplitToSequence<axis=-1>(x)  y = SequenceAt(s, zero)",
+            "Split.* does not work over these ranges",
+        ),
         ("y = Squeeze(x)", "fewer axes where a size is 1"),
     ],
 )
 def test_what_needs_fixed_sizes_is_refused_by_name(body, message, tmp_path):
     with pytest.raises(crosstune.ModelError, match=message):
-        opened(body, tmp_path)
+        import_network(opened(body, tmp_path))

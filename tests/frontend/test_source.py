@@ -157,7 +157,7 @@ def test_a_model_and_its_data_may_link_into_one_folder(tmp_path, external):
         ("(string[2] x) => (string[2] y) { y = Identity(x) }", ["uses strings"]),
         (
             "(seq(float[2]) xs, int64 i) => (float[2] y) { y = SequenceAt(xs, i) }",
-            ["sequences, maps or optionals (SequenceAt, xs)"],
+            ["sequences, maps or optionals (xs)"],
         ),
         ("(float[2] x) => (int64[1, n] y) { y = NonZero(x) }", ["input's values (NonZero)"]),
         ("(float[2] x) => (float[2] y) { y = RandomNormalLike(x) }", ["random numbers"]),

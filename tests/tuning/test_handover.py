@@ -47,7 +47,7 @@ def saved(folder, text, domain=None, opset=17, **weights):
 
 def races_end(monkeypatch, module, **latencies_s):
     rounds_s = {name: [latency_s] * 3 for name, latency_s in latencies_s.items()}
-    monkeypatch.setattr(module, "compare", lambda *_: Comparison(rounds_s))
+    monkeypatch.setattr(module, "compare", lambda *_, **__: Comparison(rounds_s))
 
 
 def tuned(path, **options):

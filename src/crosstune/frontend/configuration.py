@@ -8,7 +8,6 @@ CONFIGURATION_FILES = "config.json", "tokenizer_config.json", "preprocessor_conf
 
 TOKENS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _BATCHES, _FEW = range(1, 33), range(1, 5)  # The few are of large images, or of sound.
-_LONGEST_TEXT = 1 << 20  # A tokenizer that has no limit gives a vast one.
 _SOUND_S = 0.1, 30
 
 
@@ -25,8 +24,8 @@ class Configuration(NamedTuple):
         model = self.model | self.model.get("text_config", {})
         # RoBERTa's positions start after its padding's, so its tokenizer has the lower limit.
         limits = [model.get(x) for x in ("max_position_embeddings", "n_positions")]
-        limits.append(self.tokenizer.get("model_max_length"))
-        lengths = [x for x in limits if type(x) is int and x < _LONGEST_TEXT]
+        limits += [self.tokenizer.get("model_max_length")] * any(limits)
+        lengths = [x for x in limits if type(x) is int]
         shapes = dict.fromkeys(TOKENS, (_BATCHES, range(1, min(lengths) + 1))) if lengths else {}
         if type(longest := model.get("max_target_positions", min(lengths, default=None))) is int:
             shapes["decoder_input_ids"] = _BATCHES, range(1, longest + 1)

@@ -15,6 +15,7 @@ import onnx
 
 from crosstune.errors import ModelError
 from crosstune.kernel.types import Shape
+from crosstune.measure.compare import time_call
 from crosstune.partition.feeds import Feed
 from crosstune.partition.graph_files import WholeGraph
 from crosstune.runtime.parts import brief
@@ -62,36 +63,33 @@ def trace(
     options, deadline = onnxruntime.SessionOptions(), time.monotonic() + seconds
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = threads, 4
+    feeds, runs_s, refusals = list[Feed](), list[float](), []
+
+    def run(feed: Feed) -> None:
+        runs_s.append(time_call(lambda: session.run(None, {x: feed[x] for x in file.inputs})))
+        feeds.append(feed)
+
     try:
         types = _types(file.path, options)
         options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
         session = onnxruntime.InferenceSession(file.path, options, ["CPUExecutionProvider"])
         for feed in given:
-            session.run(None, {name: feed[name] for name in file.inputs})
+            run(feed)
     except Exception as error:  # Its exceptions have no common base.
         raise CannotRun(brief(error)) from error
-    feeds, refusals = list(given), []
     for feed in others:
         try:
-            session.run(None, {name: feed[name] for name in file.inputs})
-            feeds.append(feed)
+            run(feed)
         except Exception as error:
             refusals.append(error)
         if len(feeds) >= (_FEWEST_FEEDS if time.monotonic() > deadline else _MOST_FEEDS):
             break
+    events = json.loads(Path(session.end_profiling()).read_bytes())
     if not feeds:
         raise CannotRun(brief(refusals[0]))
     if refusals:  # Their events would be taken for those of the other runs.
-        session.end_profiling()
         return trace(whole, folder, feeds, (), threads, seconds)
-    events = json.loads(Path(session.end_profiling()).read_bytes())
-    runs_s = [event["dur"] / 1e6 for event in events if event["name"] == "model_run"]
-    return Trace(
-        feeds,
-        (runs_s + [0.0] * len(feeds))[: len(feeds)],
-        types,
-        *_read_events(whole, events, len(feeds)),
-    )
+    return Trace(feeds, runs_s, types, *_read_events(whole, events, len(feeds)))
 
 
 def _types(path: Path, options: Any) -> dict[str, str]:

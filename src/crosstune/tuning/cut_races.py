@@ -32,7 +32,7 @@ def faster_pieces(
             name: _changed_parts(layout, own, other, natives, values)
             for name, own, other in (("with", pieces, without), ("without", without, pieces))
         }
-        race = compare(calls, _ROUNDS, seconds / len(contenders))
+        race = compare(calls, _ROUNDS, seconds / len(contenders), until_steady=True)
         if race.speedup("with", "without") <= 1:
             pieces = without
     return pieces

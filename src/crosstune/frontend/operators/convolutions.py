@@ -18,6 +18,7 @@ from crosstune.frontend.operators.tensor import (
     concat,
     floats,
     made,
+    stack,
 )
 from crosstune.frontend.operators.windows import (
     Sweep,
@@ -86,24 +87,20 @@ def _plane_by_plane(x: Tensor, filters: Tensor, sweeps: list[Sweep], groups: int
 
 
 def _as_product(x: Tensor, filters: Tensor, sweeps: list[Sweep], groups: int) -> Tensor:
-    """For filters that the model computes: each pixel's window is a row, and they are columns."""
+    """For filters that the model computes. They are rows, and each pixel's window is a column."""
     (count, depth), stops = filters.shape[:2], [sweep.stops for sweep in sweeps]
     batch, window = x.shape[0], math.prod(filters.shape[2:])
     check_nodes(int(window))
-    x = x.move(1, -1)
-    for axis, sweep in enumerate(sweeps, 1):
+    for axis, sweep in enumerate(sweeps, 2):
         x = x.pad(axis, sweep.before, sweep.after)
     taps = [x]
-    for axis, sweep in enumerate(sweeps, 1):
+    for axis, sweep in enumerate(sweeps, 2):
         taps = [own for tap in taps for own in _taps(tap, axis, sweep._replace(before=0, after=0))]
     if depth == 1 and count == groups:
-        weights = filters.reshape(count, window).transpose(1, 0).unstack(0)
-        return functools.reduce(Tensor.__add__, map(Tensor.__mul__, taps, weights)).move(-1, 1)
-    rows = concat([tap.reshape(batch, *stops, groups, depth) for tap in taps], -1)
-    rows = rows.reshape(-1, groups, window * depth).transpose(1, 0, 2)
-    columns = filters.reshape(groups, -1, depth, window).transpose(0, 3, 2, 1)
-    y = rows @ columns.reshape(groups, window * depth, -1)
-    return y.transpose(1, 0, 2).reshape(batch, *stops, count).move(-1, 1)
+        weights = filters.reshape(count, window, *[1] * len(stops)).unstack(1)
+        return functools.reduce(Tensor.__add__, map(Tensor.__mul__, taps, weights))
+    columns = stack(taps, 2).reshape(batch, groups, depth * window, -1)
+    return (filters.reshape(groups, -1, depth * window) @ columns).reshape(batch, count, *stops)
 
 
 def _sketched(x: Tensor, filters: Tensor, sweeps: list[Sweep], groups: int) -> Node:
