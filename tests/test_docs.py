@@ -12,6 +12,7 @@ from benchmarks.conformance import publish as conformance
 from benchmarks.corpus import card
 from benchmarks.exports import publish as exports
 from benchmarks.gpu import publish as gpu
+from benchmarks.handover import publish as handover
 from benchmarks.precision import publish as precision
 from benchmarks.study import publish as study
 from benchmarks.tuning import publish as tuning
@@ -20,10 +21,11 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", card.PAGE, *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize(
-    "publisher",
-    [publish, study, tuning, card, gpu, remote, conformance, exports, precision, serving, ranges],
-)
+PUBLISHERS = [publish, study, tuning, card, gpu, remote, conformance, exports, precision, serving]
+PUBLISHERS += [ranges, handover]
+
+
+@pytest.mark.parametrize("publisher", PUBLISHERS)
 def test_the_tables_are_those_of_the_stored_results(publisher):
     assert publisher.PAGE.read_text() == publisher.page_text()
 

@@ -231,6 +231,13 @@ def test_a_list_of_shapes_and_a_default_are_kept(tmp_path):
         assert_as_onnxruntime(path, feed)
 
 
+def test_the_users_inputs_are_not_stored(tmp_path):
+    path = saved(tmp_path, "(string[1] a) => (string[1] y) { y = StringConcat(a, a) }", opset=20)
+    result = tuned(path, inputs={"a": np.array(["a secret"], object)})
+    assert b"secret" not in result.path.read_bytes()
+    assert profile.profile(result.path).native_share == 0
+
+
 def test_when_nothing_is_gained_it_says_so(tmp_path):
     path = saved(tmp_path, "(float[2,3] x) => (int64[2,n] y) { y = NonZero(x) }")
     words = ["tune", str(path), "-o", str(tmp_path / "out.ct"), "--json"]

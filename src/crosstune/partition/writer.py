@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from crosstune.compiler.artifact_writer import copy_members
-from crosstune.frontend.source import Source, declared_dims, defaults_of
+from crosstune.frontend.source import Source, declared_dims
 from crosstune.frontend.support import operator_name
 from crosstune.partition.assignment import dtype_of
+from crosstune.partition.feeds import Feed
 from crosstune.partition.graph_files import GraphFile
 from crosstune.partition.layout import Layout
 from crosstune.partition.pieces import Piece
@@ -32,8 +33,12 @@ def write_parts(
     natives: Mapping[tuple[int, ...], Native],
     shares: Sequence[float],
     heading: Mapping[str, Any],
+    sample: Feed,
 ) -> list[dict[str, Any]]:
-    """It gives the manifest's parts. `natives` are by their nodes, and `shares` are of the time."""
+    """It gives the manifest's parts. `natives` are by their nodes, and `shares` are of the time.
+
+    The file keeps the `sample`, so that is never the user's.
+    """
     parts = []
     with zipfile.ZipFile(file, "w") as archive:
         for number, (piece, graph) in enumerate(zip(pieces, layout.files(pieces), strict=True)):
@@ -49,8 +54,8 @@ def write_parts(
                 | {"threads": layout.threads_for(piece, len(pieces) == 1)}
                 | {"handed_over": _groups(layout, piece)}
             )
-        stamped = {"format": FORMAT, "version": VERSION, **heading}
-        archive.writestr("manifest.json", json.dumps(stamped | _ends(layout) | {"parts": parts}))
+        stamped = {"format": FORMAT, "version": VERSION, **heading, **_ends(layout, sample)}
+        archive.writestr("manifest.json", json.dumps(stamped | {"parts": parts}))
     return parts
 
 
@@ -76,14 +81,13 @@ def _groups(layout: Layout, piece: Piece) -> list[dict[str, Any]]:
     ]
 
 
-def _ends(layout: Layout) -> dict[str, Any]:
+def _ends(layout: Layout, sample: Feed) -> dict[str, Any]:
     source, trace, ranges = layout.whole.source, layout.trace, layout.whole.source.ranges
     sizes, every = ranges.entries() if ranges else ([], [list(x.shape) for x in source.inputs])
-    feed = trace.feeds[0] | defaults_of(source)
     inputs = [
         {"name": x.name, "dtype": x.dtype, "dims": dims}
         | {"shape": [dim if isinstance(dim, int) else None for dim in dims]}
-        | {"sample": samples.encode(feed[x.name], whole=x.is_optional)}
+        | {"sample": samples.encode(sample[x.name], whole=x.is_optional)}
         | ({"optional": True} if x.is_optional else {})
         | ({"unchecked": True} if x.name in layout.unchecked else {})
         for x, dims in zip(source.inputs, every, strict=True)

@@ -191,8 +191,10 @@ class Handover:
             with read_artifact(native.path) as artifact:
                 extensions.update(cpu.split_target(artifact.manifest["target"])[1])
         about, race = heading(source, device, extensions, by, accuracy), None
+        generated = candidate_feeds(layout.whole, (), self._settings.seed)
+        sample = next(generated) if self._given else layout.trace.feeds[0]
         with self._destination.draft() as draft:
-            parts = write_parts(draft, layout, pieces, natives, shares, about)
+            parts = write_parts(draft, layout, pieces, natives, shares, about, sample)
             draft.flush()
             if self._is_here:
                 race = self._beside_onnxruntime(f"/proc/self/fd/{draft.fileno()}", layout, race_s)
