@@ -15,6 +15,7 @@ import onnx
 import crosstune
 from benchmarks.conformance.cases import Case
 from benchmarks.outputs import first_mismatch
+from crosstune.check.accuracy import relative_error
 from crosstune.compiler.builders import Builders
 from crosstune.compiler.objects import CpuCompiler
 from crosstune.measure import compare
@@ -48,14 +49,21 @@ def _judge(case: Case, folder: Path) -> Verdict:
         model, is_native = crosstune.load(artifact), result.native_share == 1
         for feed, (_, expected) in zip(case.feeds, case.data, strict=True):
             if not case.matches(actual := model.run(None, feed), expected):
-                names = [x.name for x in model.get_outputs()]
-                wrong = first_mismatch(names, actual, expected, "ONNX") if is_native else "differs"
+                wrong = _outside_the_check(result, model, actual, expected) if is_native else "?"
                 return Verdict(WRONG if wrong else NEAR, wrong or "", is_native)
     except crosstune.CrosstuneError as error:
         return Verdict(REFUSED, str(error).replace(f"{path}: ", "").replace(f"{folder}/", ""))
     except Exception:
         return Verdict(CRASHED, traceback.format_exc())
     return Verdict(PASSED, "", is_native)
+
+
+def _outside_the_check(result, model, actual: list, expected: list) -> str | None:
+    """A file in a half type is held to a bound on its error, and not element by element."""
+    if result.max_error is None:
+        return first_mismatch([x.name for x in model.get_outputs()], actual, expected, "ONNX")
+    error = max(relative_error([a], [b]) for a, b in zip(actual, expected, strict=True))
+    return f"its error is {error:.2g}" if error > result.max_error else None
 
 
 class _BuildingHere(Builders):
