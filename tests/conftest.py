@@ -21,6 +21,15 @@ def home(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
     return tmp_path / "home"
 
 
+@pytest.fixture(scope="module")
+def without_workers():
+    """For the many small runs of `tune` that are not about its workers or its last timing."""
+    from benchmarks.conformance.judging import hurried
+
+    with hurried():
+        yield
+
+
 @pytest.fixture
 def emulated(monkeypatch):
     """The device that `--target cuda` now names."""

@@ -16,8 +16,8 @@ import crosstune
 from benchmarks.conformance.cases import Case
 from benchmarks.outputs import first_mismatch
 from crosstune.check.accuracy import relative_error
+from crosstune.compiler.backends import BACKENDS
 from crosstune.compiler.builders import Builders
-from crosstune.compiler.objects import CpuCompiler
 from crosstune.measure import compare
 from crosstune.sites.local import LocalSite
 
@@ -68,7 +68,7 @@ def _outside_the_check(result, model, actual: list, expected: list) -> str | Non
 
 class _BuildingHere(Builders):
     def __init__(self, device) -> None:
-        self._compiler = CpuCompiler(device)
+        self._compiler = BACKENDS[device.kind].compiler(device)
 
     def build(self, programs, stop):
         return ((program, self._compiler.build(*program)) for program in programs)

@@ -23,6 +23,8 @@ from crosstune.report.page import page
 from tests.compiling import parse
 from tests.needs import require
 
+pytestmark = pytest.mark.usefixtures("without_workers")
+
 NAME = 'é<script>"??/\\\x1b[2J'
 TEXT = """(int64[N] file, float[N,64] x) => (float[N,96] y) {
     rows = Gather(table, file)

@@ -86,5 +86,6 @@ def test_paths_and_names_are_shown_as_text(tmp_path):
         "path": folder,
         "layers": (),
         "targets": (),
+        "native_share": 1,
     }
     assert tuning_summary(TuneResult(**fields)).isprintable()

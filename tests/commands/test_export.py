@@ -17,6 +17,8 @@ from crosstune.runtime import cpu
 from tests.compiling import Built, parse
 from tests.needs import require
 
+pytestmark = pytest.mark.usefixtures("without_workers")
+
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "release" / "fixtures"
 TEXT = """(float[2,24] x) => (float[2,24] y) {

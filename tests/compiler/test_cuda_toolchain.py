@@ -41,7 +41,7 @@ def compiled_without_spills(programs, device, nvcc, folder):
     assert "Performance Loss" not in report.stderr  # As where `wgmma` has to run one at a time.
     entries = (folder / "all.ptx").read_text().split(".entry ")[1:]
     for entry in entries:
-        _, sketch, _, phase = entry.partition("(")[0].split("_")
+        sketch, _, phase = entry.partition("(")[0].removeprefix("gpu_").rsplit("_", 2)
         assert phase != "0" or INSTRUCTIONS.get(sketch, "") in entry
         assert ("griddepcontrol.wait" in entry) == overlaps_kernels(device.isa)
     return "".join(entries)

@@ -51,8 +51,9 @@ class FakeHub:
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     fake = FakeHub(tmp_path)
-    for name in ("list_repo_files", "try_to_load_from_cache", "hf_hub_download"):
-        monkeypatch.setattr(huggingface_hub, name, getattr(fake, name))
+    fake.scan_cache_dir = huggingface_hub.scan_cache_dir
+    # The library itself stays as it is, since transformers keeps the functions that it first sees.
+    monkeypatch.setattr("crosstune.frontend.hub.huggingface_hub", fake)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "none"))
     return fake
 
@@ -79,7 +80,7 @@ def test_a_file_may_be_named(hub, monkeypatch):
     assert hub.fetched == ["onnx/model_quantized.onnx", "onnx/weights.bin"]
     assert source.path == hub.folder / hub.fetched[0]
     missing = errors.RemoteEntryNotFoundError("404", response=MagicMock())
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", MagicMock(side_effect=missing))
+    monkeypatch.setattr(hub, "hf_hub_download", MagicMock(side_effect=missing))
     hub.files = ["README.md", "net.onnx"]
     with pytest.raises(ModelError, match=r"no such file. Its ONNX files are: net\.onnx\.$"):
         open_model("hf:owner/name/other.onnx")
@@ -244,9 +245,9 @@ def test_a_revision_is_passed_on(hub, monkeypatch):
 
     def fetch(repository, name, revision):
         asked.append((repository, revision))
-        return hub.hf_hub_download(repository, name)
+        return FakeHub.hf_hub_download(hub, repository, name)
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch)
+    monkeypatch.setattr(hub, "hf_hub_download", fetch)
     open_model("hf:owner/name@refs/pr/3/onnx/net.onnx")
     assert set(asked) == {("owner/name", "refs/pr/3")}
 

@@ -12,6 +12,8 @@ from torch import nn
 import crosstune
 from crosstune.integrations import pytorch, weight_watch
 
+pytestmark = pytest.mark.usefixtures("without_workers")
+
 
 class Net(nn.Module):
     def __init__(self):
@@ -67,14 +69,18 @@ def test_a_tuned_model_gives_pytorchs_outputs_on_other_inputs(form, tmp_path):
         (Net().eval(), {"example_inputs": torch.zeros(1)}, "cannot trace it"),
         (Net().eval(), {"example_inputs": examples(), "shapes": {"x": (1,)}}, "Leave --shape"),
         (Counter().eval(), {"example_inputs": torch.zeros(1)}, "changes total in place"),
-        (nn.ReLU().eval(), {"example_inputs": torch.zeros(1).double()}, "ReLU: .*float64"),
+        (
+            nn.ReLU().eval(),
+            {"example_inputs": torch.zeros(1).double(), "native": True},
+            "ReLU: .*float64",
+        ),
         ("none.pt2", {}, "not a file that torch.export.save wrote"),
         ("zoo:resnet18", {"example_inputs": examples()}, "are for PyTorch"),
     ],
 )
 def test_what_cannot_be_tuned_is_refused(model, options, message, tmp_path):
     with pytest.raises(crosstune.CrosstuneError, match=message):
-        crosstune.tune(model, tmp_path / "net.ct", trials=0, **options)
+        crosstune.tune(model, tmp_path / "net.ct", trials=0, native=True, **options)
 
 
 def test_torch_compile_follows_new_shapes_and_weights_and_refuses_gradients(monkeypatch):

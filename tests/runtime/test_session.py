@@ -10,6 +10,8 @@ import pytest
 import crosstune
 from tests.compiling import parse
 
+pytestmark = pytest.mark.usefixtures("without_workers")
+
 TEXT = """(int64[1,length] ids, float[1,length,8] x, bool[2] keep)
     => (float[1,length,4] y, bool[2] drop) {
     rows = Gather(table, ids)  both = Add(rows, x)  y = MatMul(both, w)  drop = Not(keep) }"""

@@ -30,6 +30,8 @@ from tests.space import narrow
 from tests.space.kernels import MAKERS, space_for
 from tests.tuning.quantizing import quantized
 
+pytestmark = pytest.mark.usefixtures("without_workers")
+
 PYTHON = Path(__file__).parents[2] / "build" / "arm64" / "python"
 EXAMPLES = int(os.environ.get("SKETCH_EXAMPLES", 5))
 

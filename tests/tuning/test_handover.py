@@ -181,6 +181,16 @@ def test_a_piece_after_random_numbers_is_checked_on_what_reaches_it(
     assert (y.mean(), y.std()) == pytest.approx((5, 1), abs=0.02)
 
 
+def test_a_scan_is_told_the_ranks_that_the_whole_graph_gives(tmp_path, monkeypatch):
+    races_end(monkeypatch, cut_races, **{"with": 1, "without": 2})
+    text = """(float[400,256] x, float[256] start) => (float[256] y, float[400,256] sums) {
+        rows = MatMul(x, w)  first = Neg(start)  y, sums = Scan(first, rows) <num_scan_inputs=1,
+        body = b (sum, row) => (more, shown) { more = Add(sum, row)  shown = Identity(more) }> }"""
+    result = tuned(path := saved(tmp_path, text, w=(256, 256)))
+    assert [group.operators for group in result.handed_over] == [{"Scan": 1}]
+    assert_as_onnxruntime(path, {"x": rows_kept(9)["x"][:400], "start": np.ones(256, "f")})
+
+
 X = np.arange(6, dtype="f").reshape(2, 3) - 2
 OF_ANY_TYPE = {
     "a loop": (

@@ -18,7 +18,10 @@ EXTENSIONS = host_device().extensions
 NORMED = """(float[6,40] x) => (float[6,40] y) {
     a = MatMul(x, w1)  n = LayerNormalization(a, gain)  b = MatMul(n, w2)  y = Add(b, n) }"""
 NORMED_WEIGHTS = {"w1": (40, 40), "w2": (40, 40), "gain": (40,)}
-pytestmark = pytest.mark.filterwarnings("ignore:.*no dot product")
+pytestmark = [
+    pytest.mark.usefixtures("without_workers"),
+    pytest.mark.filterwarnings("ignore:.*no dot product"),
+]
 
 
 def tuned(model, folder, **options):

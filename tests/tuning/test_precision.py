@@ -17,6 +17,8 @@ from crosstune.report.page import page
 from crosstune.report.results import print_info, tuning_summary
 from tests.compiling import Built, parse
 
+pytestmark = pytest.mark.usefixtures("without_workers")
+
 CONVNET = """(float[1,3,9,9] x) => (float[1,10] y) {
     a = Conv<pads=[1,1,1,1]>(x, stem)  b = Relu(a)  c = MaxPool<kernel_shape=[2,2]>(b)
     d = Conv(c, wide)  e = Conv<group=16, pads=[1,1,1,1]>(d, own)  f = Conv(e, back)  g = Add(f, c)

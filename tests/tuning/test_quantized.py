@@ -17,6 +17,8 @@ from crosstune.runtime import cpu
 from tests.compiling import Built, parse
 from tests.tuning.quantizing import feeds, quantized
 
+pytestmark = pytest.mark.usefixtures("without_workers")
+
 
 def check(built, source, inputs):
     runs = ((built.model.run(None, feed), built.model._probed(feed)) for feed in inputs)

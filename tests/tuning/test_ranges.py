@@ -23,7 +23,10 @@ from crosstune.sizes import larger
 from tests.needs import require
 from tests.ranged_models import model_file, opened, saved
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*no dot product")
+pytestmark = [
+    pytest.mark.usefixtures("without_workers"),
+    pytest.mark.filterwarnings("ignore:.*no dot product"),
+]
 
 
 def command(*words):

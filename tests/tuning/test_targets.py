@@ -15,7 +15,10 @@ from crosstune.runtime import cpu
 from tests.compiling import parse
 from tests.needs import require
 
-pytestmark = pytest.mark.skipif(bool(cpu.missing_instructions("x86-64-v3")), reason="needs AVX2")
+pytestmark = [
+    pytest.mark.usefixtures("without_workers"),
+    pytest.mark.skipif(bool(cpu.missing_instructions("x86-64-v3")), reason="needs AVX2"),
+]
 WEIGHT = np.random.default_rng(0).uniform(-1, 1, (40, 72)).astype("f")
 X = np.random.default_rng(1).uniform(-1, 1, (5, 40)).astype("f")
 

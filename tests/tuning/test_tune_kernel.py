@@ -8,6 +8,8 @@ from crosstune.frontend.expressions.translation import stages, to_onnx
 from crosstune.tuning import tune_kernel
 from tests.compiling import Built
 
+pytestmark = pytest.mark.usefixtures("without_workers")
+
 A, B = te.placeholder((12, 20), name="A"), te.placeholder((20, 9), name="B")
 X, W = te.placeholder((1, 4, 9, 10), name="X"), te.placeholder((6, 4, 3, 3), name="W")
 AT = te.placeholder((5,), "int32", name="at")

@@ -15,6 +15,8 @@ from tests.cli.test_artifacts import command
 from tests.compiling import parse
 from tests.needs import require
 
+pytestmark = pytest.mark.usefixtures("without_workers")
+
 TEXT = """(int64[1,N] ids, float[1,N,64] x) => (float[1,N,16] y) {
     rows = Gather(table, ids)
     both = Add(rows, x)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import onnx
 
+from crosstune.errors import ArtifactError, UsageError
 from crosstune.frontend.importer import within_its_limits
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source, TensorSpec
@@ -52,8 +54,20 @@ class Layout:
             if (key := (piece.nodes, tuple(outputs))) not in self._files:
                 self._files[key] = self.whole.write(next(self._folders), outputs, given)
             files.append(self._files[key])
-            given |= {x: kind for x in outputs if (kind := self.trace.tensor_type(x))}
+            given |= {x: kind for x in outputs if (kind := self._type(x))}
         return files
+
+    @functools.cached_property
+    def _inferred(self) -> dict[str, onnx.TypeProto]:
+        graph = onnx.shape_inference.infer_shapes(self.whole.model).graph
+        return {x.name: x.type for x in (*graph.value_info, *graph.output)}
+
+    def _type(self, name: str) -> onnx.TypeProto | None:
+        """With what the whole graph says of its shape, which a Scan or an optimiser may need."""
+        if (kind := self.trace.tensor_type(name)) and (known := self._inferred.get(name)):
+            is_same = known.tensor_type.elem_type == kind.tensor_type.elem_type
+            return known if is_same else kind
+        return kind
 
     def time_s(self, piece: Piece) -> float:
         """In ONNX Runtime, without its optimiser."""
@@ -65,11 +79,24 @@ class Layout:
     def reached(self, pieces: Sequence[Piece], feeds: Iterable[Feed]) -> Iterator[Feed]:
         """For each feed, the values on their way to the native pieces, by ONNX Runtime."""
         count = max(number for number, piece in enumerate(pieces) if piece.is_native)
-        parts = [
-            Part(file.inputs, file.outputs, None, file.runner(self.threads, is_alone=False))
-            for file in self.files(pieces)[:count]
-        ]
-        return map(Pipeline(parts).run, feeds)
+        return map(self._in_onnxruntime(pieces, count).run, feeds)
+
+    def runnable(self, pieces: list[Piece]) -> list[Piece]:
+        """All is handed over if ONNX Runtime cannot run its own pieces apart from the others."""
+        try:
+            if len(pieces) > 1:
+                last = max(number for number, piece in enumerate(pieces) if not piece.is_native)
+                self._in_onnxruntime(pieces, last + 1).run(self.trace.feeds[0])
+        except (ArtifactError, UsageError):
+            for piece in [x for x in pieces if x.is_native]:
+                pieces = handed_over(pieces, piece, "ONNX Runtime cannot run the rest without it")
+        return pieces
+
+    def _in_onnxruntime(self, pieces: Sequence[Piece], count: int) -> Pipeline:
+        """Of the first ones."""
+        files = self.files(pieces)[:count]
+        parts = (Part(x.inputs, x.outputs, None, x.runner(self.threads, False)) for x in files)
+        return Pipeline(list(parts))
 
     def source(self, file: GraphFile) -> Source:
         """A native piece as a model of its own."""

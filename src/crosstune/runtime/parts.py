@@ -17,6 +17,8 @@ from .model import Model
 Values = Mapping[str, Any]
 Content = Callable[[], bytes | memoryview]
 
+_MOST_RUNS = 1000
+
 
 class GraphRunner:
     """Runs an ONNX graph in ONNX Runtime. It opens a session when first needed in each process."""
@@ -122,7 +124,8 @@ class Pipeline:
         """The medians of some runs, after one that is not counted."""
         self.run(feed)
         runs: list[list[float]] = []
-        while sum(map(sum, runs)) < seconds:
+        deadline = time.monotonic() + seconds
+        while not runs or (time.monotonic() < deadline and len(runs) < _MOST_RUNS):
             runs.append([])
             self.run(feed, runs[-1])
         return list(map(statistics.median, zip(*runs, strict=True)))

@@ -87,7 +87,7 @@ class Handover:
                 ) from None
             assignment = assign(whole, trace)
             layout = Layout(whole, trace, assignment, folder, threads)
-            pieces = layout.passable(cut(whole, assignment, trace.times_s))
+            pieces = layout.runnable(layout.passable(cut(whole, assignment, trace.times_s)))
             race_s = min(_RUNS_IN_A_RACE * trace.runs_s[0], _RACE_SHARE * budget.seconds)
             race_s = max(race_s, _RACE_S) * self._is_here
             pieces = self._tuned(layout, pieces, race_s, stack)

@@ -91,6 +91,7 @@ def tune_kernel(
             settings = Settings(
                 budget_s=budget_s,
                 trials=trials,
+                native=True,
                 threads=threads,
                 seed=seed,
                 learn=learn,

@@ -144,6 +144,8 @@ def _with_inputs(
     try:
         source = open_model(model, fixed, _tensors(arrays), lenient=lenient)
     except UsageError as error:
+        if len(_tensors(arrays)) < len(arrays):
+            raise UsageError(f"{_NOT_ARRAYS} {error}") from None
         raise UsageError(f"With the shapes of --inputs: {error}") from None
     arrays = defaults_of(source) | arrays
     for spec in source.inputs:

@@ -218,14 +218,6 @@ class Builder:
         body = self._close()
         self.emit(tirx.For(counter, _index(0), extent, tirx.ForKind.SERIAL, body))
 
-    @contextmanager
-    def loop_while(self, condition: Expr) -> Iterator[None]:
-        """The condition has to read its registers itself."""
-        self._scopes.append([])
-        yield
-        body = self._close()
-        self.emit(tirx.While(condition, body))
-
     def scope(self) -> AbstractContextManager[None]:
         """Names bound inside it are not seen outside."""
         return self.when(tirx.const(True, "bool"))

@@ -122,7 +122,8 @@ class _Heap:
         """Puts `position` into the vacant slot `start`, or as far below it as it belongs."""
         b, position = self._b, self._b.index(position)
         hole, child = b.register(start), b.register(2 * start + 1)
-        with b.loop_while(child.value < b.index(count)):
+        levels = self._kernel.output.shape[1].bit_length() - 1
+        with b.loop(0, levels), b.when(child.value < b.index(count)):
             left = b.let(child.value)
             right = b.min(left + 1, count - 1)
             first, second = self[left], self[right]
