@@ -16,7 +16,7 @@ from crosstune.measure.compare import compare, in_turn
 THREADS, ROUNDS = 2, 7
 CASES = "Piper", "Kokoro", "Detector with NMS", "Detector with TopK", *by_name.NAMES
 _BUDGETS_S = {"Piper": 150, "Kokoro": 300, "Detector with NMS": 60, "Detector with TopK": 60}
-_USUAL_BUDGET_S = 120
+_USUAL_BUDGET_S = 100
 
 
 def _case(name: str) -> tuple[str, dict, list[dict]]:

@@ -69,11 +69,7 @@ def test_a_tuned_model_gives_pytorchs_outputs_on_other_inputs(form, tmp_path):
         (Net().eval(), {"example_inputs": torch.zeros(1)}, "cannot trace it"),
         (Net().eval(), {"example_inputs": examples(), "shapes": {"x": (1,)}}, "Leave --shape"),
         (Counter().eval(), {"example_inputs": torch.zeros(1)}, "changes total in place"),
-        (
-            nn.ReLU().eval(),
-            {"example_inputs": torch.zeros(1).double(), "native": True},
-            "ReLU: .*float64",
-        ),
+        (nn.ReLU().eval(), {"example_inputs": torch.zeros(1).double()}, "ReLU: .*float64"),
         ("none.pt2", {}, "not a file that torch.export.save wrote"),
         ("zoo:resnet18", {"example_inputs": examples()}, "are for PyTorch"),
     ],

@@ -84,6 +84,10 @@ class Outliner(Builder):
     def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
         return a * b + c
 
+    def any(self, condition: Expr) -> Expr:
+        """There are lanes only inside a store, so a branch on them counts as taken."""
+        return tirx.const(True, "bool")
+
     def outlined(
         self,
         extents: Sequence[int],
