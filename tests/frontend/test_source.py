@@ -215,3 +215,12 @@ def test_zoo_files_go_beside_the_store_when_home_has_a_tilde(tmp_path, monkeypat
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("CROSSTUNE_HOME", "~/tuning")
     assert open_model("zoo:bert-tiny").path.parent == tmp_path / "tuning" / "cache" / "zoo"
+
+
+def test_one_name_may_stand_for_unlike_dimensions(tmp_path):
+    path = tmp_path / "model.onnx"
+    onnx.save(parse("(float[n,n] x, float[n,3] w) => (float[n,3] y) { y = MatMul(x, w) }"), path)
+    source = open_model(path, {"x": (2, 5), "w": (5, 3)})
+    assert [x.shape for x in source.inputs] == [(2, 5), (5, 3)]
+    with pytest.raises(UsageError, match="makes the dimension n both"):
+        open_model(path, {"x": (2, 5), "w": (4, 3)})

@@ -191,6 +191,23 @@ def test_a_scan_is_told_the_ranks_that_the_whole_graph_gives(tmp_path, monkeypat
     assert_as_onnxruntime(path, {"x": rows_kept(9)["x"][:400], "start": np.ones(256, "f")})
 
 
+def test_half_floats_cross_as_they_are(tmp_path, monkeypatch):
+    races_end(monkeypatch, cut_races, **{"with": 1, "without": 2})
+    text = """(float16[400,256] x) => (float16[400,256] y) {
+        a = MatMul(x, w)  y = RandomUniformLike(a) }"""
+    result = tuned(saved(tmp_path, text, w=np.eye(256, dtype="e")))
+    assert [group.operators for group in result.handed_over] == [{"RandomUniformLike": 1}]
+    assert result.error < result.max_error
+
+
+@pytest.mark.filterwarnings("ignore:.*no dot product")
+def test_a_native_part_is_quantised(tmp_path, monkeypatch):
+    races_end(monkeypatch, cut_races, **{"with": 1, "without": 2})
+    result = tuned(saved(tmp_path, NOISY, w=(256, 256)), precision="int8")
+    assert result.native_share and result.error < result.max_error == 0.1
+    assert (result.precision, result.error_inputs) == ("int8", "generated")
+
+
 X = np.arange(6, dtype="f").reshape(2, 3) - 2
 OF_ANY_TYPE = {
     "a loop": (

@@ -21,7 +21,7 @@ class Configuration(NamedTuple):
         return self._text() | self._images() | self._sound()
 
     def _text(self) -> dict[str, tuple[Any, ...]]:
-        model = self.model | self.model.get("text_config", {})
+        model = self.model | (self.model.get("text_config") or {})
         # RoBERTa's positions start after its padding's, so its tokenizer has the lower limit.
         limits = [model.get(x) for x in ("max_position_embeddings", "n_positions")]
         limits += [self.tokenizer.get("model_max_length")] * any(limits)
@@ -32,7 +32,7 @@ class Configuration(NamedTuple):
         return shapes
 
     def _images(self) -> dict[str, tuple[Any, ...]]:
-        model, own = self.model | self.model.get("vision_config", {}), self.preprocessor
+        model, own = self.model | (self.model.get("vision_config") or {}), self.preprocessor
         size = own.get("crop_size") if own.get("do_center_crop", True) else None
         size = size or own.get("size") or model.get("image_size")
         channels = model.get("num_channels", 3)

@@ -49,7 +49,7 @@ def exported(
             home.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=home.parent) as scratch:
                 (draft := Path(scratch) / "export").mkdir()
-                _export(folder, configuration, usual | dict(shapes), sides, draft, label)
+                _export(folder, configuration, dict(shapes) | usual, sides, draft, label)
                 if not home.exists():  # Another process may have made it meanwhile.
                     shutil.move(draft, home)
         except OSError as error:

@@ -52,7 +52,12 @@ class WholeGraph:
         return sorted(found)
 
     def write(
-        self, folder: Path, outputs: Sequence[str], given: Types, numbered: bool = False
+        self,
+        folder: Path,
+        outputs: Sequence[str],
+        given: Types,
+        output_types: Types | None = None,
+        numbered: bool = False,
     ) -> GraphFile:
         """It starts from those of the inputs and the `given` values that it needs.
 
@@ -69,12 +74,13 @@ class WholeGraph:
             for name, kind in given.items()
             if name in needed and name not in fed and name not in made
         ]
+        types, ends = output_types or {}, self.source.output_names
         graph = onnx.helper.make_graph(
             [self.nodes[number] for number in numbers],
             old.name or "part",
             inputs,
             [
-                declared[x] if x in self.source.output_names else onnx.ValueInfoProto(name=x)
+                declared[x] if x in ends else onnx.ValueInfoProto(name=x, type=types.get(x))
                 for x in outputs
             ],
             [x for x in old.initializer if x.name in needed and x.name not in fed],

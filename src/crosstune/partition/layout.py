@@ -51,10 +51,11 @@ class Layout:
         given, files = dict[str, onnx.TypeProto](), []
         for piece, outputs in zip(pieces, crossings(self.whole, pieces), strict=True):
             outputs = outputs or list(self.whole.source.output_names)  # They are all inputs.
+            types = {x: kind for x in outputs if (kind := self._type(x))}
             if (key := (piece.nodes, tuple(outputs))) not in self._files:
-                self._files[key] = self.whole.write(next(self._folders), outputs, given)
+                self._files[key] = self.whole.write(next(self._folders), outputs, given, types)
             files.append(self._files[key])
-            given |= {x: kind for x in outputs if (kind := self._type(x))}
+            given |= types
         return files
 
     @functools.cached_property

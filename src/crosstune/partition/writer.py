@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from crosstune.compiler.artifact_writer import copy_members
-from crosstune.frontend.source import Source, declared_dims
+from crosstune.frontend.declared import declared_dims
+from crosstune.frontend.source import Source
 from crosstune.frontend.support import operator_name
 from crosstune.partition.assignment import dtype_of
 from crosstune.partition.feeds import Feed

@@ -152,7 +152,7 @@ class ArtifactReader:
 
     def deferred(self, name: str, shared: bool | None) -> Callable[[], bytes | memoryview]:
         """It gives a member after the file is closed. If `shared`, that costs no memory before."""
-        info, path = self._archive.getinfo(self._folder + name), self.path
+        info = self._archive.getinfo(self._folder + name)
         if info.compress_type != zipfile.ZIP_STORED or not (shared is None or shared):
             content = self.read(name)
             return lambda: content
@@ -161,7 +161,7 @@ class ArtifactReader:
 
         def checked() -> memoryview:
             if zlib.crc32(view) != info.CRC:
-                raise ArtifactError(f"{path}: {name} is not as it was written. Copy the file again")
+                raise ArtifactError(f"{name} is not as it was written. Copy the file again")
             return view
 
         return checked

@@ -90,8 +90,8 @@ class Handover:
             pieces = layout.runnable(layout.passable(cut(whole, assignment, trace.times_s)))
             race_s = min(_RUNS_IN_A_RACE * trace.runs_s[0], _RACE_SHARE * budget.seconds)
             race_s = max(race_s, _RACE_S) * self._is_here
-            pieces = self._tuned(layout, pieces, race_s, stack)
             with budget.deferring_interrupt():
+                pieces = self._tuned(layout, pieces, race_s, stack)
                 if self._is_here:
                     self._report("measuring the cut")
                     count = sum(piece.is_native for piece in pieces)

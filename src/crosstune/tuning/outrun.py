@@ -10,7 +10,7 @@ from functools import partial
 from crosstune.check.inputs import sample_inputs
 from crosstune.compiler.artifact_writer import copy_members
 from crosstune.destination import Destination
-from crosstune.errors import UsageError
+from crosstune.errors import ArtifactError, UsageError
 from crosstune.files import scratch_folder
 from crosstune.measure.compare import compare, in_turn
 from crosstune.partition.graph_files import WholeGraph
@@ -41,12 +41,14 @@ def with_faster_runtime(
             add_graph(archive, WholeGraph(source).write(folder, source.output_names, {}))
             ours = load(f"/proc/self/fd/{native.fileno()}", threads=result.threads)
         draft.flush()
-        theirs = load(f"/proc/self/fd/{draft.fileno()}", threads=result.threads)
-        models = {"ours": ours, "theirs": theirs}
-        calls = {n: in_turn([partial(x.run, None, y) for y in feeds]) for n, x in models.items()}
         try:
+            theirs = load(f"/proc/self/fd/{draft.fileno()}", threads=result.threads)
+            calls = {
+                name: in_turn([partial(model.run, None, feed) for feed in feeds])
+                for name, model in (("ours", ours), ("theirs", theirs))
+            }
             race = compare(calls, 7, _RACE_S)
-        except UsageError:  # The generated inputs are not valid.
+        except (ArtifactError, UsageError):  # It lacks the model's types, or the inputs are bad.
             return result
         ratio = race.steady_speedup("ours", "theirs")
         if not _loses(ratio, race.latency_s("ours")):
