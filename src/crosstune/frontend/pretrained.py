@@ -17,7 +17,7 @@ import torch
 from crosstune.arrays import write_arrays
 from crosstune.errors import ModelError, UsageError
 from crosstune.frontend.configuration import TOKENS, Configuration
-from crosstune.frontend.pytorch import refusing
+from crosstune.frontend.pytorch_errors import refusing
 from crosstune.frontend.recorded import RECORDED
 from crosstune.kernel.types import Shape
 from crosstune.records.home import cache_folder

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
-import logging
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from crosstune.arrays import Array, array_type
 from crosstune.errors import ModelError, UsageError
+from crosstune.frontend.pytorch_errors import refusing
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source, open_model
 
@@ -25,22 +23,6 @@ class Export(NamedTuple):
     source: Source
     inputs: dict[str, Array]
     outputs: list[Array]  # PyTorch's own, for those inputs.
-
-
-@contextlib.contextmanager
-def refusing(name: str, what: str) -> Iterator[None]:
-    """PyTorch fails with any exception, and prints and logs at length about it."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    except Exception as error:
-        cause = error.__cause__ or error
-        reason = " ".join(str(cause).split())[:300]
-        raise ModelError(f"{name}: {what} ({type(cause).__name__}: {reason}).") from error
-    finally:
-        logging.disable(before)
 
 
 @contextlib.contextmanager
