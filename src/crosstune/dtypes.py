@@ -3,7 +3,7 @@
 HALVES = ("float16", "bfloat16")
 # The largest relative error of one rounding.
 ROUNDING = {"float32": 2**-24, "tf32": 2**-11, "float16": 2**-11, "bfloat16": 2**-8}
-PRECISIONS = (*ROUNDING, "int8")
+PRECISIONS = (*ROUNDING, "int8", "int4")
 BYTES = {"uint8": (0, 255), "int8": (-128, 127)}  # The 8-bit types, and their ranges.
 NUMERIC = frozenset(
     {"float32", "float64", "bool", *HALVES}

@@ -19,6 +19,7 @@ from benchmarks.conformance.judging import hurried
 from crosstune.cli.main import app
 from crosstune.commands import bench, profile
 from crosstune.measure.compare import Comparison
+from crosstune.partition import pieces
 from crosstune.partition.checking import difference
 from crosstune.runtime.model import Model
 from crosstune.tuning import cut_races, outrun
@@ -183,6 +184,7 @@ def test_a_piece_after_random_numbers_is_checked_on_what_reaches_it(
 
 def test_a_scan_is_told_the_ranks_that_the_whole_graph_gives(tmp_path, monkeypatch):
     races_end(monkeypatch, cut_races, **{"with": 1, "without": 2})
+    monkeypatch.setattr(pieces, "_LEAST_SHARE", 0)  # On a busy machine the Scan dwarfs the product.
     text = """(float[400,256] x, float[256] start) => (float[256] y, float[400,256] sums) {
         rows = MatMul(x, w)  first = Neg(start)  y, sums = Scan(first, rows) <num_scan_inputs=1,
         body = b (sum, row) => (more, shown) { more = Add(sum, row)  shown = Identity(more) }> }"""

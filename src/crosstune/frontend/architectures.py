@@ -6,6 +6,7 @@ No code from the repository is run, and nothing is unpickled.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,14 @@ def load_pretrained(folder: Path, kind: Any, settings: dict[str, Any]) -> Any:
         if name in report["missing_keys"] and weight.is_floating_point():
             weight.fill_(math.nan)
     return model.eval()
+
+
+def require_weights(outputs: Iterable[torch.Tensor], kind: Any, label: str) -> None:
+    if any(x.isnan().any() for x in outputs):
+        raise ModelError(
+            f"{label}: its files lack weights that {kind.__name__} needs. Load the model yourself, "
+            "and pass it to `crosstune.tune`."
+        )
 
 
 def _without_timm(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:

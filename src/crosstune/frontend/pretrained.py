@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
-import importlib.metadata
 import inspect
-import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +14,11 @@ import torch
 from crosstune.arrays import write_arrays
 from crosstune.errors import ModelError, UsageError
 from crosstune.frontend.configuration import TOKENS, Configuration
+from crosstune.frontend.export_cache import cached_export
 from crosstune.frontend.pytorch_errors import refusing
 from crosstune.frontend.recorded import RECORDED
 from crosstune.kernel.types import Shape
-from crosstune.records.home import cache_folder
 
-_VERSION = 1  # Raised when an export would come out differently.
 _AXES = {
     **dict.fromkeys((*TOKENS, "input_values"), ("batch", "length", "")),
     "decoder_input_ids": ("batch", "decoder_length"),
@@ -41,23 +37,9 @@ def exported(
     """`folder` has its files. An image's sides are fixed in the export unless they are ranges."""
     usual = configuration.usual_shapes()
     sides = shapes.get("pixel_values", usual.get("pixel_values", ()))[2:]
-    versions = map(importlib.metadata.version, ("torch", "transformers"))
-    key = _VERSION, *versions, str(folder), [n if isinstance(n, int) else None for n in sides]
-    home = cache_folder() / "hub" / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
-    if not home.exists():
-        try:
-            home.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=home.parent) as scratch:
-                (draft := Path(scratch) / "export").mkdir()
-                _export(folder, configuration, dict(shapes) | usual, sides, draft, label)
-                if not home.exists():  # Another process may have made it meanwhile.
-                    shutil.move(draft, home)
-        except OSError as error:
-            raise UsageError(
-                f"{label}: its export cannot be written to {home.parent} ({error.strerror}). Set "
-                "CROSSTUNE_HOME to a writable folder with free space."
-            ) from None
-    return home / "model.onnx"
+    key = str(folder), [n if isinstance(n, int) else None for n in sides]
+    export = partial(_export, folder, configuration, dict(shapes) | usual, sides, label)
+    return cached_export(key, export, label)
 
 
 class _Plain(torch.nn.Module):
@@ -81,10 +63,11 @@ def _export(
     configuration: Configuration,
     shapes: Mapping[str, Sequence[Any]],
     sides: Sequence[Any],
-    to: Path,
     label: str,
+    to: Path,
 ) -> None:
-    from crosstune.frontend.architectures import load_pretrained, model_class  # Slow to import.
+    # Slow to import.
+    from crosstune.frontend.architectures import load_pretrained, model_class, require_weights
 
     kind = model_class(configuration.model, label)
     with refusing(label, "transformers cannot load it"):
@@ -96,11 +79,7 @@ def _export(
     examples = [_example(axes, own, model.config) for own in sizes]
     with refusing(label, "PyTorch cannot run it"), torch.no_grad():
         results = list(map(module.named, examples))
-    if any(x.isnan().any() for x in results[0].values()):
-        raise ModelError(
-            f"{label}: its files lack weights that {kind.__name__} needs. Load the model yourself, "
-            "and pass it to `crosstune.tune`."
-        )
+    require_weights(results[0].values(), kind, label)
     varying = [
         {n: torch.export.Dim.AUTO for n, dim in enumerate(own) if isinstance(dim, str)}
         for own in axes.values()
@@ -110,7 +89,7 @@ def _export(
         program = torch.export.export(module, examples[0], dynamic_shapes=(tuple(varying),))
         options: dict[str, Any] = {"verbose": False, "external_data": True, **ends}
         torch.onnx.export(program, f=path, **options)
-    _name_axes(path, axes)
+    name_axes(path, axes)
     for name, example, result in zip(RECORDED, examples, results, strict=True):
         tensors = dict(zip(names, example, strict=True)) | result
         with (to / name).open("wb") as file:
@@ -187,7 +166,7 @@ def _example(axes: Axes, sizes: Mapping[str, int], config: Any) -> tuple[torch.T
     return tuple(tensors)
 
 
-def _name_axes(path: Path, axes: Axes) -> None:
+def name_axes(path: Path, axes: Axes) -> None:
     """The exporter makes up a name for each input's axis, which would not tie them together."""
     model, names = onnx.load(path, load_external_data=False), dict[str, str]()
     for value in model.graph.input:

@@ -37,6 +37,9 @@ _DOTS = (
     # These widen to 16 bits first. `pmaddubsw` would be quicker, but it saturates.
     Dot("pmaddwd", "int8", "uint8", "int32", 4, instructions=4, parts=2),
     Dot("sadalp", "int8", "int8", "int32", 4, instructions=4, parts=2),
+    # For weights in blocks. With 4 bits, a whole block's products fit into sums of 16.
+    Dot("pmaddubsw", "int4", "int8", "int16", 4, instructions=2),
+    Dot("pmaddwd16", "int8", "int16", "int32", 2, instructions=2),
 )
 DOTS = {dot.name: dot for dot in _DOTS}
 FLOAT = DOTS["fma"]
@@ -54,6 +57,15 @@ def best_dot(precision: str, isa: str, extensions: Collection[str]) -> Dot | Non
     return {"float32": FLOAT, "int8": DOTS["sadalp" if isa == "aarch64" else "pmaddwd"]}.get(
         precision
     )
+
+
+def block_dot(precision: str, isa: str, extensions: Collection[str]) -> Dot:
+    """For weights in blocks, which any CPU can widen to floats if it has nothing better."""
+    if precision not in ("int8", "int4"):
+        return best_dot(precision, isa, extensions) or FLOAT
+    if (dot := best_dot("int8", isa, extensions)) and dot.extension:
+        return dot
+    return FLOAT if isa == "aarch64" else DOTS["pmaddubsw" if precision == "int4" else "pmaddwd16"]
 
 
 def extensions_of(kernel: Kernel) -> set[str]:

@@ -16,7 +16,7 @@ class Layer:
 
 
 def layer_list(calls: Iterable[Kernel]) -> tuple[Layer, ...]:
-    products = (kernel for kernel in calls if factors(kernel))
+    products = (kernel for kernel in calls if factors(kernel) or kernel.op == "dense")
     return tuple(Layer(kernel_label(kernel), kernel.precision) for kernel in products)
 
 
@@ -51,8 +51,10 @@ def _kind(kernel: Kernel) -> str:
         if not attrs["axes"]:
             return "copy" if len(steps) == 1 else "elementwise"
         return "softmax" if _has(steps, "exp") else "norm" if _has(steps, "sqrt") else "reduce"
+    if kernel.op == "dense":
+        return "norm " * ("epsilon" in attrs) + "gated " * bool(kernel.prologue) + "dense"
     if "window" not in attrs:
-        return kernel.op
+        return kernel.op.replace("causal_", "causal ")
     kind = kernel.op
     if kind == "conv" and attrs["groups"] != 1:
         kind = "depthwise" if attrs["groups"] == kernel.inputs[0].shape[3] else "grouped"
@@ -61,6 +63,7 @@ def _kind(kernel: Kernel) -> str:
 
 def kernel_label(kernel: Kernel) -> str:
     source = kernel.attr("shape") if kernel.op == "rows" else None
+    source = kernel.inputs[1].shape if kernel.op == "embedding" else source
     source = source or (kernel.inputs[0] if kernel.inputs else kernel.output).shape
     shapes = dict.fromkeys((_dims(source), _dims(kernel.output.shape)))
     return f"{_kind(kernel)} {' > '.join(shapes)}{_extras(kernel)}"

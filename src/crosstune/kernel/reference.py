@@ -11,8 +11,8 @@
 | gather    | table [A, T, B], indices [I]                          |                         |
 | top_k     | x [R, N], with no NaN. It gives positions [R, K].     | `largest`               |
 
-A window has `window`, `strides`, `dilations` and `pads` (top, left). The remaining inputs
-belong to the prologue and the epilogue.
+`decoding.py` has those of language models. A window has `window`, `strides`, `dilations` and `pads`
+(top, left). The remaining inputs belong to the prologue and the epilogue.
 A convolution that is marked `exact` has to be computed as a plain sum of products.
 
 An operand of a half type is widened to float32 where it is read, and the output is rounded to its
@@ -29,6 +29,7 @@ import numpy as np
 
 from crosstune.arrays import Array
 from crosstune.dtypes import BYTES
+from crosstune.kernel import decoding
 from crosstune.kernel.geometry import factors, is_window
 from crosstune.kernel.steps import evaluate
 from crosstune.kernel.types import Kernel
@@ -72,6 +73,8 @@ def first_anchor(kernel: Kernel, inputs: Sequence[Array]) -> Array:
 
 def anchor(kernel: Kernel, inputs: Sequence[Array]) -> Array:
     x = inputs[0]
+    if kernel.op in decoding.OPS:
+        return decoding.anchor(kernel, inputs)
     if kernel.op == "matmul":
         return _sums(kernel, np.ascontiguousarray(x) @ np.ascontiguousarray(inputs[1]))
     if kernel.op == "conv":

@@ -9,7 +9,9 @@ from numpy.lib.stride_tricks import as_strided
 
 from crosstune.arrays import Array
 from crosstune.dtypes import BYTES, HALVES, ROUNDING, itemsize
-from crosstune.kernel import reference
+from crosstune.kernel import decoding, reference
+from crosstune.kernel.blocks import Blocks, Format
+from crosstune.kernel.dots import dot_of
 from crosstune.kernel.steps import evaluate, stores
 from crosstune.kernel.types import Kernel, Operand
 from crosstune.rounding import numpy_type, stored, widened
@@ -19,7 +21,9 @@ from crosstune.space.sketch import Packing
 MARGIN_BYTES = 256
 _UNWRITTEN = 0xFF  # As any float, a NaN.
 _ANCHOR_INPUTS = {"matmul": 2, "conv": 2, "expand": 3, "pool": 1, "attention": 3}
+_ANCHOR_INPUTS |= {"dense": 2, "causal_attention": 6}
 _BYTE_SPREAD = 40
+_MOST_DISTINCT_VECTORS = 61
 _LARGEST_FLIP, _FLIP_SHARE, _FEW_FLIPS = 0.03, 1e-3, 2
 _KEPT_PACKING_BYTES = 48 << 20
 _KEPT_TESTBED_BYTES = 400 << 20
@@ -54,10 +58,29 @@ def _scale(kernel: Kernel, views: Sequence[Array], memory: Sequence[Array]) -> N
             memory[number][:] *= _BYTE_SPREAD / size if 0 < size < np.inf else 1
 
 
+def _packed_weights(kernel: Kernel, operand: Operand, rng: np.random.Generator) -> Array:
+    """Integers cover their whole range. A large matrix repeats, out of step with any tile."""
+    form, (vectors, blocks, _) = Format.of(kernel), operand.shape
+    columns, depth = min(vectors, _MOST_DISTINCT_VECTORS) * form.lanes, blocks * form.block
+    if not form.scales:
+        values = (rng.random((columns, depth), np.float32) - 0.5) * (3 / depth**0.5)
+        weights = Blocks(stored(values, form.precision).view(f"uint{form.bits}"))
+    else:
+        numbers = rng.integers(0, 2 * form.middle, (columns, depth), np.uint8)
+        scales = rng.uniform(-2, 2, (columns, blocks)).astype(np.float32) / form.middle / depth**0.5
+        zeros = rng.integers(0, 2 * form.middle, scales.shape).astype(np.float32)
+        weights = Blocks(numbers, scales, zeros if form.zeros else None)
+    return np.resize(form.pack(weights), operand.shape)
+
+
 def _fill(kernel: Kernel, number: int, rng: np.random.Generator) -> Array:
     operand = kernel.inputs[number]
     memory = allocate(operand.span * itemsize(operand.dtype)).view(numpy_type(operand.dtype))
-    if kernel.op == "gather" and number == 1:
+    if kernel.op in ("dense", "embedding") and operand.dtype == "uint8":
+        memory[:] = _packed_weights(kernel, operand, rng).ravel()
+    elif kernel.op == "embedding":
+        memory[:] = rng.integers(0, kernel.attr("tokens"), operand.span)
+    elif kernel.op == "gather" and number == 1:
         memory[:] = rng.integers(0, kernel.inputs[0].shape[1], operand.span)
     elif operand.dtype in BYTES and _is_quantized(kernel):
         memory.view(np.uint8)[:] = np.frombuffer(rng.bytes(operand.span), np.uint8)
@@ -84,6 +107,11 @@ def _tolerance(kernel: Kernel, expected: Array) -> Array:
     size = np.abs(np.nan_to_num(expected, nan=0, posinf=0, neginf=0))
     relative = 1e-4 + 2 * ROUNDING.get(kernel.output.dtype, 0)
     of_scale = 5e-5 + 4 * ROUNDING.get(kernel.precision, 0) * (kernel.op == "attention")
+    if kernel.op == "dense":  # One activation that rounds the other way moves a whole row.
+        steps = {"int8": 2**7, "bfloat16": 2**7, "int16": 2**15}.get(dot_of(kernel).left, np.inf)
+        of_scale += 6 / steps / kernel.inputs[0].shape[1] ** 0.5
+    if kernel.op == "causal_attention":  # As does a key.
+        of_scale += 2 * ROUNDING[kernel.inputs[decoding.CACHE].dtype]
     return np.asarray(relative * size + of_scale * size.max())
 
 
@@ -126,6 +154,11 @@ class Testbed:
         self.guarded[:] = _UNWRITTEN
         for view, _ in self._others:
             view[...] = np.nan
+        if self.kernel.op == "causal_attention":  # It has to write what it reads after the past.
+            cache = self._views[decoding.CACHE]
+            places = np.arange(self.kernel.attr("past"), len(cache) * decoding.PAGE)
+            for side in decoding.pages_of(cache):
+                side[:, *np.divmod(places, decoding.PAGE)] = np.nan
 
     def _are_flips(self, actual: Array, expected: Array) -> bool:
         """A value within a last place of a tie may be quantised either way, which is rare."""

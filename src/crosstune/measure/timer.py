@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crosstune.dtypes import itemsize
+from crosstune.kernel.decoding import CACHE
 from crosstune.kernel.types import Kernel
 from crosstune.measure.harness import Harness
 from crosstune.measure.network_timer import PlacedCall, time_networks
@@ -53,6 +54,8 @@ class Timer:
         cold = [
             x.constant and (x.dtype == "float32" or itemsize(x.dtype) < 4) for x in kernel.inputs
         ]
+        if kernel.op == "causal_attention":
+            cold[CACHE] = True
         warm = [probes.touch(x) for x, is_cold in zip(inputs, cold, strict=True) if not is_cold]
         harness.cold(max((x.nbytes for x in inputs), default=0))  # So the ring does not move later.
 

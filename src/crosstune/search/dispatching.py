@@ -31,6 +31,7 @@ _TASKS_PER_THREAD = 1, 2, 4, 8, 16, 32, 64, 128, 256
 _TRUST, _REACH = 0.7, 2.0  # In one timing, and the distance in log size over which that fades.
 _TILE = {"rows", "pixels", "vectors", "value_rows", "value_vectors", "tiles_outside"}
 _TILE |= {"threads_split_panels", "threads_split_vectors", "prefetch_panels", "shared_input"}
+_TILE |= {"staged", "lines_ahead", "pages_ahead"}
 
 
 def by_estimate(candidates: Sequence[Features]) -> list[float]:

@@ -13,6 +13,9 @@ from crosstune.kernel.types import Kernel
 from crosstune.records.types import Candidate, Device, Features
 from crosstune.space.cpu.attention import Attention
 from crosstune.space.cpu.batched import BatchedMatmul
+from crosstune.space.cpu.decoding.attention import CausalAttention
+from crosstune.space.cpu.decoding.dense import Dense
+from crosstune.space.cpu.decoding.embedding import Embedding
 from crosstune.space.cpu.direct import DirectConv
 from crosstune.space.cpu.expand import ExpandDepthwise
 from crosstune.space.cpu.gather import Gather
@@ -40,7 +43,7 @@ from crosstune.space.sketch import Decisions, Sketch
 SKETCHES: dict[str, tuple[type[Sketch], ...]] = {  # By `Device.kind`.
     "cpu": (
         *(Matmul, BatchedMatmul, DirectConv, WinogradConv, SlidingWindow, ExpandDepthwise),
-        *(LineConv, Attention, Rows, Gather, TopK, Generic),
+        *(LineConv, Attention, Rows, Gather, TopK, Generic, Dense, Embedding, CausalAttention),
     ),
     "gpu": (
         *(tiled.Tiled, tensor.Tensor, tensor.Warpgroup, attention.Attention, window.Window),

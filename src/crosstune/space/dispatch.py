@@ -16,6 +16,8 @@ from crosstune.space.candidates import plan_for
 from crosstune.space.cpu.matmul import has_packed_weights
 from crosstune.space.scaling import Scaling, ScalingSketch
 
+_MANY_KEYS = 1 << 16
+
 
 class Option(NamedTuple):
     """One program, in one class of sizes."""
@@ -47,6 +49,8 @@ def measure_of(kernel: Kernel) -> Any:
     output = kernel.output.shape
     if kernel.op == "attention":
         return output[-2] * kernel.inputs[1].shape[-2]
+    if kernel.op == "causal_attention":  # One query is unlike several, at any length.
+        return (output[0] - 1) * _MANY_KEYS + kernel.attr("past") + output[0]
     if kernel.op == "matmul" and not has_packed_weights(kernel):
         return output[-2] * output[-1] * kernel.inputs[0].shape[-1]
     return math.prod(kernel.attr("shape") if kernel.op == "rows" else output)

@@ -3,6 +3,7 @@
 The kernels are those of the models in `ranged_models`. Set SKETCH_EXAMPLES to try more.
 """
 
+import itertools
 import os
 import random
 
@@ -12,6 +13,7 @@ import pytest
 from crosstune.compiler import toolchain
 from crosstune.compiler.objects import CpuCompiler
 from crosstune.frontend.importer import import_uniform
+from crosstune.frontend.ranges import Ranges
 from crosstune.measure import testbed
 from crosstune.measure.host import host_device
 from crosstune.runtime import cpu
@@ -23,6 +25,7 @@ from crosstune.space.dispatch import scaling_of
 from crosstune.space.scaling import AT_RUN_TIME, MOST_COUNTS, TASK_TILES, run_time_counts
 from crosstune.space.sketch import Program
 from tests import ranged_models
+from tests.space import decoding
 from tests.space.cpu import guarded
 
 EXAMPLES = int(os.environ.get("SKETCH_EXAMPLES", 12)) // 3
@@ -43,6 +46,12 @@ def kernels(tmp_path_factory):
                     for sketch in Space(kernel.at(source.ranges.typical), device).sketches:
                         own = found.setdefault((sketch, kernel.precision), [])
                         own += [(kernel, source.ranges, device)] * kernel.is_ranged
+    ranges = Ranges(("tokens", "first"), (range(1, 41), range(1, 131)), (("tokens",), ("first",)))
+    (tokens,), (first,) = ranges.shapes
+    rng = random.Random(0)
+    for (sketch, make), target in itertools.product(decoding.MAKERS.items(), TARGETS * EXAMPLES):
+        kernel = make(rng, device := host_device(target, 3), tokens, first - 1)
+        found.setdefault((sketch, kernel.precision), []).append((kernel, ranges, device))
     return found
 
 

@@ -170,6 +170,12 @@ class Builder:
         """An input that is packed into words."""
         return self.operand(4 + number, "float32")
 
+    def retyped(self, pointer: Pointer, dtype: str) -> Pointer:
+        """The same address, as that of another type."""
+        address = tirx.address_of(tirx.BufferLoad(pointer.buffer, pointer.indices()))
+        data = tirx.reinterpret(PointerType(PrimType(_storage(dtype)), "global"), address)
+        return Pointer(self, self._declare(_storage(dtype), data), self._zero, 0, dtype)
+
     def _declare(self, dtype: str, data: Expr) -> Any:
         buffer = tirx.decl_buffer((_index(1 << 40),), dtype, layout=None)
         self.emit(tirx.DeclBuffer(buffer, data=data))
@@ -427,6 +433,14 @@ class Builder:
 
     def shuffle(self, vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
         return self.let(tirx.Shuffle(list(vectors), [tirx.IntImm("int32", i) for i in lanes]))
+
+    def across(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+        """Every lane gets all of them combined."""
+        distance = self.lanes // 2
+        while distance:
+            swapped = self.shuffle([value], [lane ^ distance for lane in range(self.lanes)])
+            value, distance = self.let(combine(value, swapped)), distance // 2
+        return value
 
     def spread(self, value: Expr, group: int, member: Expr) -> Expr:
         """Fills each `group` of adjacent lanes with its lane number `member`."""

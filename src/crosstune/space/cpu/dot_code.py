@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 
 _VNNI = {8: "x86.avx512.vpdpbusd.256", 16: "x86.avx512.vpdpbusd.512"}
 _PMADDWD = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+_PMADDUBSW = {
+    4: "x86.ssse3.pmadd.ub.sw.128",
+    8: "x86.avx2.pmadd.ub.sw",
+    16: "x86.avx512.pmaddubs.w.512",
+}
 
 
 def spread(b: Builder, dot: Dot, words: Expr, dtype: str) -> list[Expr]:
@@ -35,6 +40,10 @@ def accumulate(
         return b.fma(left[0], right[0], sums)
     if dot.name == "dpbf16ps":
         return b.bfloat16_call("dot", "float32", sums, left[0], right[0])
+    if dot.name in ("pmaddubsw", "pmaddwd16"):
+        names, kind = (_PMADDUBSW, "int8") if dot.sums == "int16" else (_PMADDWD, "int16")
+        factors = (b.reinterpret(x[0], kind, dot.depth * b.lanes) for x in (left, right))
+        return sums + b.intrinsic(names[b.lanes], *factors, like=sums)
     if dot.parts == 1:
         factors = (b.reinterpret(x[0], "int8", 4 * b.lanes) for x in (left, right))
         name = _VNNI[b.lanes] if dot.name == "dpbusd" else "aarch64.neon.sdot"
@@ -45,3 +54,15 @@ def accumulate(
         else:
             sums += b.intrinsic("aarch64.neon.saddlp", x * y, like=sums)
     return sums
+
+
+def as_sums(b: Builder, dot: Dot, words: Expr) -> Expr:
+    return b.reinterpret(words, dot.sums, b.lanes * (2 if dot.sums == "int16" else 1))
+
+
+def as_floats(b: Builder, dot: Dot, sums: Expr) -> Expr:
+    """Integer sums, of which those of 16 bits are two to a lane."""
+    if dot.sums == "int16":
+        ones, like = b.constant(1, "int16", 2 * b.lanes), b.constant(0, "int32")
+        sums = b.intrinsic(_PMADDWD[b.lanes], sums, ones, like=like)
+    return b.cast(sums, "float32")

@@ -11,6 +11,7 @@ whose totals add up in float64. Results beside the output are stored in the last
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -251,13 +252,8 @@ class _Row:
             total.set(b.cast(whole.value + b.cast(total.value, "float64"), "float32"))
         values = [b.let(total.value) for total in totals]
         if plan.across_lanes:
-            total, distance = values[0], b.lanes // 2
-            for value in values[1:]:
-                total = self._combine(step, total, value)
-            while distance:
-                swapped = b.shuffle([total], [lane ^ distance for lane in range(b.lanes)])
-                total, distance = self._combine(step, total, swapped), distance // 2
-            values = [total]
+            combine = functools.partial(self._combine, step)
+            values = [b.across(functools.reduce(combine, values), combine)]
         for fixed, value in zip(self.fixed, values, strict=False):
             fixed[number] = value
 

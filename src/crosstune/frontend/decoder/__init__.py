@@ -1,0 +1,1 @@
+"""Language models that generate with a cache of keys and values."""

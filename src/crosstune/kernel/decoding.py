@@ -1,0 +1,104 @@
+"""The kernels of a language model, and what they compute in NumPy.
+
+| `op`             | Leading inputs                                     | Attributes             |
+|------------------|----------------------------------------------------|------------------------|
+| dense            | x [M, K], weights, gains [K]                       | a `Format`'s, `epsilon`|
+| embedding        | weights, tokens [M]                                | a `Format`'s, `tokens` |
+| causal_attention | q [M, H, G, D], k [M, H, D], v [M, H, D], a cache, | `past`, `scale`        |
+|                  | and maybe cos [M, D] and sin [M, D]                |                        |
+
+A dense layer divides each row by its root mean square if it has an `epsilon`, and multiplies it by
+the gains. With a prologue it is gated: its vectors of columns come in pairs, and the anchor is the
+prologue of the first times the second.
+
+The attention turns q and k by their angles, and puts k and v into the cache after the `past`
+tokens. Each token then attends to those up to itself. The cache is [page][H][2][PAGE * D]. A page's
+keys are [D][PAGE] and its values [PAGE][D], so that both products find their columns side by side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from crosstune.arrays import Array
+from crosstune.kernel.blocks import Format
+from crosstune.kernel.steps import evaluate
+from crosstune.kernel.types import Kernel
+from crosstune.rounding import rounded
+
+OPS = "dense", "embedding", "causal_attention"
+PAGE = 32  # Tokens.
+CACHE = 3  # The attention's input of that number.
+SMALLEST_PEAK = 1e-30  # A block of activations is scaled as if it reached at least this.
+
+_VECTORS_AT_ONCE = 512
+
+
+def anchor(kernel: Kernel, inputs: Sequence[Array]) -> Array:
+    if kernel.op == "embedding":
+        form, (table, tokens) = Format.of(kernel), inputs[:2]
+        rows = form.unpack(table[tokens // form.lanes]).values(form.precision)
+        return np.asarray(rows[np.arange(len(tokens)) * form.lanes + tokens % form.lanes])
+    return (_dense if kernel.op == "dense" else _attention)(kernel, inputs)
+
+
+def gates(kernel: Kernel) -> int:
+    """The vectors of weights behind each vector of a dense layer's result."""
+    return 1 + bool(kernel.prologue)
+
+
+def normalised(x: Array, epsilon: float) -> Array:
+    return np.asarray(x / np.sqrt(np.mean(x * x, -1, keepdims=True) + np.float32(epsilon)))
+
+
+def rotated(x: Array, cos: Array, sin: Array) -> Array:
+    """The two halves of the last axis are the real and the imaginary parts."""
+    real, imaginary = np.split(x, 2, -1)
+    return np.asarray(x * cos + np.concatenate([-imaginary, real], -1) * sin)
+
+
+def _dense(kernel: Kernel, inputs: Sequence[Array]) -> Array:
+    form, (x, packed, gains) = Format.of(kernel), inputs[:3]
+    x = (normalised(x, kernel.attr("epsilon")) if "epsilon" in dict(kernel.attrs) else x) * gains
+    if form.is_integer:
+        blocks = x.reshape(len(x), -1, form.block)
+        peaks = np.maximum(np.abs(blocks).max(2, keepdims=True), np.float32(SMALLEST_PEAK))
+        scales = peaks / np.iinfo(form.dot.left).max
+        x = (np.rint(blocks / scales) * scales).reshape(x.shape)
+    else:
+        x = rounded(x, form.dot.left)
+    parts = (packed[n : n + _VECTORS_AT_ONCE] for n in range(0, len(packed), _VECTORS_AT_ONCE))
+    sums = np.hstack([x @ form.unpack(part).values(form.precision).T for part in parts])
+    if kernel.prologue:
+        pairs = sums.reshape(len(x), -1, 2, form.lanes)
+        sums = evaluate(kernel.prologue, (), pairs[:, :, 0]) * pairs[:, :, 1]
+    return sums.reshape(len(x), -1)[:, : kernel.output.shape[1]]
+
+
+def pages_of(cache: Array) -> tuple[Array, Array]:
+    """Views of its keys and its values, each as [head][page][token][element]."""
+    pages, heads = cache.shape[:2]
+    keys = cache[:, :, 0].reshape(pages, heads, -1, PAGE).transpose(1, 0, 3, 2)
+    return keys, cache[:, :, 1].reshape(pages, heads, PAGE, -1).transpose(1, 0, 2, 3)
+
+
+def _attention(kernel: Kernel, inputs: Sequence[Array]) -> Array:
+    (q, k, v, cache, *angles), past = inputs, kernel.attr("past")
+    if angles:
+        q = rotated(q, *(x[:, None, None] for x in angles))
+        k = rotated(k, *(x[:, None] for x in angles))
+    keys, values = (
+        np.hstack(
+            [
+                old.reshape(len(old), -1, q.shape[-1])[:, :past],
+                rounded(new, kernel.inputs[CACHE].dtype).swapaxes(0, 1),
+            ]
+        )[:, None]
+        for old, new in zip(pages_of(cache), (k, v), strict=True)
+    )
+    scores = q.transpose(1, 2, 0, 3) @ keys.swapaxes(2, 3) * np.float32(kernel.attr("scale"))
+    scores = np.where(np.tri(len(q), past + len(q), past, bool), scores, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return np.asarray(weights @ values / weights.sum(-1, keepdims=True)).transpose(2, 0, 1, 3)

@@ -1,0 +1,1 @@
+"""The sketches of a language model's kernels."""

@@ -1,0 +1,67 @@
+"""Kernels of language models. A count of tokens may be a `Size`."""
+
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel.blocks import Format
+from crosstune.kernel.decoding import PAGE
+from crosstune.kernel.dots import FLOAT, block_dot
+from crosstune.kernel.types import Kernel, Operand, Step
+
+SWISH = Step("anchor"), Step("sigmoid", (0,)), Step("multiply", (0, 1))
+RESIDUAL = Step("anchor"), Step("input", value=3), Step("add", (0, 1))
+
+
+def _kernel(op, inputs, shape, attrs, *more):
+    return Kernel(op, tuple(inputs), Operand.dense(shape), tuple(sorted(attrs.items())), *more)
+
+
+def any_format(rng, device, precision=None):
+    precision = precision or rng.choice(("float32", "bfloat16", "int8", "int8", "int4", "int4"))
+    dot = block_dot(precision, device.isa, device.extensions) if rng.random() < 0.8 else FLOAT
+    if not precision.startswith("int"):
+        return Format(precision, rng.choice((2, 8)), device.lanes, dot)
+    block = rng.choice((16, 32) if precision == "int4" else (16, 32, 64))
+    scales = rng.choice(("bfloat16", "float16", "float32"))
+    return Format(precision, block, device.lanes, dot, scales, rng.randrange(2))
+
+
+def dense(form, rows, depth, columns, gated=False, norm=False, residual=False):
+    vectors, *rest = form.shape(columns, depth)
+    weights = Operand.dense((vectors * (1 + gated), *rest), "uint8", constant=True)
+    inputs = [Operand.dense((rows, depth)), weights, Operand.dense((depth,), constant=True)]
+    inputs += [Operand.dense((rows, columns))] * residual
+    attrs = form.attrs | ({"epsilon": 1e-5} if norm else {})
+    flops = 2 * rows * depth * columns * (1 + gated)
+    return _kernel(
+        "dense", inputs, (rows, columns), attrs, RESIDUAL * residual, SWISH * gated, flops
+    )
+
+
+def any_dense(rng, device, tokens, past=0):
+    form, flags = any_format(rng, device), (rng.random() < 0.5 for _ in range(3))
+    return dense(form, tokens, form.block * rng.randint(1, 5), rng.randint(1, 150), *flags)
+
+
+def any_embedding(rng, device, tokens, past=0):
+    form, count = any_format(rng, device), rng.randint(1, 70)
+    depth = form.block * rng.randint(1, 3)
+    table = Operand.dense(form.shape(count, depth), "uint8", constant=True)
+    inputs = table, Operand.dense((tokens,), "int64")
+    return _kernel("embedding", inputs, (tokens, depth), form.attrs | {"tokens": count})
+
+
+def attention(tokens, past, heads, group, depth, dtype="float16", turned=True):
+    pages = ceil_div(past + tokens, PAGE)
+    inputs = [Operand.dense((tokens, heads, group, depth))]
+    inputs += [Operand.dense((tokens, heads, depth))] * 2
+    inputs += [Operand.dense((pages, heads, 2, PAGE * depth), dtype)]
+    inputs += [Operand.dense((tokens, depth))] * 2 * turned
+    attrs = {"past": past, "scale": depth**-0.5}
+    return _kernel("causal_attention", inputs, inputs[0].shape, attrs)
+
+
+def any_causal_attention(rng, device, tokens, past):
+    shape = rng.randint(1, 3), rng.choice((1, 2, 3, 7)), rng.choice((2, 6, 16, 40, 64))
+    return attention(tokens, past, *shape, rng.choice(("float32", "float16")), rng.random() < 0.7)
+
+
+MAKERS = {"dense": any_dense, "embedding": any_embedding, "causal_attention": any_causal_attention}
