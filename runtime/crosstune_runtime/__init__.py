@@ -11,6 +11,7 @@ from .errors import (
 )
 from .runtime.loading import load
 from .runtime.model import Model
+from .runtime.sequence import Sequence
 from .runtime.session import InferenceSession
 from .version import __version__
 
@@ -22,6 +23,7 @@ __all__ = [
     "Model",
     "ModelError",
     "RemoteError",
+    "Sequence",
     "StoreError",
     "UsageError",
     "__version__",

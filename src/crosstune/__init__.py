@@ -22,6 +22,7 @@ from crosstune.version import __version__
 if TYPE_CHECKING:
     from crosstune.runtime.loading import load
     from crosstune.runtime.model import Model
+    from crosstune.runtime.sequence import Sequence
     from crosstune.runtime.session import InferenceSession
     from crosstune.tuning.result import TuneResult
     from crosstune.tuning.tune import tune
@@ -35,6 +36,7 @@ __all__ = [
     "Model",
     "ModelError",
     "RemoteError",
+    "Sequence",
     "StoreError",
     "TuneResult",
     "TunedKernel",
@@ -49,6 +51,7 @@ __all__ = [
 _HOMES = {
     "InferenceSession": "runtime.session",
     "Model": "runtime.model",
+    "Sequence": "runtime.sequence",
     "TuneResult": "tuning.result",
     "TunedKernel": "tuning.tune_kernel",
     "load": "runtime.loading",

@@ -47,7 +47,10 @@ def _options(
 def tune(
     model: Annotated[
         str,
-        typer.Argument(metavar="MODEL", help="An ONNX or .pt2 file, hf:OWNER/NAME or zoo:NAME."),
+        typer.Argument(
+            metavar="MODEL",
+            help="An ONNX or .pt2 file, hf:OWNER/NAME, zoo:NAME or a language model's folder.",
+        ),
     ],
     out: Annotated[str, typer.Option("-o", "--out", metavar="OUT", help="The file to write.")],
     budget: options.Budget = "5m",
@@ -70,18 +73,23 @@ def tune(
     max_error: Annotated[
         float | None,
         typer.Option(
-            help="The bound on each output's relative error. Default: 0.02, or 0.1 in int8."
+            help="The bound on each output's relative error. Default: 0.02, or 0.1 in int8. For a "
+            "language model, it is on the divergence."
         ),
     ] = None,
     calibrate: Annotated[
         Path | None,
         typer.Option(
-            metavar="PATH", help="Real inputs for that error: an .npz, or a folder of them."
+            metavar="PATH", help="Real inputs for that error: an .npz, a folder of them, or text."
         ),
     ] = None,
     native: Annotated[
         bool, typer.Option("--native", help="Refuse a model that would need ONNX Runtime.")
     ] = False,
+    context: Annotated[
+        int | None,
+        typer.Option(help="The tokens that a language model's cache holds. Default: up to 4096."),
+    ] = None,
     on: options.On = None,
     device: options.StoredDevice = None,
     cost_model: Annotated[
@@ -117,6 +125,7 @@ def tune(
         max_error=max_error,
         calibrate=calibrate,
         native=native,
+        context=context,
     )
     with watch() as observer:
         result = run_tuning(model, out, settings, observer, options.STARTED)
@@ -170,6 +179,7 @@ def zoo() -> None:
 
 for command in (
     artifacts.run,
+    artifacts.generate,
     artifacts.info,
     artifacts.report,
     artifacts.export,

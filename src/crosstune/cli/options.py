@@ -38,7 +38,7 @@ Targets = Annotated[
 ]
 Precision = Annotated[
     str | None,
-    typer.Option(metavar="TYPE", help="The lowest for a layer: int8, bfloat16, float16 or tf32."),
+    typer.Option(metavar="TYPE", help="The lowest: int4, int8, bfloat16, float16 or tf32."),
 ]
 On = Annotated[
     str | None,

@@ -13,8 +13,10 @@ from crosstune.arrays import Array
 from crosstune.errors import MismatchError, UsageError
 from crosstune.kernel.types import Shape
 from crosstune.measure.compare import compare
+from crosstune.measure.language import rates
 from crosstune.runtime import cpu, cuda
 from crosstune.runtime.artifact import read_artifact
+from crosstune.runtime.decoder import Decoder
 from crosstune.runtime.loading import model_of
 from crosstune.runtime.manifest import accuracy_of
 from crosstune.runtime.model import Model
@@ -22,7 +24,7 @@ from crosstune.runtime.parted_model import PartedModel
 from crosstune.runtime.samples import sample_feed
 
 _ROUNDS = 15
-_CHECKING_S = 6.0
+_CHECKING_S, _LANGUAGE_S = 6.0, 4.0
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,12 @@ class BenchResult:
     checked_against: str | None
     by_shape: list[ShapeResult]
     max_error: float | None  # The artifact's own, if it is below float32.
-    error: float | None  # Against the model, on generated inputs.
+    error: float | None  # Against the model.
+    error_inputs: str = "generated"  # This and the rest are as in a `TuneResult`.
+    context: int | None = None
+    prompt_tokens: int | None = None
+    prompt_tokens_per_s: float | None = None
+    tokens_per_s: float | None = None
 
 
 def bench(
@@ -56,11 +63,17 @@ def bench(
     """
     with read_artifact(path) as artifact:
         model = model_of(artifact)
-        if artifact.parts:
+        if isinstance(model, Decoder):
+            samples = []
+        elif artifact.parts:
             samples = [sample_feed(artifact.manifest, shapes) for shapes in at or [{}]]
         else:
             samples = [artifact.at(shapes)[1] for shapes in at] or artifact.sample_inputs()
         max_error = accuracy_of(artifact.manifest).max_error
+    if isinstance(model, Decoder):
+        if any(at):
+            raise UsageError(f"{path} is a language model, which `bench` takes no --shape for.")
+        return _of_language_model(path, model, against, max_error)
     gpu = cuda.open_gpu().name if model._is_on_gpu else None
     threads = cpu.usable_cores() if gpu else model.threads
     rows, by, errors = [], None, []
@@ -89,6 +102,38 @@ def bench(
         rows,
         max_error,
         max(errors, default=None),
+    )
+
+
+def _of_language_model(
+    path: Path, model: Decoder, against: str | None, max_error: float | None
+) -> BenchResult:
+    from crosstune.check.language.loaded import judge_loaded
+
+    try:
+        by, error, on = (
+            judge_loaded(model, against, max_error) if against else (None, None, "generated")
+        )
+    except MismatchError as failure:
+        raise MismatchError(
+            f"{path}: {failure}. Give --against the model that was tuned."
+        ) from None
+    found = rates(model, _LANGUAGE_S)
+    row = ShapeResult({"input_ids": (1, 1)}, 1 / found.tokens_per_s, None, None)
+    return BenchResult(
+        latency_s=row.latency_s,
+        cpu=cpu.processor_name(),
+        gpu=None,
+        threads=model.threads,
+        onnxruntime_latency_s=None,
+        speedup=None,
+        checked_against=by,
+        by_shape=[row],
+        max_error=max_error,
+        error=error,
+        error_inputs=on,
+        context=model._about["context"],
+        **found._asdict(),
     )
 
 

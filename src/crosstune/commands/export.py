@@ -11,7 +11,7 @@ from crosstune.compiler.artifact_writer import Checksum
 from crosstune.compiler.plan import write_plan
 from crosstune.errors import UsageError
 from crosstune.files import replacing
-from crosstune.runtime.artifact import ArtifactReader, read_artifact
+from crosstune.runtime.artifact import TOKENIZER, ArtifactReader, read_artifact
 from crosstune.runtime.cpu import is_target, split_target
 
 _MARK = b"// Written by `crosstune export`."
@@ -63,6 +63,7 @@ def _files(artifact: ArtifactReader, name: str) -> dict[str, bytes]:
         return text.replace("PLAN_SYMBOL", symbol).replace("NAME", name).encode()
 
     return {
+        **({TOKENIZER: artifact.read(TOKENIZER)} if artifact.has(TOKENIZER) else {}),
         f"{name}.hpp": filled("model.hpp"),
         f"{name}.h": filled("model.h"),
         f"lib{name}.so": library,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from crosstune.dtypes import itemsize
 from crosstune.frontend.shapes import format_shape
 from crosstune.kernel.labels import Layer, layer_list
 from crosstune.kernel.types import Kernel
@@ -43,6 +45,8 @@ class Info:
     native_share: float  # These two are as in a `TuneResult`.
     handed_over: tuple[HandedOver, ...]
     needs_onnxruntime: bool
+    context: int | None  # Of a language model, whose errors are divergences.
+    cache_bytes: int  # Of each of its sequences, when that is full.
 
 
 def info(path: Path) -> Info:
@@ -53,6 +57,8 @@ def info(path: Path) -> Info:
         device = codec.decode_device(manifest["device"])
         target = manifest["target"] if device.kind == "cpu" else target_of(device)
         taken = taken_shapes(artifact.stored) if artifact.stored.get("sizes") else {}
+        decoder, inputs = manifest.get("decoder"), manifest["variants"][0]["inputs"]
+        caches = [x for x in inputs if decoder and x["name"].startswith("cache.")]
         calls = [kernel for native in natives for kernel in _calls(native.manifest)]
         return Info(
             manifest["model"],
@@ -62,7 +68,7 @@ def info(path: Path) -> Info:
             manifest["checked_against"],
             [
                 {side: list(map(_shown, x[side])) for side in ("inputs", "outputs")}
-                for x in manifest["variants"]
+                for x in ([decoder] if decoder else manifest["variants"])
             ],
             sum(len(x.manifest["kernels"]) for x in natives),
             len(calls),
@@ -74,9 +80,11 @@ def info(path: Path) -> Info:
             *accuracy_of(manifest),
             layer_list(calls),
             artifact.targets if len(artifact.targets) > 1 else [target],
-            {name: format_shape(shape) for name, shape in taken.items()},
+            {name: format_shape(shape) for name, shape in taken.items() if not decoder},
             *as_tuned(artifact),
             bool(artifact.parts),
+            decoder and decoder["context"],
+            sum(math.prod(x["shape"]) * itemsize(x["dtype"]) for x in caches),
         )
 
 

@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from crosstune.arrays import Array
-from crosstune.runtime.artifact import FORMAT, VERSION, WEIGHTS_ALIGNMENT, folder_of
+from crosstune.runtime.artifact import FORMAT, TOKENIZER, VERSION, WEIGHTS_ALIGNMENT, folder_of
 
 _PIECE_WORDS = 1 << 16
 _PADDING_ID = 0xD935  # Of a zip's extra field that only pads, as Android's tools have it.
@@ -70,7 +70,10 @@ class ArtifactWriter:
         library: bytes,
         samples: Mapping[tuple[int, int], Array],
         history: Mapping[str, Any] | None,
+        tokenizer: str | None = None,
     ) -> None:
+        if tokenizer:
+            self._archive.writestr(TOKENIZER, tokenizer, zipfile.ZIP_DEFLATED, 1)
         if history:
             self._archive.writestr("history.json", json.dumps(history))
         self._archive.writestr("model.so", library)

@@ -40,6 +40,8 @@ class Variant(NamedTuple):
     source: Source
     network: Network
     samples: Mapping[str, Array]  # Made up. The artifact keeps some, so these are never the user's.
+    decoder: Mapping[str, Any] | None = None  # What the manifest says of a language model.
+    tokenizer: str | None = None
 
 
 def write_artifact(
@@ -58,7 +60,7 @@ def write_artifact(
         for kernel, choice in winners.items()
     }
     programs = {kernel: own[0] for kernel, own in every.items()}  # They all pack alike.
-    source, network, _ = variants[0]
+    source, network, _, decoder, tokenizer = variants[0]
     ranged = RangedLayout(source.ranges, network, device, winners) if source.ranges else None
     # In order of use, so that a run streams through them once.
     constants = dict.fromkeys(
@@ -88,7 +90,9 @@ def write_artifact(
         own, arenas = zip(*(_entry(x, programs, offsets, ranged) for x in variants), strict=True)
         extensions = set[str]().union(*map(extensions_of, winners))
         manifest = heading(source, device, extensions, checked_against, accuracy)
-        manifest |= {"kernels": kernels, "variants": own}
+        manifest |= {"kernels": kernels, "variants": own} | (
+            {"decoder": decoder} if decoder else {}
+        )
         if ranged:
             ranged.finish(manifest, every)
         else:
@@ -110,7 +114,7 @@ def write_artifact(
             for n, x in enumerate(variant.source.inputs)
             if x.is_optional or x.dtype not in ("float32", *HALVES)
         }
-        writer.finish(manifest, library, kept, history)
+        writer.finish(manifest, library, kept, history, tokenizer)
 
 
 def heading(
@@ -148,7 +152,7 @@ def _entry(
     ranged: RangedLayout | None,
 ) -> tuple[dict[str, Any], int]:
     """Its part of the manifest, and the bytes of its activations."""
-    source, network, _ = variant
+    source, network, *_ = variant
     arena_offsets, arena_bytes = network.plan_memory()
     arena_bytes = ranged.activation_bytes if ranged else arena_bytes
 
@@ -221,7 +225,7 @@ def _demands(
         weight = kernel.inputs[number]
         weights += 4 * packing.floats - weight.span * itemsize(weight.dtype)
     activations = operand_bytes(kernel, constant=False)
-    if kernel.op == "gather":  # It reads only the rows that it copies.
+    if kernel.op in ("gather", "embedding"):  # It reads only the rows that it copies.
         weights, activations = 0, 8 * math.prod(kernel.output.shape)
     return {
         "vector_ops": vector_ops,
@@ -236,6 +240,8 @@ def _packed(buffer: Buffer, packing: Packing | None) -> Array:
 
 
 def _index_error(source: Source, call: KernelCall) -> dict[str, Any]:
+    if call.kernel.op == "embedding":
+        return {"index_error": "A token is outside the vocabulary."}
     if call.kernel.op != "gather":
         return {}
     names = " and ".join(repr(source.inputs[number].name) for number in call.index_sources)

@@ -44,6 +44,7 @@ def write_plan(
         variants, formulas = [_variant(manifest, variant) for variant in manifest["variants"]], "0"
         memory = manifest["arena_bytes"], manifest["local_bytes"]
     sizes = manifest["threads"], weights.size_bytes, *memory
+    decoder = manifest.get("decoder", {})
     ranges = [
         f"{{{_string(x['name'])}, {x['first']}, {x['last']}, {x['step']}}}"
         for x in manifest.get("sizes", ())
@@ -54,7 +55,8 @@ def write_plan(
         f"static const crosstune_plan plan = {{&loader, &needs, {_string(manifest['target'])},",
         f"{', '.join(map(str, sizes))}, {len(variants)},",
         f"{_array('crosstune_variant', variants)},",
-        f"{len(ranges)}, {_array('crosstune_size', ranges)}}};",
+        f"{len(ranges)}, {_array('crosstune_size', ranges)},",
+        f"{decoder.get('context', 0)}, {decoder.get('vocabulary', 0)}}};",
     ]
     symbol = f"crosstune_plan_{hashlib.sha256(''.join(lines).encode()).hexdigest()[:16]}"
     for name in (symbol, "crosstune_get_plan"):

@@ -23,7 +23,7 @@ _VECTOR_FLAGS = {
     "x86-64-v4": ["-mavx512f", "-mfma"],
     "aarch64": [],
 }
-_RUNTIME = "context", "formulas", "interface", "machine", "memory", "model", "pool", "process"
+_RUNTIME = "context formulas interface machine memory model pool process sequence"
 # What some systems' compilers add unasked would call functions that `glibc.py` does not list.
 _COMPILING = "-O2", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-stack-protector"
 _SOURCES = resources.files("crosstune") / "runtime" / "c"
@@ -101,7 +101,7 @@ def _runtime_object(isa: str, names: tuple[str, ...]) -> bytes:
 
 def model_library(isa: str, plan: str, objects: Sequence[bytes], embeds: bool = False) -> bytes:
     """The kernels, with the C source of their plan and the runtime that follows it."""
-    runtime = _runtime_object(isa, (*_RUNTIME, *["embedded"] * embeds))
+    runtime = _runtime_object(isa, (*_RUNTIME.split(), *["embedded"] * embeds))
     own = _compiled(isa, ["-fvisibility=hidden", "plan.c"], {"plan.c": plan.encode()})
     return link(isa, [runtime, own, *objects], "crosstune_*")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -11,7 +11,7 @@ from crosstune.dtypes import loaded_as
 from crosstune.errors import ModelError
 from crosstune.frontend import support
 from crosstune.frontend.operators import CONVERTERS, definitions, sequences, shape_arithmetic
-from crosstune.frontend.operators.call import Call
+from crosstune.frontend.operators.call import Call, Converter
 from crosstune.frontend.operators.tensor import Tensor, constant
 from crosstune.frontend.refusal import Refusal, TooLarge, Unsupported
 from crosstune.frontend.support import describe_node, operator_name
@@ -51,8 +51,16 @@ def input_tensor(number: int, shape: Shape, dtype: str) -> Tensor:
 class Conversion:
     """`values` has the inputs, and then the results. A weight is read when it is first needed."""
 
-    def __init__(self, model: onnx.ModelProto, folder: Path, label: str) -> None:
-        self._folder, self._label = folder, label
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        folder: Path,
+        label: str,
+        more: Mapping[str, Converter] | None = None,
+        mapped: bool = False,
+    ) -> None:
+        """It may have `more` converters than the usual ones. `mapped` is as for `load_tensor`."""
+        self._folder, self._label, self._more, self._mapped = folder, label, more or {}, mapped
         standard = (x.version for x in model.opset_import if x.domain in support.STANDARD_DOMAINS)
         self._opset = next(standard, 1)
         self._weights = {x.name: x for x in model.graph.initializer}
@@ -96,6 +104,8 @@ class Conversion:
             if name != "Identity":
                 raise Refusal("it works on a sequence")
             return [items]
+        if name in self._more:
+            return _listed(self._more[name](c))
         if not (fault := support.operator_fault(node)):
             return self._convert(c)
         if not (support.may_fold(node) and all(map(definitions.is_known, c.tensors))):
@@ -116,8 +126,7 @@ class Conversion:
         folded = shape_arithmetic.folded(c) or (name not in _FOLDING and definitions.folded(c))
         if not folded and name not in _MOVING and _are_float64_constants(c.tensors):
             folded = definitions.of_constants(c)
-        result = folded or CONVERTERS[name](c)
-        results = [result] if isinstance(result, Tensor) else result
+        results = _listed(folded or CONVERTERS[name](c))
         if any(c.node.output[len(results) :]):
             raise Refusal(f"only its first {len(results)} outputs can be computed")
         moves = name in _MOVING and (name != "Cast" or not is_float64(results[0]))
@@ -132,13 +141,17 @@ class Conversion:
     def _weight(self, tensor: onnx.TensorProto) -> Tensor:
         self._require_types([tensor.data_type])
         try:
-            return constant(load_tensor(tensor, self._folder))
+            return constant(load_tensor(tensor, self._folder, self._mapped))
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or "its data does not fit its shape"
             raise ModelError(
                 f"{self._label}: the weight {tensor.name} cannot be read ({reason}). Download or "
                 "export the model again."
             ) from error
+
+
+def _listed(result: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return [result] if isinstance(result, Tensor) else result
 
 
 def _are_float64_constants(tensors: Sequence[Tensor]) -> bool:

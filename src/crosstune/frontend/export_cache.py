@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import importlib.metadata
+import importlib.util
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from crosstune.errors import UsageError
+from crosstune.errors import ModelError, UsageError
 from crosstune.records.home import cache_folder
 
 _VERSION = 1  # Raised when an export would come out differently.
@@ -33,3 +34,11 @@ def cached_export(key: Sequence[object], export: Callable[[Path], None], label: 
                 "CROSSTUNE_HOME to a writable folder with free space."
             ) from None
     return home / "model.onnx"
+
+
+def require_transformers(label: str) -> None:
+    if not importlib.util.find_spec("transformers"):
+        raise ModelError(
+            f"{label}: the repository has only safetensors, which need the `transformers` extra. "
+            'Run `pip install "transformers>=5"`.'
+        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from huggingface_hub import constants, errors
 
 from crosstune.errors import ModelError
 from crosstune.frontend.configuration import CONFIGURATION_FILES, Configuration
+from crosstune.frontend.export_cache import require_transformers
 from crosstune.frontend.shapes import Dims
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.weights import external_files
@@ -98,11 +99,39 @@ def download(spec: str, shapes: Mapping[str, Shape]) -> Path:
         files = [] if name else repository.files()
         if name or _plain_exports(files) or {_WEIGHTS, _SHARDS}.isdisjoint(files):
             return _download_export(repository, name or _choose(files, label), label)
-        _require_transformers(label)
+        require_transformers(label)
         folder = _download_weights(repository, files)
     from crosstune.frontend.pretrained import exported
 
     return exported(folder, repository.configuration(files), shapes, label)
+
+
+def download_causal(spec: str, is_causal: Callable[[dict[str, Any]], bool]) -> Path | None:
+    """The file that is named, or else a language model's folder of safetensors, or its export."""
+    repository, name = _parsed(spec)
+    if name:
+        return download(spec, {})
+    if not is_causal(repository.configuration(["config.json"]).model):
+        return None
+    with _refusals(f"hf:{spec}"):
+        files = repository.files()
+        has_weights = not {_WEIGHTS, _SHARDS}.isdisjoint(files)
+        if has_weights and (importlib.util.find_spec("transformers") or not _plain_exports(files)):
+            require_transformers(f"hf:{spec}")
+            return _download_weights(repository, files)
+    return download(spec, {})
+
+
+def download_beside(spec: str, names: Collection[str]) -> None:
+    """Those of the files that the repository has, at its top or beside the file that is named."""
+    repository, own = _parsed(spec)
+    with _refusals(f"hf:{spec}"):
+        for path in map(PurePosixPath, repository.files()):
+            if path.name in names and path.parent in (
+                PurePosixPath(own or "").parent,
+                PurePosixPath(),
+            ):
+                repository.fetch(str(path))
 
 
 def configured_shapes(spec: str, declared: Mapping[str, Dims | None]) -> dict[str, Any]:
@@ -127,14 +156,6 @@ def _download_export(repository: _Repository, name: str, label: str) -> Path:
         if location != path.name:
             repository.fetch(str(PurePosixPath(name).parent / location))
     return path
-
-
-def _require_transformers(label: str) -> None:
-    if not importlib.util.find_spec("transformers"):
-        raise ModelError(
-            f"{label}: the repository has only safetensors, which need the `transformers` extra. "
-            'Run `pip install "transformers>=5"`.'
-        )
 
 
 def _download_weights(repository: _Repository, files: Sequence[str]) -> Path:

@@ -74,6 +74,8 @@ def lowest_precision(source: Source, device: Device, asked: str | None) -> str:
     """That its layers may have. By default it is the file's own."""
     if asked not in (None, *PRECISIONS):
         raise UsageError(f"Unknown precision {asked!r}. Use one of {', '.join(PRECISIONS)}.")
+    if asked == "int4":
+        raise UsageError("int4 is for language models, and only `tune` takes those.")
     if source.precision == "int8" and asked not in (None, "int8"):
         raise UsageError(f"{source.name} is quantised, and runs as it is. Leave --precision out.")
     if device.kind == "gpu" and asked == "int8":

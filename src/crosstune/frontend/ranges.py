@@ -103,6 +103,11 @@ class Ranges:
     def typical(self) -> Point:
         return self.between([0.5] * len(self.values))
 
+    @property
+    def workload(self) -> dict[Point, float]:
+        """The sizes that matter most and their weights, where the kind of model tells."""
+        return {}
+
     def spread(self, count: int) -> list[Point]:
         """Evenly on those scales, so that small sizes count as much as large ones."""
         steps = [math.sqrt(prime) % 1 for prime in (5, 2, 3, 7, 11, 13, 17, 19)]

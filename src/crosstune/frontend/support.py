@@ -46,7 +46,8 @@ _UNSIZED = (
 _RANDOM = ("draws random numbers", "Pass them in as an input, so that a result can be checked.")
 _CACHED = (
     "keeps a cache that grows from call to call",
-    "Export it without past keys and values (use_cache=False), and pad the input to one length.",
+    "For a causal language model on a CPU, leave --shape and --inputs out. Export any other "
+    "without past keys and values.",
 )
 _UNKNOWN = (
     "has unsupported operators",

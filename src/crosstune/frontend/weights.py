@@ -18,6 +18,8 @@ from crosstune.errors import ModelError
 from crosstune.frontend.skeleton import is_lfs_pointer
 from crosstune.frontend.walks import subgraphs
 
+_MOST_READ = 1 << 21  # Elements. Each mapping holds a file open.
+
 
 @dataclass(frozen=True)
 class _Place:
@@ -59,12 +61,18 @@ def check_weights(model: onnx.ModelProto, path: Path, label: str) -> None:
             )
 
 
-def load_tensor(tensor: onnx.TensorProto, folder: Path) -> NDArray[Any]:
-    """The value of a tensor of a model that `check_weights` accepted."""
+def load_tensor(tensor: onnx.TensorProto, folder: Path, mapped: bool = False) -> NDArray[Any]:
+    """The value of a tensor of a model that `check_weights` accepted.
+
+    If it is `mapped`, a large one takes no memory until it is read, and none that cannot be freed.
+    """
     if tensor.data_location != onnx.TensorProto.EXTERNAL:
         return numpy_helper.to_array(tensor)
     place = _place(tensor)
     count = math.prod(tensor.dims)
+    if mapped and count > _MOST_READ:
+        own = np.memmap(folder / place.location, _dtype(tensor), "r", place.offset, count)
+        return np.asarray(own).reshape(tuple(tensor.dims))
     flat = np.fromfile(folder / place.location, _dtype(tensor), count, offset=place.offset)
     return flat.reshape(tuple(tensor.dims))
 

@@ -40,7 +40,7 @@ def fuse(graph: Graph, chains: bool) -> dict[Node, Group]:
     for node in graph.nodes:
         depths[node] = 1 + max((depths[arg] for arg in node.args), default=0)
     for node in sorted(graph.nodes, key=lambda node: -depths[node]):
-        if node.op in ("conv", "matmul", "pool", "attention"):
+        if node.op in ("conv", "matmul", "pool", "attention", "dense"):
             group = grow_epilogue(graph, node, taken)
             groups[group.root] = group
             taken |= group.members

@@ -74,9 +74,9 @@ class _Lowering:
                     self._copy(self._views[part], _slot(node, number, self._views[node]))
             elif node.op == "gather":
                 self._gather(node)
-            elif node.op == "top_k":
-                self._views[node] = self._place(node)
-                self._add("top_k", [self._views[node.args[0]]], self._views[node], node.attrs)
+            elif node.op in ("top_k", "embedding", "causal_attention"):
+                self._views[node], inputs = self._place(node), [self._views[x] for x in node.args]
+                self._add(node.op, inputs, self._views[node], node.attrs, flops=_flops(node))
             elif node.op == "generic":
                 self._generic(node)
             elif group := self._groups.get(node):
@@ -259,10 +259,14 @@ def _slot(concat: Node, number: int, whole: View) -> View:
 
 
 def _flops(anchor: Node) -> int:
+    if anchor.op in ("top_k", "embedding"):
+        return 0
+    if anchor.op == "causal_attention":
+        return 2 * anchor.size * (2 * anchor.attrs["past"] + anchor.shape[0] + 1)  # type: ignore[no-any-return]
     if anchor.op == "attention":
         queries, keys = anchor.args[:2]
         return 2 * keys.shape[-2] * (queries.size + anchor.size)
     if anchor.op == "pool":
         return anchor.size * math.prod(anchor.attrs["window"])
     depth = math.prod(anchor.args[1].shape[:3]) if anchor.op == "conv" else anchor.args[0].shape[-1]
-    return 2 * anchor.size * depth
+    return 2 * anchor.size * depth * (1 + ("prologue" in anchor.attrs))

@@ -12,6 +12,7 @@
 | attention                                 | `prologue`, the steps from products to scores    |
 | gather                                    | `error`, if a bad index stands for another fault |
 | concat                                    | `axis`                                           |
+| dense, embedding, causal_attention        | those of the kernels in `kernel.decoding`        |
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from crosstune.arrays import Array
 from crosstune.errors import ArtifactError, CrosstuneError, UsageError
@@ -22,9 +22,11 @@ from crosstune.kernel.types import Kernel
 from crosstune.measure.compare import compare
 from crosstune.measure.gpu_timer import GpuTimer
 from crosstune.measure.host import Machine, this_machine
+from crosstune.measure.language import Rates, Script, follow, rates
 from crosstune.measure.network_timer import PlacedCall
 from crosstune.measure.timer import Timer, Timing
 from crosstune.records.types import Candidate, Device, Failure, Features, Record, Status
+from crosstune.runtime.decoder import Decoder
 from crosstune.runtime.loading import load
 from crosstune.runtime.model import Model
 from crosstune.worker import CallFailed, Worker, WorkerDied, WorkerHung
@@ -51,6 +53,7 @@ class ModelRun(NamedTuple):
     latency_s: float | None = None
     fault: str = ""
     probes: Mapping[str, Array] = {}
+    rates: Rates | None = None  # A language model's, which has them for a latency.
 
 
 def record_of(features: Features, outcome: Timing | Failure, versions: Mapping[str, str]) -> Record:
@@ -185,9 +188,12 @@ class _ModelRunner:
 
 
 def run_once(model: Model, feed: Feed, seconds: float | None = None) -> ModelRun:
+    if isinstance(model, Decoder) and seconds is not None:
+        return ModelRun(rates=rates(model, seconds))
     run = partial(model.run, None, feed)
     try:
-        outputs = run()
+        is_script = isinstance(model, Decoder) and feed.keys() == set(Script._fields)
+        outputs = [follow(cast(Decoder, model), feed)] if is_script else run()
     except UsageError as error:
         return ModelRun(fault=str(error))
     if seconds is None:

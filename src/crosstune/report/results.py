@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from crosstune.frontend.shapes import format_shape
+from crosstune.report import language
 from crosstune.report.text import print_line, printable
 from crosstune.runtime.handed_over import OUTRUN, HandedOver
 
@@ -63,6 +64,7 @@ def _latency_line(
 ) -> str:
     assert times.latency_s is not None
     line = f"{duration(times.latency_s)} {what}{f' on {result.gpu}' if result.gpu else ''}"
+    line = language.rates_line(result) if result.tokens_per_s else line
     if times.onnxruntime_latency_s:
         theirs = duration(times.onnxruntime_latency_s) + (" on the CPU" if result.gpu else "")
         ratio = f"{times.speedup:.2f}x its speed" if times.speedup else _NO_RATIO
@@ -72,9 +74,18 @@ def _latency_line(
     return printable(line)
 
 
-def check_sentence(by: str | None, error: float | None, bound: float | None, on: str | None) -> str:
+def check_sentence(
+    by: str | None,
+    error: float | None,
+    bound: float | None,
+    on: str | None,
+    context: int | None = None,
+) -> str:
+    """A language model has a `context`."""
     if error is None:
         return f"Its outputs match those of {by}."
+    if context:
+        return language.divergence_sentence(by, error, bound, on)
     return (
         f"Its outputs are within {error:.2g} of those of {by}, in relative L2 error on {on} "
         f"inputs. The bound is {bound:g}."
@@ -87,7 +98,13 @@ def precision_counts(layers: Sequence[Layer]) -> str:
 
 
 def bench_summary(result: BenchResult) -> str:
-    found = result.checked_against, result.error, result.max_error, "generated"
+    found = (
+        result.checked_against,
+        result.error,
+        result.max_error,
+        result.error_inputs,
+        result.context,
+    )
     lines = [check_sentence(*found)] if result.checked_against else []
     for row in result.by_shape:
         shapes = " ".join(f"{name}={format_shape(x)}" for name, x in row.shapes.items())
@@ -134,6 +151,8 @@ def _written_summary(result: TuneResult) -> str:
     if result.ranges:
         name, shape_text = next(iter(result.ranges.items()))
         start += f" It takes {printable(name)}={shape_text}."
+    if result.context:
+        start += f" Its context is {result.context:,} tokens."
     if len(result.targets) > 1:
         start += f" It holds {' and '.join(result.targets)}. What follows is of {result.target}."
     if result.max_error or result.precision != "float32":
@@ -146,7 +165,11 @@ def _written_summary(result: TuneResult) -> str:
             what += f" at {printable(name)}={format_shape(shape)}"
         speed = untimed if result.latency_s is None else _latency_line(result, result, what)
         check = check_sentence(
-            result.checked_against, result.error, result.max_error, result.error_inputs
+            result.checked_against,
+            result.error,
+            result.max_error,
+            result.error_inputs,
+            result.context,
         )
         if 0 < result.native_share < 1:
             check = check.replace("Its outputs", "Its native parts' outputs")
@@ -167,9 +190,21 @@ def print_info(info: Info) -> None:
     if others := [target for target in info.targets if target != info.target]:
         rows.append(("also for", ", ".join(others)))
     rows.append(("checked", f"against {info.checked_against}" if info.checked_against else "NO"))
+    if info.context:
+        rows.append(
+            (
+                "context",
+                f"{info.context:,} tokens, at {info.cache_bytes / 2**20:.1f} MiB a sequence",
+            )
+        )
     if info.max_error:
         measured = f"{info.error:.2g} on {info.error_inputs} inputs" if info.error_inputs else None
-        rows.append(("error", f"{measured or 'not measured'}, with a bound of {info.max_error:g}"))
+        rows.append(
+            (
+                "divergence" if info.context else "error",
+                f"{measured or 'not measured'}, with a bound of {info.max_error:g}",
+            )
+        )
     if info.max_error or info.precision != "float32":
         rows.append(("layers", precision_counts(info.layers)))
         for number, layer in enumerate(info.layers, 1):
@@ -177,7 +212,8 @@ def print_info(info: Info) -> None:
                 rows.append((f"layer {number}", f"{layer.name}: {layer.precision}"))
     is_typical = bool(info.ranges) and not info.needs_onnxruntime
     for side in ("input", "output"):
-        for same in zip(*(variant[f"{side}s"] for variant in info.variants), strict=True):
+        each = zip(*(variant[f"{side}s"] for variant in info.variants), strict=True)
+        for same in () if info.context else each:
             shapes = (f"{x['shape']}" + (f" = {x['fixed']}" if "fixed" in x else "") for x in same)
             text = " or ".join(shapes) + " at typical sizes" * is_typical
             if side == "input" and info.ranges:

@@ -3,9 +3,9 @@
 from typing import TextIO
 
 
-def printable(text: str) -> str:
+def printable(text: str, kept: str = "") -> str:
     """Control characters, which could steer a terminal, become escapes such as `\\x1b`."""
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+    return "".join(x if x.isprintable() or x in kept else ascii(x)[1:-1] for x in text)
 
 
 def print_line(text: str, file: TextIO | None = None) -> None:

@@ -36,6 +36,7 @@ WEIGHTS_ALIGNMENT = 64  # Of their place in the file.
 # The memory regions that addresses in a manifest name. Inputs follow these, and then outputs.
 WEIGHTS, ARENA, FIRST_INPUT = range(3)
 GRAPH, GRAPH_DATA = "graph.onnx", "graph.data"  # What ONNX Runtime is given, and its large weights.
+TOKENIZER = "tokenizer.json"
 
 _CHUNK_BYTES = 1 << 22
 # All that damage can raise, first in the zip and then in what it holds.

@@ -39,6 +39,11 @@ _SIGNATURES = {
     "model_threads": (c_int64, c_void_p),
     "model_close": (None, c_void_p),
     "rest_threads": (None,),
+    "sequence_open": (c_int64, *[c_void_p] * 3),
+    "sequence_extend": (c_int64, c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_void_p),
+    "sequence_rewind": (c_int64, c_void_p, c_int64, c_void_p),
+    "sequence_length": (c_int64, c_void_p),
+    "sequence_close": (None, c_void_p),
 }
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import ArtifactError
 from . import cpu
 from .artifact import GRAPH, ArtifactReader, read_artifact
+from .decoder import Decoder
 from .model import Model
 from .parted_model import OutrunModel, PartedModel
 
@@ -38,6 +39,8 @@ def model_of(artifact: ArtifactReader, threads: int | None = None, *options: Any
     kind: type[Model] = Model
     if artifact.parts:
         kind = PartedModel
+    elif "decoder" in artifact.manifest:
+        kind = Decoder
     elif artifact.has(GRAPH) and importlib.util.find_spec("onnxruntime"):
         kind = OutrunModel
     model = kind(artifact, threads, *options)

@@ -98,6 +98,11 @@ _OPTIONAL = {
         **{"description": str, "graph_description": str, "version": int},
         **{"custom_metadata_map": dict, "dimensions": dict},
     },
+    "decoder": {
+        **dict.fromkeys(("context", "vocabulary", "page_tokens"), _one_to(math.inf)),
+        **{x: [{"name": str, "dtype": _dtype, "shape": list}] for x in ("inputs", "outputs")},
+        **{"caches": [(str, str)], "presents": dict, "takes_padding": bool},
+    },
     "accuracy": {
         "precision": lambda value: value in PRECISIONS,
         "max_error": lambda value: value is None or _positive(value),
@@ -137,6 +142,12 @@ def check_manifest(manifest: Mapping[str, Any], weight_bytes: int) -> None:
     kernels, variants = manifest["kernels"], manifest["variants"]
     form = _GPU_KERNEL if manifest["target"].startswith("sm_") else _CPU_KERNEL
     _check(kernels, [form], "manifest.kernels")
+    if chat := manifest.get("decoder", {}).get("chat"):
+        _check(
+            chat,
+            {"template": str, "special_tokens": dict, "stop_tokens": [_count]},
+            "manifest.decoder",
+        )
     _require(bool(variants), "manifest.variants")
     called = {call["kernel"] for variant in variants for call in variant["calls"]}
     _require(called == set(range(len(kernels))), "manifest.kernels")

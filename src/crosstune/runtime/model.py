@@ -16,6 +16,7 @@ from .cpu_engine import CpuEngine
 from .engines import open_engine
 from .gpu_engine import GpuEngine
 from .probing import probed_values
+from .sequence import Sequence as TokenSequence
 
 
 class TensorInfo(NamedTuple):
@@ -111,6 +112,13 @@ class Model:
             number, outputs = self._prepared(inputs)
             engine.run(number, inputs, outputs)
         return outputs if wanted is None else [outputs[number] for number in wanted]
+
+    def sequence(self) -> TokenSequence:
+        """An empty one, of a language model. It has its own cache, and shares the weights."""
+        raise UsageError(
+            "This is not a language model with a cache, so it has no sequences. Call `run`, or "
+            "tune a causal model with no --shape."
+        )
 
     @property
     def _is_on_gpu(self) -> bool:

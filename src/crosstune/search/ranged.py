@@ -42,6 +42,9 @@ class RangedSearch:
         chosen = (quick[min(int(share * len(ordered)), len(quick) - 1)] for share in _TIMED_AT)
         self.timed_at: list[Point] = list(dict.fromkeys([self._typical, *chosen]))
         self._weights = [value_at(work, self._typical) / value_at(work, x) for x in self.timed_at]
+        if workload := ranges.workload:
+            self.timed_at = sorted(workload, key=lambda point: point != self._typical)
+            self._weights = [len(workload) * workload[point] for point in self.timed_at]
         self._packings: dict[Kernel, _Packing] = {}
 
     def kernels(self) -> Mapping[Kernel, float]:

@@ -18,13 +18,15 @@ import numpy as np
 from crosstune.kernel.types import Kernel
 from crosstune.measure.agent import Agent, ModelRun, TimerSetup
 from crosstune.measure.host import Machine
+from crosstune.measure.language import Rates
 from crosstune.measure.network_timer import PlacedCall
 from crosstune.measure.timer import Timing
 from crosstune.records import codec
 from crosstune.records.types import Candidate, Device, Failure, Status
 
 _TUPLES = {
-    kind.__name__: kind for kind in (Failure, Machine, ModelRun, PlacedCall, TimerSetup, Timing)
+    kind.__name__: kind
+    for kind in (Failure, Machine, ModelRun, PlacedCall, Rates, TimerSetup, Timing)
 }
 _CODECS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "kernel": (Kernel, codec.encode_kernel, codec.decode_kernel),

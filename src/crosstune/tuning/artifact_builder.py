@@ -17,6 +17,7 @@ from crosstune.errors import MismatchError
 from crosstune.frontend.importer import import_network
 from crosstune.frontend.source import Source
 from crosstune.frontend.support import describe_node
+from crosstune.measure.language import Rates
 from crosstune.runtime.manifest import Accuracy
 from crosstune.runtime.model import Model
 from crosstune.tuning.drafts import LESS_EXACT, Drafts, Winners
@@ -32,6 +33,7 @@ class CheckedModel(NamedTuple):
     accuracy: Accuracy
     model: Model | None = None  # If this machine is the device.
     latency_s: float | None = None  # If another one is.
+    rates: Rates | None = None  # Of a language model.
 
 
 class Check(NamedTuple):

@@ -51,7 +51,7 @@ class Drafts:
     ) -> tuple[Model | None, Iterable[ModelRun]]:
         if self.place.is_local:
             model = load(f"/proc/self/fd/{draft.fileno()}", threads=self.place.device.threads)
-            return model, (run_once(model, feed) for feed in feeds)
+            return model, (run_once(model, feed, timing_s) for feed in feeds)
         draft.seek(0)
         return None, self.runner.run_model(draft.read(), feeds, timing_s)
 

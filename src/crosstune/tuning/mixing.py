@@ -16,7 +16,7 @@ import numpy as np
 
 from crosstune.graph.precision import Precisions
 
-_MARGIN = 0.8  # Of the bound, which has to hold on other inputs as well.
+MARGIN = 0.8  # Of the bound, which has to hold on other inputs as well.
 _LARGEST_LOSS = 1e3  # An overflow's counts as this.
 _LEAST_TIME_S = 1e-9
 _FEWEST_GROUPS = 4
@@ -51,7 +51,7 @@ class _Option(NamedTuple):
 
 
 def choose(trials: Trials, max_error: float, seconds: float) -> Precisions:
-    deadline, bound, ladder = time.monotonic() + seconds, _MARGIN * max_error, trials.ladder
+    deadline, bound, ladder = time.monotonic() + seconds, MARGIN * max_error, trials.ladder
     latencies_s: dict[str, Mapping[int, float]] = {}
 
     def fastest(layers: Sequence[int], rung: int) -> Precisions:

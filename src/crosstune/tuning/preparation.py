@@ -23,7 +23,7 @@ from crosstune.runtime.manifest import Accuracy
 from crosstune.sites.placement import Placement
 from crosstune.sizes import value_at
 from crosstune.tuning import calibration, mixing
-from crosstune.tuning.artifact_builder import Check
+from crosstune.tuning.artifact_builder import ArtifactBuilder, Check
 from crosstune.tuning.drafts import Drafts
 from crosstune.tuning.mix_trials import Latencies, MixTrials
 from crosstune.tuning.settings import Settings
@@ -36,6 +36,8 @@ _CHECKING_SHARE, _CHOOSING_SHARE = 0.02, 0.25
 
 class Preparation:
     """Making one refuses options that cannot be met, before any slow step."""
+
+    builder, context = ArtifactBuilder, None
 
     def __init__(
         self, opened: Sequence[Opened], settings: Settings, place: Placement, threads: int

@@ -40,3 +40,8 @@ class TuneResult:
     typical_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     native_share: float = 1.0  # Of a run's time. ONNX Runtime has the rest.
     handed_over: tuple[HandedOver, ...] = ()  # Its nodes, by the reason.
+    # For a language model. Its errors are divergences, and its latency is that of one token.
+    context: int | None = None
+    prompt_tokens: int | None = None  # Of the prompt that was timed.
+    prompt_tokens_per_s: float | None = None
+    tokens_per_s: float | None = None  # One by one, after that prompt.

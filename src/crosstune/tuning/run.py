@@ -11,6 +11,7 @@ from functools import partial
 from crosstune.check import reference
 from crosstune.compiler.lowered import LoweredFeatures
 from crosstune.destination import Destination
+from crosstune.frontend.decoder.finding import LanguageModel
 from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import Source
 from crosstune.graph.network import Network
@@ -39,6 +40,7 @@ from crosstune.tuning.artifact_builder import ArtifactBuilder, Chooser
 from crosstune.tuning.budget import Budget
 from crosstune.tuning.drafts import Drafts, Winners
 from crosstune.tuning.history import History
+from crosstune.tuning.language.preparation import LanguagePreparation
 from crosstune.tuning.preparation import Preparation
 from crosstune.tuning.progress import KernelProgress, Observer, Progress
 from crosstune.tuning.result import TuneResult
@@ -67,7 +69,7 @@ def _leaders(tuner: Tuner, barred: Collection[str]) -> Winners:
 class TuningRun:
     def __init__(
         self,
-        opened: Sequence[Opened],
+        opened: Sequence[Opened] | LanguageModel,
         destination: Destination,
         place: Placement,
         settings: Settings,
@@ -82,7 +84,11 @@ class TuningRun:
         self._settings, self._observer, self._budget = settings, observer, budget
         self._stage, self._learning_s = "", 0.0
         self._tuner: Tuner | None = None
-        self._preparation = Preparation(opened, settings, place, self._threads)
+        self._preparation: Preparation | LanguagePreparation
+        if isinstance(opened, LanguageModel):
+            self._preparation = LanguagePreparation(opened, settings, place, self._threads)
+        else:
+            self._preparation = Preparation(opened, settings, place, self._threads)
         self._history: History | None = None
 
     def run(self, store: Store, compares: bool = True) -> TuneResult:
@@ -134,7 +140,8 @@ class TuningRun:
                 initialiser=initialiser,
             )
             self._history = History(tuner, budget, typical)
-            builder = ArtifactBuilder(checks, self._preparation.wanted, drafts, self._history)
+            wanted, context = self._preparation.wanted, self._preparation.context
+            builder = self._preparation.builder(checks, wanted, drafts, self._history)
             choose = partial(ranged.winners, tuner) if ranged else partial(_leaders, tuner)
             spare_s = 3 * peer_s + least_seconds(0, 2) + 1 + _EXIT_S
             if tuner.trials_left():
@@ -149,7 +156,7 @@ class TuningRun:
                     None if ranged else network, runner, builder, choose, tuner, cost_model, peer_s
                 )
             self._report("building")
-            checked_against, accuracy, model, latency_s = builder.publish(choose)
+            checked_against, accuracy, model, latency_s, rates = builder.publish(choose)
             kernels, blind_spot = len(network.kernels), builder.blind_spot
             layers = layer_list(call.kernel.at(typical) for call in network.calls)
             # ONNX Runtime is about to load its own copy of the weights.
@@ -163,6 +170,7 @@ class TuningRun:
             comparison = self._comparison(model, feeds, by, peer_s) if model and compares else None
         paired = comparison if comparison and "theirs" in comparison.rounds_s else None
         machine, names = self._place.machine, [x.name for x in feeds[0][0].inputs]
+        ranges = None if context else ranges  # Those of a step are no concern of the user's.
         host = machine.processor if machine else cpu.processor_name()
         return TuneResult(
             path=self._destination.path,
@@ -187,6 +195,8 @@ class TuningRun:
             targets=(device.isa,),
             ranges=dict(zip(names, map(format_shape, ranges.taken), strict=True)) if ranges else {},
             typical_shapes={name: x.shape for name, x in feeds[0][1].items() if ranges},
+            context=context,
+            **(rates._asdict() if rates else {}),
             **accuracy._asdict(),
         )
 

@@ -16,6 +16,8 @@ Inputs: TypeAlias = Mapping[str, Array] | str | os.PathLike[str]
 Calibration: TypeAlias = Iterable[Mapping[str, Array]] | Inputs
 Shapes = Mapping[str, Sequence[int | range]]
 
+_MOST_CONTEXT = 1 << 20
+
 
 def listed(value: Any) -> list[Any]:
     """For an argument that is one thing, a list of them, or None."""
@@ -47,6 +49,7 @@ class Settings:
     max_error: float | None = None
     calibrate: Calibration | None = None
     native: bool = False
+    context: int | None = None
 
     def __post_init__(self) -> None:
         if not all(map(_are_shapes, listed(self.shapes))):
@@ -54,6 +57,10 @@ class Settings:
         for name, count in (("Trials", self.trials or 0), ("The seed", self.seed)):
             if not isinstance(count, Integral) or count < 0:
                 raise UsageError(f"{name} must be a whole number, 0 or more: {count!r}.")
+        if (tokens := self.context) is not None and not (
+            isinstance(tokens, Integral) and 2 <= tokens <= _MOST_CONTEXT
+        ):
+            raise UsageError(f"The context must be from 2 to {_MOST_CONTEXT} tokens: {tokens!r}.")
         if (bound := self.max_error) is not None and not (
             isinstance(bound, Real) and 0 < bound < 1
         ):

@@ -44,6 +44,7 @@ def tune(
     max_error: float | None = None,
     calibrate: Calibration | None = None,
     native: bool = False,
+    context: int | None = None,
 ) -> TuneResult:
     """Tunes `model` and writes it to `out`, if it matches ONNX Runtime.
 
@@ -70,6 +71,10 @@ def tune(
     On a CPU, the nodes that cannot be compiled are handed over to ONNX Runtime, inside the same
     file. With `native`, such a model is refused.
 
+    A causal language model, which may also be a folder, gets a cache of `context` tokens. Its
+    `precision` may be `int4`, its `max_error` bounds the divergence of the next token's
+    distribution, and `calibrate` is a file of text.
+
     Ctrl-C ends the search and writes the best model so far. Every refusal is a `CrosstuneError`,
     and leaves `out` as it was.
     """
@@ -90,6 +95,7 @@ def tune(
         max_error=max_error,
         calibrate=calibrate,
         native=native,
+        context=context,
     )
     return run_tuning(model, out, settings, lambda progress: None, time.monotonic())
 
@@ -105,6 +111,7 @@ def run_tuning(
     # The quick checks come before the slow imports.
     from crosstune.sites.placement import placed
     from crosstune.tuning.targets import each_target, tune_each
+    from crosstune.tuning.tune_language import tune_language_model
     from crosstune.tuning.variants import opened
 
     budget = Budget(settings.budget_s, started)
@@ -120,10 +127,13 @@ def run_tuning(
         return placed(own.on, own.target, own.threads, times, own.device)
 
     def tune_one(own: Settings, to: Destination, within: Budget) -> TuneResult:
-        with place_for(own) as place, opened(model, own, place.device.kind == "cpu") as variants:
-            for source, _ in variants:
-                to.refuse_if_same(source.path, "the model")
-            return _tune_opened(variants, to, place, own, observer, within)
+        with place_for(own) as place:
+            if result := tune_language_model(model, to, place, own, observer, within):
+                return result
+            with opened(model, own, place.device.kind == "cpu") as variants:
+                for source, _ in variants:
+                    to.refuse_if_same(source.path, "the model")
+                return _tune_opened(variants, to, place, own, observer, within)
 
     if len(each := each_target(settings)) == 1:
         return tune_one(settings, destination, budget)

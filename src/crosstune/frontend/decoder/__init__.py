@@ -1,1 +1,1 @@
-"""Language models that generate with a cache of keys and values."""
+"""Opens a language model that keeps past keys and values."""

@@ -19,15 +19,15 @@ from crosstune.frontend.operators.tensor import (
 from crosstune.frontend.refusal import Refusal
 
 
-def _split_heads(x: Tensor, heads: int) -> Tensor:
+def split_heads(x: Tensor, heads: int) -> Tensor:
     return x.reshape(*x.shape[:2], heads, -1).transpose(0, 2, 1, 3)
 
 
-def _joined_heads(x: Tensor) -> Tensor:
+def joined_heads(x: Tensor) -> Tensor:
     return x.transpose(0, 2, 1, 3).reshape(x.shape[0], x.shape[2], -1)
 
 
-def _attend(
+def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -68,7 +68,7 @@ def _sum(biases: list[Tensor]) -> Tensor | None:
     return functools.reduce(Tensor.__add__, biases) if biases else None
 
 
-def _band(offset: Tensor, queries: int, keys: int, left: int, right: int, fill: float) -> Tensor:
+def band(offset: Tensor, queries: int, keys: int, left: int, right: int, fill: float) -> Tensor:
     """0 for the keys within reach of each query, whose first stands at `offset`. -1 is no limit."""
     check_size((queries, keys))
     ahead = counting(keys) - counting(queries, 0, 2) - offset
@@ -79,14 +79,14 @@ def _band(offset: Tensor, queries: int, keys: int, left: int, right: int, fill: 
 @functools.lru_cache(maxsize=2)
 def _fixed_band(offset: int, queries: int, keys: int, left: int, right: int, fill: float) -> Tensor:
     """The layers of a model share one."""
-    return _band(constant(offset, "int64"), queries, keys, left, right, fill)
+    return band(constant(offset, "int64"), queries, keys, left, right, fill)
 
 
 def _standard(c: Call) -> list[Tensor]:
     q, k, v, flat = c[0], c[1], c[2], c[0].rank == 3
     if flat:
-        q = _split_heads(q, c.attr("q_num_heads"))
-        k, v = (_split_heads(x, c.attr("kv_num_heads")) for x in (k, v))
+        q = split_heads(q, c.attr("q_num_heads"))
+        k, v = (split_heads(x, c.attr("kv_num_heads")) for x in (k, v))
     if c.optional(4):
         k, v = concat([c[4], k], 2), concat([c[5], v], 2)
     queries, keys, biases = q.shape[2], k.shape[2], []
@@ -99,15 +99,15 @@ def _standard(c: Call) -> list[Tensor]:
         0 if c.attr("is_causal") else c.attr("right_window_size", -1),
     )
     if max(reach) >= 0 and lengths and not c.optional(4):
-        biases.append(_band(lengths - queries, queries, keys, *reach, -math.inf))
+        biases.append(band(lengths - queries, queries, keys, *reach, -math.inf))
     elif max(reach) >= 0:
         past = c[4].shape[2] if c.optional(4) else 0
         biases.append(_fixed_band(past, queries, keys, *reach, -math.inf))
     if lengths:
         biases.append(where(lengths > counting(keys, dtype=lengths.dtype), 0.0, -math.inf))
     scale = c.attr("scale", q.shape[3] ** -0.5)
-    y, stages = _attend(q, k, v, scale, _sum(biases), c.attr("softcap", 0))
-    return [_joined_heads(y) if flat else y, k, v, stages[c.attr("qk_matmul_output_mode", 0)]]
+    y, stages = attend(q, k, v, scale, _sum(biases), c.attr("softcap", 0))
+    return [joined_heads(y) if flat else y, k, v, stages[c.attr("qk_matmul_output_mode", 0)]]
 
 
 def _visible_keys(mask: Tensor, batch: int, keys: int) -> Tensor:
@@ -126,7 +126,7 @@ def _microsoft(c: Call) -> list[Tensor]:
         raise Refusal("it has a rotary embedding, or a cache that it changes in place")
     projected = c[0] @ c[1] + c[2] if c.optional(2) else c[0] @ c[1]
     sizes = c.attr("qkv_hidden_sizes") or [projected.shape[2] // 3] * 3
-    q, k, v = (_split_heads(x, c.attr("num_heads")) for x in _thirds(projected, sizes))
+    q, k, v = (split_heads(x, c.attr("num_heads")) for x in _thirds(projected, sizes))
     if past := c.optional(4):
         k, v = (concat(pair, 2) for pair in zip(past.unstack(0), (k, v), strict=True))
     y = _masked(c, q, k, v, c.optional(3))
@@ -139,7 +139,7 @@ def _multi_head(c: Call) -> list[Tensor]:
     parts = [c[0], c[1], c[2]]
     if bias := c.optional(3):
         parts = list(map(Tensor.__add__, parts, _thirds(bias, [x.shape[2] for x in parts])))
-    q, k, v = (_split_heads(x, c.attr("num_heads")) for x in parts)
+    q, k, v = (split_heads(x, c.attr("num_heads")) for x in parts)
     if c.optional(6):
         k, v = concat([c[6], k], 2), concat([c[7], v], 2)
     return [_masked(c, q, k, v, c.optional(4)), k, v]
@@ -159,8 +159,8 @@ def _masked(c: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Te
         )
     if c.attr("unidirectional"):
         biases.append(_fixed_band(keys - queries, queries, keys, -1, 0, -math.inf))
-    y, _ = _attend(q, k, v, c.attr("scale") or depth**-0.5, _sum(biases), guarded=False)
-    return _joined_heads(y)
+    y, _ = attend(q, k, v, c.attr("scale") or depth**-0.5, _sum(biases), guarded=False)
+    return joined_heads(y)
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -9,7 +9,7 @@ extern "C" {
 #endif
 #pragma GCC visibility push(default)
 
-/* What `crosstune_model_open` and `crosstune_model_run` return. */
+/* What the functions that take a `message` return. */
 enum {
   CROSSTUNE_OK,
   CROSSTUNE_BAD_ARGUMENT,
@@ -63,9 +63,11 @@ typedef struct {
   const crosstune_variant *variants;
   int64_t size_count; /* Unless it is 0, the model is for ranges, and has one variant. */
   const crosstune_size *sizes;
+  int64_t context, vocabulary; /* In tokens. They are 0 unless it is a language model. */
 } crosstune_plan;
 
 typedef struct crosstune_model crosstune_model;
+typedef struct crosstune_sequence crosstune_sequence;
 
 /* A program that links several exports calls NAME_get_plan, from each one's NAME.h, instead. */
 const crosstune_plan *crosstune_get_plan(void);
@@ -102,8 +104,26 @@ int64_t crosstune_model_run_shaped(crosstune_model *model, const int64_t *shapes
 /* Those of all its streams together. */
 int64_t crosstune_model_threads(const crosstune_model *model);
 
-/* After its last run has returned. NULL is allowed. */
+/* After its last run has returned, and its sequences are closed. NULL is allowed. */
 void crosstune_model_close(crosstune_model *model);
+
+/* An empty sequence of a language model, with a cache of its own. It takes one call at a time and
+ * refuses a second. A call that fails leaves it as it was. */
+int64_t crosstune_sequence_open(crosstune_model *model, crosstune_sequence **sequence,
+                                const char **message);
+
+/* Appends `count` tokens. `logits` gets a row for each of the last `kept`, which is from 1 to
+ * `count`. A row is as long as the last axis of the plan's output. */
+int64_t crosstune_sequence_extend(crosstune_sequence *sequence, const int64_t *tokens, int64_t count,
+                                  int64_t kept, float *logits, const char **message);
+
+/* Forgets all but the first `length` tokens. */
+int64_t crosstune_sequence_rewind(crosstune_sequence *sequence, int64_t length, const char **message);
+
+int64_t crosstune_sequence_length(const crosstune_sequence *sequence);
+
+/* NULL is allowed. */
+void crosstune_sequence_close(crosstune_sequence *sequence);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

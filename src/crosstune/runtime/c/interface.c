@@ -1,8 +1,7 @@
 /* The public functions, which hand each call to the library that its model came from. */
 #include "plan.h"
 
-/* A model starts with its plan. */
-#define LOADER_OF(model) (*(const crosstune_plan *const *)(model))->loader
+#define LOADER_OF(object) PLAN_OF(object)->loader
 
 static int64_t refuse_null(const char **message) {
   if (message) *message = "an argument is NULL";
@@ -49,4 +48,33 @@ int64_t crosstune_model_threads(const crosstune_model *model) {
 
 void crosstune_model_close(crosstune_model *model) {
   if (model) LOADER_OF(model)->close(model);
+}
+
+int64_t crosstune_sequence_open(crosstune_model *model, crosstune_sequence **sequence,
+                                const char **message) {
+  const char *unread;
+  if (sequence) *sequence = 0;
+  if (!model || !sequence) return refuse_null(message);
+  return LOADER_OF(model)->open_sequence(model, sequence, message ? message : &unread);
+}
+
+int64_t crosstune_sequence_extend(crosstune_sequence *sequence, const int64_t *tokens, int64_t count,
+                                  int64_t kept, float *logits, const char **message) {
+  const char *unread;
+  if (!sequence || !tokens || !logits) return refuse_null(message);
+  return LOADER_OF(sequence)->extend(sequence, tokens, count, kept, logits, message ? message : &unread);
+}
+
+int64_t crosstune_sequence_rewind(crosstune_sequence *sequence, int64_t length, const char **message) {
+  const char *unread;
+  if (!sequence) return refuse_null(message);
+  return LOADER_OF(sequence)->rewind(sequence, length, message ? message : &unread);
+}
+
+int64_t crosstune_sequence_length(const crosstune_sequence *sequence) {
+  return LOADER_OF(sequence)->length(sequence);
+}
+
+void crosstune_sequence_close(crosstune_sequence *sequence) {
+  if (sequence) LOADER_OF(sequence)->close_sequence(sequence);
 }

@@ -8,9 +8,9 @@
 #include "formulas.h"
 #include "machine.h"
 #include "process.h"
+#include "sequence.h"
 
 #define PROCESS (*crosstune_process_1)
-#define FAIL(status, text) (*message = text, CROSSTUNE_##status)
 
 typedef struct Waiter {
   struct Waiter *next;
@@ -198,5 +198,6 @@ EXPORTED void crosstune_rest_threads(void) { PROCESS.rest(); }
 
 static int64_t threads_of(const crosstune_model *model) { return model->threads; }
 
-const struct crosstune_loader loader = {lacks,       open_model,    run_model, threads_of,
-                                        close_model, output_shapes, run_shaped};
+const struct crosstune_loader loader = {
+    lacks,      open_model,    run_model,       threads_of,      close_model, output_shapes,
+    run_shaped, open_sequence, extend_sequence, rewind_sequence, length_of,   close_sequence};

@@ -3,6 +3,10 @@
 #include "crosstune.h"
 
 #define EXPORTED __attribute__((visibility("default")))
+#define FAIL(status, text) (*message = text, CROSSTUNE_##status)
+
+/* A model starts with its plan, and so does a sequence. */
+#define PLAN_OF(object) (*(const crosstune_plan *const *)(object))
 
 /* In a program that links two libraries, one of them supplies the public functions for both. So
  * those only pass the call on through this table. Add to its end, and never change an entry. */
@@ -14,6 +18,11 @@ struct crosstune_loader {
   __typeof__(crosstune_model_close) *close;
   __typeof__(crosstune_plan_output_shapes) *output_shapes;
   __typeof__(crosstune_model_run_shaped) *run_shaped;
+  __typeof__(crosstune_sequence_open) *open_sequence;
+  __typeof__(crosstune_sequence_extend) *extend;
+  __typeof__(crosstune_sequence_rewind) *rewind;
+  __typeof__(crosstune_sequence_length) *length;
+  __typeof__(crosstune_sequence_close) *close_sequence;
 };
 
 /* `formulas.py` says what these mean. In the rest, a number n below 0 stands for value -1 - n. */

@@ -138,6 +138,8 @@ class Model {
   int64_t threads() const { return crosstune_model_threads(model_.get()); }
 
  private:
+  friend class Sequence;
+
   void check_counts(const std::vector<const void *> &inputs, const std::vector<void *> &outputs) const {
     const crosstune_variant &any = *plan_->variants;
     if (int64_t(inputs.size()) != any.input_count || int64_t(outputs.size()) != any.output_count)
@@ -159,6 +161,39 @@ class Model {
 
   const crosstune_plan *plan_;
   std::unique_ptr<crosstune_model, void (*)(crosstune_model *)> model_{nullptr, crosstune_model_close};
+};
+
+// Tokens that a language model has read. The model has to outlive it.
+class Sequence {
+ public:
+  explicit Sequence(Model &model) {
+    crosstune_sequence *sequence;
+    const char *message;
+    if (crosstune_sequence_open(model.model_.get(), &sequence, &message)) throw std::runtime_error(message);
+    sequence_.reset(sequence);
+    width_ = model.plan_->variants->outputs->shape[1];
+  }
+
+  // It gives the logits that follow the last of them.
+  std::vector<float> extend(const std::vector<int64_t> &tokens) {
+    std::vector<float> logits(width_);
+    const char *message = "there are no tokens";
+    if (tokens.empty() ||
+        crosstune_sequence_extend(sequence_.get(), tokens.data(), tokens.size(), 1, logits.data(), &message))
+      throw std::runtime_error(message);
+    return logits;
+  }
+
+  void rewind(int64_t length) {
+    const char *message;
+    if (crosstune_sequence_rewind(sequence_.get(), length, &message)) throw std::runtime_error(message);
+  }
+
+  int64_t length() const { return crosstune_sequence_length(sequence_.get()); }
+
+ private:
+  int64_t width_;
+  std::unique_ptr<crosstune_sequence, void (*)(crosstune_sequence *)> sequence_{nullptr, crosstune_sequence_close};
 };
 
 }  // namespace crosstune

@@ -1,0 +1,100 @@
+"""ONNX Runtime's logits for a language model, with the past handed from run to run."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from crosstune.arrays import Array
+from crosstune.check.cases import Case, Cases
+from crosstune.check.comparison import difference
+from crosstune.check.language.scripts import in_whole_steps
+from crosstune.check.reference import RUNTIME, Expected
+from crosstune.errors import MismatchError, ModelError
+from crosstune.frontend.decoder.finding import LanguageModel
+from crosstune.frontend.decoder.interface import LOGITS, MASK, POSITIONS, TOKENS
+from crosstune.frontend.recorded import recorded_runs
+from crosstune.measure.language import Script
+from crosstune.runtime.parts import brief
+from crosstune.runtime.without_telemetry import onnxruntime
+
+SCRIPT, BATCH = "a sequence", "a batch with a past"
+_BATCH_TOKENS, _PADDING = 24, 3
+
+
+class LanguageReference:
+    """It makes no copy of the weights, unless they are quantised."""
+
+    def __init__(self, model: LanguageModel, about: Mapping[str, Any], threads: int) -> None:
+        self._model, self._about, options = model, about, onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 4
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_mem_pattern = options.enable_cpu_mem_arena = False
+        if model.is_export:
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        self._options, self._session = options, None
+
+    def _run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        try:
+            self._session = session = self._session or onnxruntime.InferenceSession(
+                self._model.path, self._options, ["CPUExecutionProvider"]
+            )
+            return dict(zip(self._model.interface.outputs, session.run(None, feed), strict=True))
+        except Exception as error:  # Its exceptions have no common base.
+            raise ModelError(
+                f"{self._model.name}: ONNX Runtime cannot run it, so no result could be checked "
+                f"({brief(error)}). Export the model again."
+            ) from error
+
+    def require_as_pytorch(self) -> None:
+        """An export has to give what PyTorch gave."""
+        for inputs, (logits, *_) in recorded_runs(
+            self._model.path, list(self._model.interface.outputs)
+        ):
+            if fault := difference(LOGITS, self._run(inputs)[LOGITS], logits, "PyTorch"):
+                raise MismatchError(f"{self._model.name}: in its ONNX export, {fault}.")
+
+    def _feed(self, tokens: Array, mask: Array, before: Mapping[str, Array]) -> dict[str, Array]:
+        """`before` has the last run's outputs, if there was one."""
+        places = np.maximum(np.cumsum(mask, 1) - 1, 0)[:, -tokens.shape[1] :]
+        known, feed = {TOKENS: tokens, MASK: mask, POSITIONS: places}, {}
+        for spec in self._about["inputs"]:
+            name, shape = spec["name"], spec["shape"]
+            if (
+                value := known.get(name, before.get(self._about["presents"].get(name, "")))
+            ) is None:
+                value = np.empty((len(tokens), shape[1], 0, shape[3]))
+            feed[name] = value.astype(spec["dtype"], order="C", copy=False)
+        return feed
+
+    def _logits(self, script: Script) -> Array:
+        rows, start, before = [], 0, dict[str, Array]()
+        for stop in in_whole_steps(script).stops:
+            mask = np.ones((1, stop), int)
+            before = self._run(self._feed(script.tokens[None, start:stop], mask, before))
+            own = script.wanted[(script.wanted >= start) & (script.wanted < stop)]
+            rows.append(before.pop(LOGITS)[0, own - start].astype(np.float32))
+            start = stop
+        return np.concatenate(rows)
+
+    def cases(self, scripts: Sequence[Script]) -> Cases:
+        start = time.monotonic()
+        found = [Case(SCRIPT, x._asdict(), Expected([self._logits(x)], RUNTIME)) for x in scripts]
+        is_finite = all(np.isfinite(x.expected.outputs[0]).any() for x in found)
+        return Cases(
+            found, None if is_finite else "its logits are not finite", time.monotonic() - start
+        )
+
+    def batch_case(self, script: Script) -> Case:
+        """For `run`. It has padding and two rows if the model takes that."""
+        rows = 1 + self._about["takes_padding"]
+        tokens = np.stack([script.tokens[: 2 * _BATCH_TOKENS]] * rows)
+        mask, half = np.ones_like(tokens), tokens.shape[1] // 2
+        if MASK in self._model.interface.inputs:
+            mask[1:, : min(_PADDING, half - 1)] = 0
+        before = self._run(self._feed(tokens[:, :half], mask[:, :half], {}))
+        feed = self._feed(tokens[:, half:], mask, before)
+        return Case(BATCH, feed, Expected(list(self._run(feed).values()), RUNTIME))

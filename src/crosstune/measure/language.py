@@ -1,0 +1,59 @@
+"""Runs and times a language model, wherever it is."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from crosstune.arrays import Array
+from crosstune.runtime.decoder import Decoder
+
+_PROMPT, _STEPS, _FEWEST_ROUNDS = 256, 64, 3
+
+
+class Script(NamedTuple):
+    """How a sequence is to read some tokens. As a dict, it is a feed."""
+
+    tokens: Array
+    stops: Array  # The sequence's length after each call.
+    wanted: Array  # The tokens whose logits are kept, by their places.
+
+
+class Rates(NamedTuple):
+    """Of a prompt, and of the single tokens after it."""
+
+    prompt_tokens: int
+    prompt_tokens_per_s: float
+    tokens_per_s: float
+
+
+def follow(model: Decoder, feed: Mapping[str, Array]) -> Array:
+    (tokens, stops, wanted), sequence, rows = Script(**feed), model.sequence(), []
+    for stop in stops.tolist():
+        own = wanted[(wanted >= sequence.length) & (wanted < stop)]
+        first = int(own.min(initial=stop - 1))
+        rows.append(sequence._extend(tokens[sequence.length : stop], stop - first)[own - first])
+    return np.concatenate(rows)
+
+
+def rates(model: Decoder, seconds: float) -> Rates:
+    sequence, deadline = model.sequence(), time.monotonic() + seconds
+    prompt = max(min(_PROMPT, sequence.context * _PROMPT // (_PROMPT + _STEPS)), 1)
+    count = min(prompt + _STEPS, sequence.context)
+    tokens = np.random.default_rng(0).integers(model._about["vocabulary"], size=count)
+    prompts_s, steps_s = list[float](), list[float]()
+    while len(prompts_s) < _FEWEST_ROUNDS or time.monotonic() < deadline:
+        sequence.rewind(0)
+        start = time.perf_counter()
+        sequence.extend(tokens[:prompt])
+        prompts_s.append((middle := time.perf_counter()) - start)
+        for token in tokens[prompt:]:
+            sequence.extend(token)
+        steps_s.append((time.perf_counter() - middle) / (count - prompt))
+        if prompts_s[-1] > seconds:
+            break
+    return Rates(prompt, prompt / statistics.median(prompts_s), 1 / statistics.median(steps_s))

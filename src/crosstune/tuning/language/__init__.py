@@ -1,0 +1,1 @@
+"""What tuning does differently for a language model."""
