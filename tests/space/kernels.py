@@ -1,5 +1,6 @@
 """Random kernels of awkward sizes, for each sketch."""
 
+from tests.space import decoding
 from crosstune.kernel.types import Kernel, Operand, Step
 from crosstune.space.candidates import Space
 
@@ -165,9 +166,13 @@ def top_k(rng):
 
 _PRODUCTS = matmul, batched, direct, line, winograd, expand, attention
 MAKERS = {maker.__name__: maker for maker in (*_PRODUCTS, window, rows, gather, top_k)}
+MAKERS |= decoding.MAKERS
 
 
 def space_for(sketch, device, rng):
+    if sketch in decoding.MAKERS:
+        sizes = rng.choice((1, 1, 2, 7, 33)), rng.choice((0, 1, 31, 32, 100))
+        return Space(decoding.MAKERS[sketch](rng, device, *sizes), device)
     while sketch not in (space := Space(MAKERS[sketch](rng), device)).sketches:
         pass
     return space

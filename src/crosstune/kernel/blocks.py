@@ -88,6 +88,11 @@ class Format(NamedTuple):
         return self.dot.sums != "float32"
 
     @property
+    def left(self) -> str:
+        """The activations' type. Where an instruction has an unsigned side, the weights take it."""
+        return self.dot.left.removeprefix("u")
+
+    @property
     def header_words(self) -> int:
         return self.lanes * (1 + self.zeros) * itemsize(self.scales) // 4 if self.scales else 0
 

@@ -65,10 +65,10 @@ def _dense(kernel: Kernel, inputs: Sequence[Array]) -> Array:
     if form.is_integer:
         blocks = x.reshape(len(x), -1, form.block)
         peaks = np.maximum(np.abs(blocks).max(2, keepdims=True), np.float32(SMALLEST_PEAK))
-        scales = peaks / np.iinfo(form.dot.left).max
+        scales = peaks / np.iinfo(form.left).max
         x = (np.rint(blocks / scales) * scales).reshape(x.shape)
     else:
-        x = rounded(x, form.dot.left)
+        x = rounded(x, form.left)
     parts = (packed[n : n + _VECTORS_AT_ONCE] for n in range(0, len(packed), _VECTORS_AT_ONCE))
     sums = np.hstack([x @ form.unpack(part).values(form.precision).T for part in parts])
     if kernel.prologue:

@@ -11,7 +11,6 @@ from crosstune.arrays import Array
 from crosstune.dtypes import BYTES, HALVES, ROUNDING, itemsize
 from crosstune.kernel import decoding, reference
 from crosstune.kernel.blocks import Blocks, Format
-from crosstune.kernel.dots import dot_of
 from crosstune.kernel.steps import evaluate, stores
 from crosstune.kernel.types import Kernel, Operand
 from crosstune.rounding import numpy_type, stored, widened
@@ -108,7 +107,7 @@ def _tolerance(kernel: Kernel, expected: Array) -> Array:
     relative = 1e-4 + 2 * ROUNDING.get(kernel.output.dtype, 0)
     of_scale = 5e-5 + 4 * ROUNDING.get(kernel.precision, 0) * (kernel.op == "attention")
     if kernel.op == "dense":  # One activation that rounds the other way moves a whole row.
-        steps = {"int8": 2**7, "bfloat16": 2**7, "int16": 2**15}.get(dot_of(kernel).left, np.inf)
+        steps = {"int8": 2**7, "bfloat16": 2**7, "int16": 2**15}.get(Format.of(kernel).left, np.inf)
         of_scale += 6 / steps / kernel.inputs[0].shape[1] ** 0.5
     if kernel.op == "causal_attention":  # As does a key.
         of_scale += 2 * ROUNDING[kernel.inputs[decoding.CACHE].dtype]

@@ -3,6 +3,7 @@
 Set SKETCH_EXAMPLES to try more than the usual few per sketch and instruction set.
 """
 
+from crosstune.kernel.dots import block_dot
 import os
 import platform
 import random
@@ -18,7 +19,7 @@ from crosstune.measure import testbed
 from crosstune.measure.host import host_device
 from crosstune.runtime import cpu
 from crosstune.space.candidates import SKETCHES, Space, plan_for
-from tests.space import narrow
+from tests.space import decoding, narrow
 from tests.space.cpu import guarded
 from tests.space.kernels import MAKERS, space_for
 
@@ -54,6 +55,17 @@ def test_any_narrow_candidate_is_right(sketch, precision, target):
     device = host_device(target, threads=rng.choice((1, 2, 3)))
     for _ in range(EXAMPLES // (12 if precision == "halves" else 4)):
         assert_right(narrow.space_for(sketch, precision, device, rng), sketch, rng)
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8", "bfloat16"])
+@pytest.mark.parametrize("target", dict.fromkeys(x for *_, x in narrow_cases()))
+def test_a_dense_layer_is_right_with_each_instruction(precision, target):
+    rng, device = random.Random(f"{precision} {target}"), host_device(target, 2)
+    for rows in (1, 9):
+        form = decoding.any_format(rng, device, precision)
+        form = form._replace(dot=block_dot(precision, device.isa, device.extensions))
+        kernel = decoding.dense(form, rows, 3 * form.block, 40, *[rows > 1] * 3)
+        assert_right(Space(kernel, device), "dense", rng)
 
 
 def assert_right(space, sketch, rng):

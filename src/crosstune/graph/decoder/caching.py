@@ -39,6 +39,7 @@ def with_caches(graph: Graph, step: Step, dtype: str) -> tuple[Graph, list[Cache
 
     Past input n has the number FIRST_CACHE + n. The result has only the logits.
     """
+    graph = graph.rewrite(_in_the_layout_of_the_past)
     caches, by_tokens = list[Cache](), _by_tokens(graph)
     few = min(step.context // 2, _NEAR)
     points = [Evaluation(few, 0), Evaluation(few, few), Evaluation(few, step.context - few)]
@@ -79,6 +80,20 @@ def with_caches(graph: Graph, step: Step, dtype: str) -> tuple[Graph, list[Cache
     if max(numbers, default=0) >= FIRST_CACHE or used != list(range(len(graph.outputs) - 1)):
         raise NotCausal("its past does not go into plain attention, once for each layer")
     return result, caches
+
+
+def _in_the_layout_of_the_past(node: Node, new: Mapping[Node, Node]) -> Node | None:
+    """A concat has that of its largest part, which the past of a short context is not."""
+    if node.op in VIEWS:
+        return ops.viewed_as(node, new[node.args[0]])
+    first = node.args[0] if node.op == "concat" else node
+    if first is node or first.op != "transpose" or first.args[0].op != "input":
+        return None
+    order = first.attrs["order"]
+    parts = tuple(ops.transpose(new[x], ops.inverse(order)) for x in node.args)
+    shape = tuple(node.shape[axis] for axis in ops.inverse(order))
+    joined = Node("concat", parts, shape, node.dtype, {"axis": order[node.attrs["axis"]]})
+    return ops.transpose(joined, order)
 
 
 def _base(x: Node) -> Node:

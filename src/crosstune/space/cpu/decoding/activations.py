@@ -65,7 +65,7 @@ def prepare_row(b: Builder, kernel: Kernel, row: Expr, to: Pointer) -> None:
         return b.let(own * b.load(b.inputs[2] + at, width, gains.strides[0]))
 
     if not form.is_integer:
-        elements = b.retyped(to, form.dot.left)
+        elements = b.retyped(to, form.left)
         for _, at, width in _vectors(b, depth, 2):
             b.store(elements + at, value(at, width), width)
         return
@@ -79,12 +79,12 @@ def _round_block(b: Builder, form: Format, values: list[Expr], to: Pointer) -> N
     sizes = (b.let(b.reinterpret(b.intrinsic("fabs", x), "int32")) for x in values)
     peak = b.across(functools.reduce(b.maximum, sizes), b.maximum)
     peak = b.maximum(b.let(b.reinterpret(peak, "float32")), b.constant(SMALLEST_PEAK))
-    most = float(np.iinfo(form.dot.left).max)
+    most = float(np.iinfo(form.left).max)
     scale, inverse = b.let(peak * b.constant(1 / most)), b.let(b.constant(most) / peak)
-    elements, total = b.retyped(to, form.dot.left), b.constant(0.0)
+    elements, total = b.retyped(to, form.left), b.constant(0.0)
     for v, x in enumerate(values):
         shifted = b.let(b.fma(x, inverse, b.constant(TO_INTEGER)))
-        b.store(elements + v * b.lanes, b.cast(b.reinterpret(shifted, "int32"), form.dot.left))
+        b.store(elements + v * b.lanes, b.cast(b.reinterpret(shifted, "int32"), form.left))
         whole = shifted - b.constant(TO_INTEGER)
         total = b.let(total + whole if v else whole)
     total = b.across(total, operator.add)
