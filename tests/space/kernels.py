@@ -1,8 +1,8 @@
 """Random kernels of awkward sizes, for each sketch."""
 
-from tests.space import decoding
 from crosstune.kernel.types import Kernel, Operand, Step
 from crosstune.space.candidates import Space
+from tests.space import decoding
 
 SIZES = (1, 2, 3, 5, 7, 8, 13, 16, 17, 24, 33, 40, 64, 67)
 

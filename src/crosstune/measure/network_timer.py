@@ -11,6 +11,7 @@ import numpy as np
 from crosstune.arithmetic import round_up
 from crosstune.arrays import Array
 from crosstune.dtypes import itemsize
+from crosstune.kernel.decoding import CACHE
 from crosstune.kernel.types import Kernel
 from crosstune.measure.harness import Harness
 from crosstune.measure.probes import at
@@ -31,13 +32,19 @@ class PlacedCall(NamedTuple):
     offsets: tuple[int | None, ...]
 
 
+def is_cold(kernel: Kernel, number: int) -> bool:
+    """Whether that input comes from memory in each run, as weights do. -1 is the output."""
+    is_cache = kernel.op == "causal_attention" and number == CACHE
+    return is_cache or (number >= 0 and kernel.inputs[number].constant)
+
+
 def _weight_bytes(call: PlacedCall, program: Program) -> list[int]:
     """What each operand takes of the weights, in whole cache lines."""
     sizes = [0]
     for number, operand in enumerate(call.kernel.inputs):
         packing = program.packings.get(number)
         size = 4 * packing.floats if packing else operand.span * itemsize(operand.dtype)
-        sizes.append(round_up(size, 64) if operand.constant else 0)
+        sizes.append(round_up(size, 64) if is_cold(call.kernel, number) else 0)
     return sizes
 
 

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from crosstune.dtypes import itemsize
-from crosstune.kernel.decoding import CACHE
 from crosstune.kernel.types import Kernel
 from crosstune.measure.harness import Harness
-from crosstune.measure.network_timer import PlacedCall, time_networks
+from crosstune.measure.network_timer import PlacedCall, is_cold, time_networks
 from crosstune.measure.probes import at
 from crosstune.measure.testbed import Testbeds
 from crosstune.records.types import Candidate, Device
@@ -52,11 +51,10 @@ class Timer:
             return Timing(fault=fault)
 
         cold = [
-            x.constant and (x.dtype == "float32" or itemsize(x.dtype) < 4) for x in kernel.inputs
+            is_cold(kernel, number) and (x.dtype == "float32" or itemsize(x.dtype) < 4)
+            for number, x in enumerate(kernel.inputs)
         ]
-        if kernel.op == "causal_attention":
-            cold[CACHE] = True
-        warm = [probes.touch(x) for x, is_cold in zip(inputs, cold, strict=True) if not is_cold]
+        warm = [probes.touch(x) for x, own in zip(inputs, cold, strict=True) if not own]
         harness.cold(max((x.nbytes for x in inputs), default=0))  # So the ring does not move later.
 
         def measure(runs: int) -> tuple[list[float], list[float]]:

@@ -27,6 +27,7 @@ Scorer = Callable[[Sequence[Features]], Iterable[float]]  # Higher is faster.
 MOST_PROGRAMS = 8
 _MOST_CLASSES, _CLASS_RATIO = 20, 1.5
 _LEAST_GAIN = 0.001  # Of the whole model's time, for one more program.
+_WINNER = 0.8  # Its cost, beside the least of the others'.
 _TASKS_PER_THREAD = 1, 2, 4, 8, 16, 32, 64, 128, 256
 _TRUST, _REACH = 0.7, 2.0  # In one timing, and the distance in log size over which that fades.
 _TILE = {"rows", "pixels", "vectors", "value_rows", "value_vectors", "tiles_outside"}
@@ -65,11 +66,16 @@ class Dispatcher:
         return np.broadcast_to(value_at(size, self._points), self._points[0].shape)
 
     def choose(
-        self, starts: Sequence[Candidate], timed: Sequence[Record], share: float
+        self,
+        starts: Sequence[Candidate],
+        timed: Sequence[Record],
+        share: float,
+        winners: Mapping[Kernel, Candidate],
     ) -> Dispatch:
         """All `starts` pack the weights alike, and so do the `timed` ones, at whatever sizes.
 
-        `share` is the kernel's part of the model's time.
+        `share` is the kernel's part of the model's time. Each of the `winners` at fixed sizes
+        serves the class of those, whatever the cost model makes of it.
         """
         self._scores: dict[tuple[Kernel, Candidate], tuple[float, float]] = {}
         scaling = scaling_of(self._kernel, self._device, starts[0])
@@ -79,6 +85,9 @@ class Dispatcher:
         for kernel in self._kernels:
             bests.append(self._improved(kernel, [*starts, bests[-1]]))
         bests.pop(0)
+        served = {int(np.searchsorted(self._limits, measure_of(k))): x for k, x in winners.items()}
+        for number, winner in served.items():
+            bests[number] = self._fitted(self._kernels[number], winner)
         least = {name: smallest(extent) for name, extent in scaling.tiled.items()}
         anywhere = changed(
             bests[0], {n: min(x, least[n]) for n, x in bests[0].decisions if n in least}
@@ -86,6 +95,10 @@ class Dispatcher:
         sources = {self._program(x): x for x in (*starts, *bests, anywhere)}
         rated = {x: self._rated(source, bests) for x, source in sources.items()}
         costs = self._costs(rated, timed)
+        for number in served:
+            program = self._program(bests[number])
+            rated[program][number] = bests[number]
+            costs[program][number] = _WINNER * min(cost[number] for cost in costs.values())
         kept = self._kept(costs, share)
         return self._dispatch({x: rated[x] for x in kept}, costs)
 

@@ -32,7 +32,7 @@ _Packing = tuple[str, tuple[tuple[str, int], ...]]  # A sketch, and the decision
 class RangedSearch:
     def __init__(self, network: Network, ranges: Ranges, device: Device, score: Scorer) -> None:
         self._calls, self._device, self._score = network.kernels, device, score
-        self._typical = ranges.typical
+        self._typical, self._workload = ranges.typical, ranges.workload
         ends = (ranges.between([end] * len(ranges.values)) for end in (0, 1))
         self._points = [self._typical, *ends, *ranges.spread(_POINTS)]
         work = sum(n * (k.flops + 8 * k.output.span) for k, n in self._calls.items())
@@ -151,8 +151,10 @@ class RangedSearch:
             for task in tasks
         ]
         starts += [record.candidate for own in timed for record in own[:_STARTS]]
+        raced = (tuner.tasks[kernel.at(point)] for point in self._workload)
+        winners = {task.kernel: task.leader() for task in raced if task.best}
         dispatcher = Dispatcher(kernel, self._device, self._score, self._points, self._typical)
-        return dispatcher.choose(starts, [record for own in timed for record in own], share)
+        return dispatcher.choose(starts, [x for own in timed for x in own], share, winners)
 
 
 def for_any_size(kernel: Kernel, device: Device, typical: Candidate) -> Dispatch:

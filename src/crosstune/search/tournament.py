@@ -10,12 +10,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
+from crosstune.frontend.ranges import Point
 from crosstune.graph.network import Network
 from crosstune.kernel.types import Kernel
-from crosstune.measure.network_timer import MOST_ROUNDS, PlacedCall
+from crosstune.measure.network_timer import MOST_ROUNDS, PlacedCall, is_cold
 from crosstune.records.types import Candidate
 from crosstune.search.task import Task
 from crosstune.sites.runner import LiveRunner
+from crosstune.sizes import value_at
 
 _STAGE_SIZES = (16, 6, 3)
 _FEWEST_ROUNDS = 3
@@ -37,15 +39,19 @@ def max_tournament_s(latency_s: float) -> float:
     return len(_STAGE_SIZES) + sum(_STAGE_SIZES) * MOST_ROUNDS * latency_s
 
 
-def placed_calls(network: Network) -> tuple[list[tuple[Kernel, tuple[int | None, ...]]], int]:
+def placed_calls(
+    network: Network, point: Point = ()
+) -> tuple[list[tuple[Kernel, tuple[int | None, ...]]], int]:
     """Each call's kernel with a `PlacedCall`'s offsets, and the bytes that those lie in."""
     offsets, arena_bytes = network.plan_memory(("arena", "input", "output"))
     calls = [
         (
-            call.kernel,
+            call.kernel.at(point),
             tuple(
-                offsets[view.buffer] + view.offset_bytes if view.buffer in offsets else None
-                for view in (call.output, *call.inputs)
+                None
+                if is_cold(call.kernel, number)
+                else offsets[view.buffer] + value_at(view.offset_bytes, point)
+                for number, view in enumerate((call.output, *call.inputs), -1)
             ),
         )
         for call in network.calls
@@ -59,11 +65,12 @@ def tournament(
     runner: LiveRunner,
     seconds: float,
     stop: Callable[[], bool],
+    point: Point = (),
 ) -> dict[Kernel, Candidate]:
-    """Winners for the kernels that have been measured."""
+    """Winners for the kernels that have been measured. A network for ranges runs at `point`."""
     deadline = time.monotonic() + seconds
-    finalists = {k: _finalists(task) for k, task in tasks.items() if task.best}
-    placed, arena_bytes = placed_calls(network)
+    placed, arena_bytes = placed_calls(network, point)
+    finalists = {k: _finalists(tasks[k]) for k in dict(placed) if tasks[k].best}
     calls = [(kernel, places) for kernel, places in placed if kernel in finalists]
     run_s = sum(tasks[kernel].latency_s() for kernel, _ in calls)
     for number, size in enumerate(_STAGE_SIZES if calls else ()):

@@ -12,6 +12,7 @@ from crosstune.check import reference
 from crosstune.compiler.lowered import LoweredFeatures
 from crosstune.destination import Destination
 from crosstune.frontend.decoder.finding import LanguageModel
+from crosstune.frontend.ranges import Point
 from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import Source
 from crosstune.graph.network import Network
@@ -152,9 +153,8 @@ class TuningRun:
                 self._report("choosing packings")
                 ranged.choose_packings(tuner, lambda: budget.spent(budget.seconds * _RANGED_SHARE))
             if tuner.trials_left() and not budget.spent(2 * spare_s):
-                self._search(
-                    None if ranged else network, runner, builder, choose, tuner, cost_model, peer_s
-                )
+                points = list(ranges.workload) if ranges else [()]
+                self._search(network, points, runner, builder, choose, tuner, cost_model, peer_s)
             self._report("building")
             checked_against, accuracy, model, latency_s, rates = builder.publish(choose)
             kernels, blind_spot = len(network.kernels), builder.blind_spot
@@ -240,7 +240,8 @@ class TuningRun:
 
     def _search(
         self,
-        network: Network | None,
+        network: Network,
+        points: Sequence[Point],
         runner: LiveRunner,
         builder: ArtifactBuilder,
         choose: Chooser,
@@ -250,7 +251,7 @@ class TuningRun:
     ) -> None:
         """Spends what the budget leaves after the last steps, whose length a trial build shows.
 
-        The finalists race within the `network`, if it has fixed sizes.
+        The finalists race within the `network`, at each of the `points`.
         """
         budget = self._budget
         # A model that cannot match is refused now, and not when the budget is spent.
@@ -260,17 +261,17 @@ class TuningRun:
         build_s = time.monotonic() - start
         end = budget.deadline - (1.3 * build_s + self._learning_s + _closing_s(tuner, peer_s))
         finals_s = min(_FINALS_SHARE * budget.seconds, _LONGEST_FINALS_S)
-        finals_s = min(finals_s, max_tournament_s(tuner.latency_s())) if network else 0
+        finals_s = min(finals_s, max_tournament_s(tuner.latency_s()) * len(points))
 
         if tuner.trials_left() and end - time.monotonic() > _SHORTEST_SEARCH_S + finals_s:
             self._report("searching")
             tuner.search(cost_model, end - finals_s, budget.was_interrupted)
         finals_s = min(finals_s, end - time.monotonic())
-        if network and not budget.interrupted and finals_s > 0.5:
+        if not budget.interrupted and finals_s > 0.5:
             self._report("re-timing the finalists")
-            tuner.set_winners(
-                tournament(network, tuner.tasks, runner, finals_s, budget.was_interrupted)
-            )
+            for point in points:
+                share_s, stop = finals_s / len(points), budget.was_interrupted
+                tuner.set_winners(tournament(network, tuner.tasks, runner, share_s, stop, point))
 
     def _report(self, stage: str = "") -> None:
         self._stage = stage or self._stage

@@ -3,7 +3,6 @@
 Set SKETCH_EXAMPLES to try more than the usual few per sketch and instruction set.
 """
 
-from crosstune.kernel.dots import block_dot
 import os
 import platform
 import random
@@ -14,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from crosstune.kernel.dots import block_dot
 from crosstune.kernel.types import Kernel, Operand, Step
 from crosstune.measure import testbed
 from crosstune.measure.host import host_device

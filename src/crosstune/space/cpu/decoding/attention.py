@@ -60,13 +60,14 @@ class CausalAttention(Sketch):
     def choices(kernel: Kernel, device: Device) -> Choices | None:
         if kernel.op != "causal_attention":
             return None
-        tokens, heads, group, _ = kernel.output.shape
+        tokens, heads, group, depth = kernel.output.shape
         most = min(_most_splits(kernel), 4 * device.threads)
         return {
             "rows": row_choices(tokens * group),
             "vectors": tuple(v for v in divisors(PAGE // device.lanes) if v <= 4),
+            "value_vectors": row_choices(ceil_div(depth, device.lanes), 4),
             "unroll": (1, 2, 4),
-            "pages_ahead": (0, 1, 2),
+            "pages_ahead": (0, 1, 2, 3),
             "splits": tuple(n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if n <= most),
             "tasks": task_counts(heads * max(ceil_div(tokens * group, 4), most), device),
         }
@@ -79,20 +80,22 @@ class CausalAttention(Sketch):
         self.queries, self.cache = self.tokens * self.group, kernel.inputs[CACHE]
         self.pages, self.tiles = self.cache.shape[0], ceil_div(self.queries, self.rows)
         self.items = self.heads * self.splits * self.tiles
-        self.values = Columns(1, self.depth, self.vectors, device.lanes)
+        self.values = Columns(1, self.depth, d["value_vectors"], device.lanes)
+        self.registers = tile_registers(self.rows, max(self.vectors, d["value_vectors"]), device)
+        self.narrowest = min(self.vectors, d["value_vectors"])
         self.half_page_bytes = PAGE * self.depth * itemsize(self.cache.dtype)
         # Scratch has the queries, then each one's peak and total, and then the scores by page.
         self.peaks_at = ceil_div(self.rows * self.depth, 16) * 16
         self.scores_at = self.peaks_at + ceil_div(2 * self.rows, 16) * 16
 
     def plausible(self) -> bool:
-        fits = tile_registers(self.rows, self.vectors, self.device) <= self.device.registers
-        is_full = self.rows * self.vectors >= min(self.queries, 4)
-        return fits and is_full and self.tasks <= self.items
+        is_full = self.rows * self.narrowest >= min(self.queries, 4)
+        return self.registers <= self.device.registers and is_full and self.tasks <= self.items
 
     def primitives(self) -> list[Primitive]:
         return [
             Primitive("split", (self.queries, self.rows), ("row",)),
+            Primitive("split", (self.depth, self.values.width), ("column",)),
             Primitive("rfactor", (self.pages, self.splits), ("k",)),
             Primitive("parallel", (self.tasks,), ("items",)),
             Primitive("prefetch", (self.ahead,), ("weights",)),
@@ -115,12 +118,13 @@ class CausalAttention(Sketch):
             vector_ops=loaded * (self.rows + 0.5 * (self.cache.dtype != "float32"))
             + 20 * scores
             + self.items * self.rows * (40 + self.depth / 2),
-            loads=loaded * (1 + self.rows / self.vectors) + 2 * scores,
+            loads=loaded * (1 + self.rows / 2 * (1 / self.vectors + lanes / self.values.width))
+            + 2 * scores,
             stores=2 * scores + self.tokens * self.heads * self.depth,
             tasks=self.tasks,
-            registers=tile_registers(self.rows, self.vectors, self.device),
-            chains=self.rows * self.vectors,
-            loops=visits * (PAGE // self.values.width + self.values.panels),
+            registers=self.registers,
+            chains=self.rows * self.narrowest,
+            loops=visits * (PAGE // (self.vectors * lanes) + self.values.panels),
             body_ops=self.rows * self.vectors * self.unroll,
             vector_fill=self.values.fill * self.queries / (self.tiles * self.rows),
             largest_task=largest_share(self.items, self.tasks),
@@ -221,7 +225,7 @@ class CausalAttention(Sketch):
         return Stream(later, words / parts / steps) if self.ahead else None
 
     def _scores(self, b: Builder, head: Expr, first: Expr, pages: Expr) -> None:
-        width = self.values.width
+        width = self.vectors * b.lanes
         with b.loop(0, pages) as page, b.loop(0, PAGE // width) as part:
             # After the last keys come the first values.
             later = b.index(page + self.ahead)
@@ -277,8 +281,8 @@ class CausalAttention(Sketch):
                     weights = b.local + self.scores_at + page * (self.rows * PAGE) + key
                     values = self._page(b, first + page, head, 1) + key * self.depth + start
                     later = self._page(b, first + page + self.ahead, head, 1)
-                    # The first panel reads a part of every line or so, and has to fetch them all.
-                    stream = self._stream(b, later, 0, 1, PAGE) if keys > 1 else None
+                    parts = self.values.panels
+                    stream = self._stream(b, later, panel, parts, PAGE) if keys > 1 else None
                     unroll = min(self.unroll, keys)
                     tile.multiply(
                         weights, (PAGE, 1), values, self.depth, keys, unroll, stream, False

@@ -45,7 +45,7 @@ from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr, Pointer
 
-_MOST_VECTORS = 6
+_MOST_VECTORS, _FEW_REGISTERS = 6, 16
 _PIPES_FOR_FLOATS = 0.5  # Integer additions, shifts and masks have twice as many.
 
 
@@ -94,6 +94,7 @@ class Dense(Sketch):
         fullest = min(self.height * self.columns.total_vectors // 2, 4)
         return (
             self.registers <= self.device.registers
+            and (self.totals_fit or self.device.registers <= _FEW_REGISTERS)
             and (self.height == 1 or self.rows * self.streams >= fullest)
             and (self.tiles > 1 if self.staged else self.unroll % form.parts == 0)
             and tasks.rows <= self.tiles
