@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup lint test demo bench bench-precision bench-float32 bench-ranges bench-handover bench-serving bench-search bench-tuning bench-remote bench-exports conformance study corpus knowledge gpu-check wheel-check
+.PHONY: setup lint test demo bench bench-precision bench-float32 bench-ranges bench-handover bench-language bench-serving bench-search bench-tuning bench-remote bench-exports conformance study corpus knowledge gpu-check wheel-check
 
 setup: .venv/.installed
 
@@ -49,6 +49,12 @@ bench-ranges: setup
 
 bench-handover: setup
 	$(BIN)/python -m benchmarks.handover $(if $(MODEL),"$(MODEL)")
+
+# pip builds llama.cpp from its source, for this CPU.
+bench-language: setup
+	test -d /usr/share/games/fortunes || apt-get install -y -qq --no-install-recommends fortunes
+	$(BIN)/pip install --quiet --no-binary llama-cpp-python llama-cpp-python gguf onnxruntime-genai
+	$(BIN)/python -m benchmarks.language $(CASE)
 
 bench-serving: setup
 	$(BIN)/python -m benchmarks.serving $(MODEL)

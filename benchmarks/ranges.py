@@ -142,10 +142,8 @@ def _other_choosers(spec: str, shapes: dict) -> dict:
     """Models from the same timings, whose programs are chosen in other ways."""
     choose = dispatching.Dispatcher.choose
 
-    def single(self, starts, timed, share):
-        return ranged.for_any_size(
-            self._kernel, self._device, choose(self, starts, timed, share).typical
-        )
+    def single(self, *given):
+        return ranged.for_any_size(self._kernel, self._device, choose(self, *given).typical)
 
     def by_estimate(kernel, device, score, *rest):
         return dispatching.Dispatcher(kernel, device, dispatching.by_estimate, *rest)

@@ -89,12 +89,13 @@ class LanguageReference:
         )
 
     def batch_case(self, script: Script) -> Case:
-        """For `run`. It has padding and two rows if the model takes that."""
-        rows = 1 + self._about["takes_padding"]
-        tokens = np.stack([script.tokens[: 2 * _BATCH_TOKENS]] * rows)
-        mask, half = np.ones_like(tokens), tokens.shape[1] // 2
-        if MASK in self._model.interface.inputs:
-            mask[1:, : min(_PADDING, half - 1)] = 0
-        before = self._run(self._feed(tokens[:, :half], mask[:, :half], {}))
-        feed = self._feed(tokens[:, half:], mask, before)
-        return Case(BATCH, feed, Expected(list(self._run(feed).values()), RUNTIME))
+        """For `run`. Its second row is padded, if the model takes that."""
+        tokens, feeds = script.tokens[None, : 2 * _BATCH_TOKENS], []
+        half, pads = tokens.shape[1] // 2, self._about["takes_padding"]
+        for padding in (0, min(_PADDING, half - 1) * pads):
+            mask = np.arange(tokens.shape[1])[None] >= padding
+            before = self._run(self._feed(tokens[:, :half], mask[:, :half], {}))
+            feeds.append(self._feed(tokens[:, half:], mask, before))
+        feed = {name: np.concatenate([x[name] for x in feeds]) for name in feeds[0]}
+        outputs = zip(*(self._run(x).values() for x in feeds), strict=True)
+        return Case(BATCH, feed, Expected(list(map(np.concatenate, outputs)), RUNTIME))

@@ -1,4 +1,7 @@
-"""Exports a causal model of `transformers` to ONNX, with past keys and values as inputs."""
+"""Exports a causal model of `transformers` to ONNX, with past keys and values as inputs.
+
+Its batch is 1, since each size that varies makes the export much slower.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from crosstune.frontend.pretrained import Axes, name_axes
 from crosstune.frontend.pytorch_errors import refusing
 from crosstune.frontend.recorded import RECORDED
 
-_SIZES = (2, 5, 7), (1, 9, 3)  # The batch, the new tokens and the past ones, of each recorded run.
+_SIZES = (5, 7), (9, 3)  # The new tokens and the past ones, of each recorded run.
 
 
 class _WithPast(torch.nn.Module):
@@ -40,12 +43,12 @@ def _held(cache: Any) -> list[torch.Tensor]:
     return [x for layer in cache.layers for x in (layer.keys, layer.values)]
 
 
-def _example(model: Any, batch: int, new: int, past: int) -> tuple[torch.Tensor, ...]:
+def _example(model: Any, new: int, past: int) -> tuple[torch.Tensor, ...]:
     generator, length = torch.Generator().manual_seed(0), past + new
-    tokens = torch.randint(model.config.vocab_size, (batch, length), generator=generator)
+    tokens = torch.randint(model.config.vocab_size, (1, length), generator=generator)
     cache = transformers.DynamicCache()
     model(input_ids=tokens[:, :past], past_key_values=cache, use_cache=True)
-    positions = torch.arange(past, length).repeat(batch, 1)
+    positions = torch.arange(past, length)[None]
     tensors = tokens[:, past:], torch.ones_like(tokens), positions, *_held(cache)
     return tuple(x.clone(memory_format=torch.contiguous_format) for x in tensors)
 
@@ -64,12 +67,12 @@ def export_causal(folder: Path, settings: dict[str, Any], label: str, to: Path) 
     require_weights(results[0], kind, label)
     past = examples[0][3:]
     axes: Axes = {
-        "input_ids": ["batch", "length"],
-        "attention_mask": ["batch", "total_length"],
-        "position_ids": ["batch", "length"],
+        "input_ids": [1, "length"],
+        "attention_mask": [1, "total_length"],
+        "position_ids": [1, "length"],
     }
     for name, x in zip(_cache_names("past_key_values", past), past, strict=True):
-        axes[name] = ["batch", x.shape[1], "past_length", x.shape[3]]
+        axes[name] = [1, x.shape[1], "past_length", x.shape[3]]
     outputs, path = ["logits", *_cache_names("present", past)], to / "model.onnx"
     varying = tuple(
         {n: torch.export.Dim.AUTO for n, dim in enumerate(own) if isinstance(dim, str)}

@@ -151,5 +151,6 @@ def _description(
         "outputs": outputs,
         "caches": [[interface.pasts[n] for n in cache[:2]] for cache in caches],
         "presents": dict(zip(interface.pasts, interface.presents, strict=True)),
-        "takes_padding": names.POSITIONS in interface.inputs and not counts_places,
+        "takes_padding": {names.MASK, names.POSITIONS} <= interface.inputs.keys()
+        and not counts_places,
     }

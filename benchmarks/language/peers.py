@@ -1,0 +1,57 @@
+"""The peers, each with the two methods of a sequence."""
+
+import ctypes
+import json
+from pathlib import Path
+
+import numpy as np
+
+THREADS, CONTEXT = 2, 2048
+
+
+class LlamaCpp:
+    def __init__(self, path: Path, flash: bool) -> None:
+        import llama_cpp as c
+
+        c.llama_backend_init()
+        self._c, self.length = c, 0
+        model = c.llama_model_load_from_file(bytes(path), c.llama_model_default_params())
+        settings = c.llama_context_default_params()
+        settings.n_ctx, settings.flash_attn_type = CONTEXT, int(flash)
+        settings.n_threads = settings.n_threads_batch = THREADS
+        self._context = c.llama_init_from_model(model, settings)
+        self._width = c.llama_vocab_n_tokens(c.llama_model_get_vocab(model))
+
+    def extend(self, tokens) -> np.ndarray:
+        tokens = np.atleast_1d(tokens).astype(np.int32)
+        pointer = tokens.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
+        if self._c.llama_decode(self._context, self._c.llama_batch_get_one(pointer, len(tokens))):
+            raise RuntimeError("llama.cpp refuses the tokens")
+        self.length += len(tokens)
+        logits = self._c.llama_get_logits_ith(self._context, -1)
+        return np.ctypeslib.as_array(logits, (self._width,)).copy()
+
+    def rewind(self, length: int) -> None:
+        self._c.llama_memory_seq_rm(self._c.llama_get_memory(self._context), 0, length, -1)
+        self.length = length
+
+
+class GenAi:
+    """It is spared the copy of the logits."""
+
+    def __init__(self, folder: Path) -> None:
+        import onnxruntime_genai as genai
+
+        config = genai.Config(str(folder))
+        options = {"session_options": {"intra_op_num_threads": THREADS}}
+        config.overlay(json.dumps({"model": {"decoder": options}}))
+        self._model = genai.Model(config)
+        settings = genai.GeneratorParams(self._model)
+        settings.set_search_options(max_length=CONTEXT)
+        self._generator = genai.Generator(self._model, settings)
+
+    def extend(self, tokens) -> None:
+        self._generator.append_tokens(np.atleast_1d(tokens).astype(np.int32))
+
+    def rewind(self, length: int) -> None:
+        self._generator.rewind_to(length)
