@@ -13,6 +13,7 @@ from benchmarks.corpus import card
 from benchmarks.exports import publish as exports
 from benchmarks.gpu import publish as gpu
 from benchmarks.handover import publish as handover
+from benchmarks.language import publish as generation
 from benchmarks.precision import publish as precision
 from benchmarks.study import publish as study
 from benchmarks.tuning import publish as tuning
@@ -22,7 +23,7 @@ PAGES = [ROOT / "README.md", card.PAGE, *sorted((ROOT / "docs").glob("*.md"))]
 
 
 PUBLISHERS = [publish, study, tuning, card, gpu, remote, conformance, exports, precision, serving]
-PUBLISHERS += [ranges, handover]
+PUBLISHERS += [ranges, handover, generation]
 
 
 @pytest.mark.parametrize("publisher", PUBLISHERS)

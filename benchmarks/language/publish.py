@@ -22,12 +22,13 @@ def page_text() -> str:
                 )
                 speeds.append([label, measure, *shown, f"**{own['speedup']:.2f}x**"])
         read = case["weight_bytes"]["crosstune"] * case["decoding"]["tokens_per_s"]["crosstune"]
+        peak = case["memory_bytes_per_s"]
         costs.append(
             [
                 label,
                 " and ".join(f"{x / 1e6:,.0f}" for x in case["weight_bytes"].values()),
                 " and ".join(f"{x:.2g}" for x in case.get("divergence", {}).values()),
-                f"{read / case['memory_bytes_per_s']:.0%} of {case['memory_bytes_per_s'] / 1e9:.0f} GB/s",
+                f"{read / peak:.0%} of {peak / 1e9:.0f} GB/s",
                 f"{case['wall_s']:.0f} s, {case['peak_bytes'] / 1e9:.1f} GB",
             ]
         )

@@ -16,7 +16,18 @@ from typer.testing import CliRunner
 
 import crosstune
 from crosstune.cli.main import app
-from crosstune.commands import adapt, bench, bundle, collect, data, doctor, evaluate, profile, train
+from crosstune.commands import (
+    adapt,
+    bench,
+    bundle,
+    collect,
+    data,
+    doctor,
+    evaluate,
+    generate,
+    profile,
+    train,
+)
 from crosstune.integrations import pytorch
 from crosstune.tuning import tune
 
@@ -28,6 +39,7 @@ RESULTS = {
     "tune": tune.run_tuning,
     "bench": bench.bench,
     "profile": profile.profile,
+    "generate": generate.generate,
     "bundle": bundle.bundle,
     "collect": collect.collect,
     "train": train.train,

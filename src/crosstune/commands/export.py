@@ -70,5 +70,5 @@ def _files(artifact: ArtifactReader, name: str) -> dict[str, bytes]:
         "weights.bin": weights.tobytes(),
         "crosstune.h": (_RUNTIME / "c" / "crosstune.h").read_bytes(),
         "crosstune.hpp": (_RUNTIME / "export" / "crosstune.hpp").read_bytes(),
-        "example.cpp": filled("example.cpp"),
+        "example.cpp": filled("generate.cpp" if "decoder" in manifest else "example.cpp"),
     }

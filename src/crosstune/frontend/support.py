@@ -47,7 +47,7 @@ _RANDOM = ("draws random numbers", "Pass them in as an input, so that a result c
 _CACHED = (
     "keeps a cache that grows from call to call",
     "For a causal language model on a CPU, leave --shape and --inputs out. Export any other "
-    "without past keys and values.",
+    "without past keys and values (use_cache=False).",
 )
 _UNKNOWN = (
     "has unsupported operators",

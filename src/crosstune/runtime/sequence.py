@@ -36,7 +36,7 @@ class Sequence:
     """Made by `Model.sequence`. It takes one call at a time, and an error leaves it as it was."""
 
     def __init__(self, engine: CpuEngine, context: int, vocabulary: int, width: int) -> None:
-        self.context, self._vocabulary, self._width = context, vocabulary, width
+        self._context, self._vocabulary, self._width = context, vocabulary, width
         self._c, self._handle = engine._c, c_void_p()
         self._call(self._c.crosstune_sequence_open, engine._model, byref(self._handle))
         weakref.finalize(self, _close, engine, self._handle).atexit = False
@@ -48,6 +48,11 @@ class Sequence:
     def length(self) -> int:
         """The tokens that it holds."""
         return int(self._c.crosstune_sequence_length(self._handle))
+
+    @property
+    def context(self) -> int:
+        """The most that it can hold."""
+        return self._context
 
     def __len__(self) -> int:
         return self.length
