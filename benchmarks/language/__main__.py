@@ -91,6 +91,7 @@ def measure(name: str, budget: str) -> dict:
     is_smol = size == "smol"
     folder = models.smol_folder() if is_smol else models.billion_folder()
     spec, options = f"hf:{models.SMOL}" if is_smol else str(folder), ["--precision", precision]
+    options += [] if is_smol else ["--max-error=0.5"]  # So that all is in 4 bits, as for the peer.
     row = latency.tune(Case("", spec), spec, artifact, budget, *options, f"--context={CONTEXT}")
     gguf, about = models.gguf_file(folder, size, CASES[name]), info(artifact)
     sequences = {

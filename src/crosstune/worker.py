@@ -140,10 +140,15 @@ def share_out(
                 yield busy.pop(worker), outcome
 
 
-def _serve(descriptor: int, parent: int) -> None:
+def end_with(parent: int) -> None:
+    """This process is killed when that one ends, however it does."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
-        return
+        sys.exit()
+
+
+def _serve(descriptor: int, parent: int) -> None:
+    end_with(parent)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     sys.modules["torch"] = None  # type: ignore[assignment]  # TVM would spend seconds loading it.
     gc.disable()  # Collections would walk all of TVM's modules, as they load and afterwards.

@@ -13,6 +13,7 @@ from pathlib import Path
 from crosstune.errors import ModelError, UsageError
 from crosstune.records.home import cache_folder
 
+REFUSAL = "refusal.txt"  # Where an export in another process leaves its error.
 _VERSION = 1  # Raised when an export would come out differently.
 
 

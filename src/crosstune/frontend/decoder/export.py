@@ -5,19 +5,29 @@ Its batch is 1, since each size that varies makes the export much slower.
 
 from __future__ import annotations
 
+import gc
+import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 import transformers
 
 from crosstune.arrays import write_arrays
+from crosstune.errors import ModelError
 from crosstune.frontend.architectures import load_pretrained, model_class, require_weights
+from crosstune.frontend.decoder.folder import SETTINGS, Folder
+from crosstune.frontend.export_cache import REFUSAL
 from crosstune.frontend.pretrained import Axes, name_axes
 from crosstune.frontend.pytorch_errors import refusing
 from crosstune.frontend.recorded import RECORDED
+from crosstune.frontend.walks import nodes_behind
+from crosstune.worker import end_with
 
+_MICROSOFT = "com.microsoft"
 _SIZES = (5, 7), (9, 3)  # The new tokens and the past ones, of each recorded run.
 
 
@@ -57,6 +67,31 @@ def _cache_names(prefix: str, past: Sequence[object]) -> list[str]:
     return [f"{prefix}.{n // 2}.{('key', 'value')[n % 2]}" for n in range(len(past))]
 
 
+def _without_transposes(path: Path) -> None:
+    """ONNX Runtime would copy each layer's weights in every run of the check."""
+    model = onnx.load(path, load_external_data=False)
+    graph = model.graph
+    matrices = {x.name for x in graph.initializer if len(x.dims) == 2}
+    turns = (x for x in graph.node if x.op_type == "Transpose" and x.input[0] in matrices)
+    sources = {
+        x.output[0]: x.input[0] for x in turns if [list(y.ints) for y in x.attribute] != [[0, 1]]
+    }
+    for node in graph.node:
+        del node.metadata_props[:]  # Stack traces, which are most of the file.
+        if node.op_type == "MatMul" and node.input[1] in sources:
+            node.op_type, node.domain, node.input[1] = (
+                "FusedMatMul",
+                _MICROSOFT,
+                sources[node.input[1]],
+            )
+            node.attribute.append(onnx.helper.make_attribute("transB", 1))
+    nodes, _ = nodes_behind(graph, [x.name for x in graph.output])
+    ends = graph.input, graph.output, graph.initializer
+    model.graph.CopyFrom(onnx.helper.make_graph(nodes, graph.name, *ends))
+    model.opset_import.append(onnx.helper.make_opsetid(_MICROSOFT, 1))
+    path.write_bytes(model.SerializeToString())
+
+
 def export_causal(folder: Path, settings: dict[str, Any], label: str, to: Path) -> None:
     kind = model_class(settings, label)
     with refusing(label, "transformers cannot load it"):
@@ -84,7 +119,22 @@ def export_causal(folder: Path, settings: dict[str, Any], label: str, to: Path) 
         options: dict[str, Any] = {"verbose": False, "external_data": True, "optimize": False}
         torch.onnx.export(program, f=path, input_names=list(axes), output_names=outputs, **options)
     name_axes(path, axes)
+    _without_transposes(path)
     for name, example, result in zip(RECORDED, examples, results, strict=True):
         tensors = zip((*axes, *outputs), (*example, *result), strict=True)
         with (to / name).open("wb") as file:
             write_arrays(file, {name: x.contiguous().numpy() for name, x in tensors})
+
+
+def _main(folder: str, label: str, to: str, parent: str) -> None:
+    end_with(int(parent))
+    gc.set_threshold(50_000)
+    try:
+        export_causal(Path(folder), Folder(Path(folder), label).json(SETTINGS), label, Path(to))
+    except ModelError as error:
+        Path(to, REFUSAL).write_text(str(error), "utf-8")
+    os._exit(0)  # Taking all of it apart would take seconds.
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

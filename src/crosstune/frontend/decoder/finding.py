@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+import subprocess
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from crosstune.errors import ModelError
 from crosstune.frontend.decoder.folder import FILES, GENAI, SETTINGS, Folder, is_causal
 from crosstune.frontend.decoder.interface import Interface, interface_of
-from crosstune.frontend.export_cache import cached_export, require_transformers
+from crosstune.frontend.export_cache import REFUSAL, cached_export, require_transformers
 from crosstune.frontend.skeleton import read_skeleton
 
 
@@ -36,12 +39,12 @@ def find_language_model(spec: object) -> LanguageModel | None:
         return None
     folder = Folder(path, name)
     if is_export := path.is_dir() and any(path.glob("*.safetensors")):
-        if not is_causal(settings := folder.json(SETTINGS)):
+        if not is_causal(folder.json(SETTINGS)):
             return None
         require_transformers(name)
         files = sorted([*path.glob("*.safetensors"), path / SETTINGS])
         key = "causal", [(str(x.resolve()), x.stat().st_mtime_ns, x.stat().st_size) for x in files]
-        path = cached_export(key, partial(_export, path, settings, name), name)
+        path = cached_export(key, partial(_export, path, name), name)
     elif (path / GENAI).exists():
         path /= "model.onnx"
     if path.is_dir() or not (interface := interface_of(read_skeleton(path, name).graph)):
@@ -50,7 +53,22 @@ def find_language_model(spec: object) -> LanguageModel | None:
     return LanguageModel(name, path, interface, folder, is_export)
 
 
-def _export(folder: Path, settings: dict[str, object], label: str, to: Path) -> None:
-    from crosstune.frontend.decoder.export import export_causal  # It loads torch.
-
-    export_causal(folder, settings, label, to)
+def _export(folder: Path, label: str, to: Path) -> None:
+    """In another process, since PyTorch's exporter holds on to a model for good."""
+    module = f"{__package__}.export"
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", module, folder, label, to, str(os.getpid())],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+    )
+    if (refusal := to / REFUSAL).exists():
+        raise ModelError(refusal.read_text("utf-8"))
+    if done.returncode:
+        reason = (done.stderr.decode(errors="replace").strip().splitlines() or ["it was killed"])[
+            -1
+        ]
+        raise ModelError(
+            f"{label}: its export to ONNX failed ({reason}). Check that there is free memory, and "
+            "free space in CROSSTUNE_HOME."
+        )

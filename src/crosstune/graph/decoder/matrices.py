@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -45,6 +46,14 @@ class Matrix:
         columns, depth = self.shape
         step = round_up(_PIECE // depth + 1, multiple)
         return (self.blocks.columns(slice(n, n + step)) for n in range(0, columns, step))
+
+    def release(self) -> None:
+        """Weights that are mapped from a file leave memory, until they are read again."""
+        owner: object = self.blocks.numbers
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, mmap.mmap):
+            owner.madvise(mmap.MADV_DONTNEED)
 
     def equals(self, other: Matrix) -> bool:
         if (self.shape, self.kind[2:], self.precision) != (
@@ -102,6 +111,7 @@ def packed(
             start = 0
             for part in pool.map(pack, matrix.pieces(form.lanes)):
                 data[start : (start := start + len(part)), number] = part
+            matrix.release()
     return Packed(form, data.reshape(-1, *rest), 1 / factors)
 
 

@@ -51,7 +51,9 @@ class DivergenceTrials:
             self._errors[mix] = math.sqrt(np.concatenate(found).mean())
         return self._errors[mix]
 
-    loss = error
+    def loss(self, precisions: Mapping[int, str]) -> float:
+        """Beside what the lowest precision loses, any other's loss is too little to matter."""
+        return self.error(precisions) if self.ladder[0] in precisions.values() else 0.0
 
     def latencies_s(self, precision: str) -> Mapping[int, float]:
         """A token takes as long as its weights take to read."""
