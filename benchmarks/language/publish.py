@@ -17,7 +17,7 @@ def page_text() -> str:
                 rates = own["tokens_per_s"]
                 llama = max(rate for side, rate in rates.items() if side.startswith("llama"))
                 shown = (
-                    f"{x:,.{0 if x > 30 else 1}f}" if x else ""
+                    f"{x:,.0f}" if x else ""
                     for x in (rates["crosstune"], llama, rates.get("GenAI"))
                 )
                 speeds.append([label, measure, *shown, f"**{own['speedup']:.2f}x**"])
