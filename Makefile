@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup lint test demo bench bench-precision bench-float32 bench-ranges bench-handover bench-language bench-serving bench-search bench-tuning bench-remote bench-exports conformance study corpus knowledge gpu-check wheel-check
+.PHONY: setup lint test demo bench bench-precision bench-float32 bench-ranges bench-handover bench-language bench-serving bench-timings bench-search bench-tuning bench-remote bench-exports conformance study corpus knowledge gpu-check wheel-check
 
 setup: .venv/.installed
 
@@ -58,6 +58,9 @@ bench-language: setup
 
 bench-serving: setup
 	$(BIN)/python -m benchmarks.serving $(MODEL)
+
+bench-timings: setup
+	$(BIN)/python -m benchmarks.timings
 
 bench-search: setup
 	$(BIN)/python -m benchmarks.search $(PART)

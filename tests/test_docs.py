@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import crosstune
-from benchmarks import publish, ranges, remote, serving
+from benchmarks import publish, ranges, remote, serving, timings
 from benchmarks.conformance import publish as conformance
 from benchmarks.corpus import card
 from benchmarks.exports import publish as exports
@@ -23,7 +23,7 @@ PAGES = [ROOT / "README.md", card.PAGE, *sorted((ROOT / "docs").glob("*.md"))]
 
 
 PUBLISHERS = [publish, study, tuning, card, gpu, remote, conformance, exports, precision, serving]
-PUBLISHERS += [ranges, handover, generation]
+PUBLISHERS += [ranges, handover, generation, timings]
 
 
 @pytest.mark.parametrize("publisher", PUBLISHERS)

@@ -64,7 +64,7 @@ class StoredRunner:
         self.records = {(k.key, r.candidate): r for k, pool in pools.items() for r in pool}
 
     def measure(self, trials: Sequence[Trial], stop: Callable[[], bool]) -> Iterator[Record]:
-        return (self.records[x.kernel.key, x.candidate] for x, _ in trials)
+        return (self.records[x.kernel.key, x.candidate] for x, *_ in trials)
 
 
 def curve(

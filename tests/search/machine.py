@@ -32,7 +32,7 @@ class MadeUpRunner:
         pass
 
     def measure(self, trials, stop):
-        for features, _ in trials:
+        for features, *_ in trials:
             if stop():
                 return
             candidate = features.candidate

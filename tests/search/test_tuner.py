@@ -13,7 +13,7 @@ from crosstune.search.tuner import Tuner
 from tests.search.machine import DEVICE, LARGE, SMALL, MadeUpRunner, matmul
 
 
-def search(store, trials, model=None, seed=0, kernels=None, runner=None):
+def search(store, trials, model=None, seed=0, kernels=None, runner=None, least_gain=0):
     tuner = Tuner(
         kernels or {LARGE: 1},
         DEVICE,
@@ -24,7 +24,7 @@ def search(store, trials, model=None, seed=0, kernels=None, runner=None):
     )
     if model:
         tuner.start(lambda: False)
-    tuner.search(model, time.monotonic() + 600, lambda: False)
+    tuner.search(model, time.monotonic() + 600, lambda: False, least_gain)
     return tuner
 
 
@@ -44,6 +44,13 @@ def test_the_learned_model_beats_random_search_and_the_estimate(tmp_path):
         assert guided.best_cost < 0.8 * guided.valid[guided.first_choices()[0]].cost
         guided_cost += guided.best_cost
     assert guided_cost < 0.95 * unguided_cost
+
+
+def test_it_ends_when_little_is_left_to_gain(store):
+    tuner = search(store, 600, mamba(), least_gain=0.01)
+    task = tuner.tasks[LARGE]
+    assert tuner.trials < 600 and task.best_cost < 0.8 * task.valid[task.first_choices()[0]].cost
+    assert search(store, 100, mamba()).tasks[LARGE].best_cost > 0.97 * task.best_cost
 
 
 def test_trials_go_where_the_time_is(store):

@@ -63,7 +63,7 @@ class Contract:
         assert len(list(runner.measure(trials(1), lambda: False))) == 1
 
     def test_a_rehearsal_times_every_call_of_every_cast(self, runner):
-        calls = [PlacedCall(SPACE.kernel, x.candidate, (0, 8192, None)) for x, _ in trials(2)]
+        calls = [PlacedCall(SPACE.kernel, x.candidate, (0, 8192, None)) for x, *_ in trials(2)]
         times_s = np.array(runner.time_networks([[call] * 3 for call in calls], 1 << 15, 0.5))
         assert times_s.shape == (2, 3) and times_s.min() > 0
 

@@ -53,7 +53,14 @@ def tune(
         ),
     ],
     out: Annotated[str, typer.Option("-o", "--out", metavar="OUT", help="The file to write.")],
-    budget: options.Budget = "5m",
+    budget: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="Time for the whole command: 90, 90s, 5m or 1h. Default: until little is left to "
+            "gain, and 5m at most.",
+        ),
+    ] = None,
     trials: Annotated[
         int | None, typer.Option(help="The most candidates to time. 0 uses only what is known.")
     ] = None,
@@ -105,12 +112,13 @@ def tune(
 ) -> None:
     """Search for the fastest programs, check the result and write it to OUT."""
     from crosstune.report.live import watch
-    from crosstune.tuning.settings import Settings
+    from crosstune.tuning.settings import USUAL_BUDGET_S, Settings
     from crosstune.tuning.tune import run_tuning
 
     shapes = parse_shape_sets(shape or [])
     settings = Settings(
-        budget_s=parse_budget(budget),
+        budget_s=USUAL_BUDGET_S if budget is None else parse_budget(budget),
+        ends_early=budget is None and trials is None,
         trials=trials,
         shapes=shapes,
         threads=threads,

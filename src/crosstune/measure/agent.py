@@ -24,6 +24,7 @@ from crosstune.measure.gpu_timer import GpuTimer
 from crosstune.measure.host import Machine, this_machine
 from crosstune.measure.language import Rates, Script, follow, rates
 from crosstune.measure.network_timer import PlacedCall
+from crosstune.measure.race import race
 from crosstune.measure.timer import Timer, Timing
 from crosstune.records.types import Candidate, Device, Failure, Features, Record, Status
 from crosstune.runtime.decoder import Decoder
@@ -95,10 +96,12 @@ class Agent:
         kernel: Kernel,
         candidate: Candidate,
         best_cost: float,
+        *leader: Candidate,
     ) -> Timing | Failure:
+        """A CPU's timer may be given the kernel's leader, to time it against."""
         limit_s = _TIMING_LIMIT_S + kernel.flops / _SLOWEST_FLOPS
         timing: Timing | Failure = self._call(
-            setup, limit_s, "time", library, kernel, candidate, best_cost
+            setup, limit_s, "time", library, kernel, candidate, best_cost, *leader
         )
         if isinstance(timing, Timing) and timing.fault:
             return Failure(Status.WRONG, timing.fault)
@@ -124,23 +127,41 @@ class Agent:
         self, device: Device, artifact: bytes, feeds: Sequence[Feed], seconds: float | None
     ) -> Sequence[ModelRun]:
         """Runs a whole model on each feed, and times each for about `seconds` unless None."""
+        done: list[ModelRun] = self._on_models(device, "run", [artifact], feeds, seconds)
+        return done
+
+    def race_models(
+        self, device: Device, artifacts: Sequence[bytes], feeds: Sequence[Feed], seconds: float
+    ) -> float:
+        """The second one's speed over the first one's."""
+        return float(self._on_models(device, "race", artifacts, feeds, seconds))
+
+    def _on_models(
+        self,
+        device: Device,
+        method: str,
+        artifacts: Sequence[bytes],
+        feeds: Sequence[Feed],
+        seconds: float | None,
+    ) -> Any:
         self.close()  # A board may not have the memory for both.
-        with tempfile.TemporaryFile() as file, contextlib.closing(Worker(_ModelRunner)) as worker:
-            file.write(artifact)
-            file.flush()
-            path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+        with contextlib.ExitStack() as stack:
+            paths = []
+            for artifact in artifacts:
+                file = stack.enter_context(tempfile.TemporaryFile())
+                file.write(artifact)
+                file.flush()
+                paths.append(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+            worker = stack.enter_context(contextlib.closing(Worker(_ModelRunner)))
             limit_s = _MODEL_LIMIT_S * len(feeds)
             try:
                 with self._turn(device):
-                    done: list[ModelRun] = worker.call(
-                        limit_s, "run", path, device.threads, feeds, seconds
-                    )
+                    return worker.call(limit_s, method, paths, device.threads, feeds, seconds)
             except (WorkerHung, WorkerDied, CallFailed) as error:
                 raise CrosstuneError(
                     f"The model cannot run on {device.name} ({error}). Check that there is free "
                     "memory there."
                 ) from None
-        return done
 
     def _timer_for(self, setup: TimerSetup) -> Worker:
         if setup != self._setup or not self._timer:
@@ -178,13 +199,22 @@ class Agent:
 
 class _ModelRunner:
     def run(
-        self, path: str, threads: int, feeds: Sequence[Feed], seconds: float | None
+        self, paths: Sequence[str], threads: int, feeds: Sequence[Feed], seconds: float | None
     ) -> list[ModelRun]:
-        try:
-            model = load(path, threads=threads)
-        except ArtifactError as error:
-            raise ArtifactError(str(error).removeprefix(f"{path}: ")) from None
+        model = _loaded(paths[0], threads=threads)
         return [run_once(model, feed, seconds) for feed in feeds]
+
+    def race(
+        self, paths: Sequence[str], threads: int, feeds: Sequence[Feed], seconds: float
+    ) -> float:
+        return race([_loaded(path, threads=threads) for path in paths], feeds, seconds)
+
+
+def _loaded(path: str, *, threads: int) -> Model:
+    try:
+        return load(path, threads=threads)
+    except ArtifactError as error:
+        raise ArtifactError(str(error).removeprefix(f"{path}: ")) from None
 
 
 def run_once(model: Model, feed: Feed, seconds: float | None = None) -> ModelRun:

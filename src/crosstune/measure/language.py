@@ -11,6 +11,7 @@ import numpy as np
 
 from crosstune.arrays import Array
 from crosstune.runtime.decoder import Decoder
+from crosstune.runtime.sequence import Sequence
 
 _PROMPT, _STEPS, _FEWEST_ROUNDS = 256, 64, 3
 
@@ -57,3 +58,11 @@ def rates(model: Decoder, seconds: float) -> Rates:
         if prompts_s[-1] > seconds:
             break
     return Rates(prompt, prompt / statistics.median(prompts_s), 1 / statistics.median(steps_s))
+
+
+def short_exchange(sequence: Sequence) -> None:
+    """A prompt and an answer, which take about as long as each other."""
+    sequence.rewind(0)
+    sequence.extend([0] * min(_PROMPT // 2, sequence.context // 2))
+    for _ in range(min(_STEPS // 4, sequence.context // 2)):
+        sequence.extend(0)

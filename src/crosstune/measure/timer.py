@@ -8,18 +8,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from crosstune.arrays import Array
 from crosstune.dtypes import itemsize
 from crosstune.kernel.types import Kernel
+from crosstune.measure.duel import duel
 from crosstune.measure.harness import Harness
 from crosstune.measure.network_timer import PlacedCall, is_cold, time_networks
 from crosstune.measure.probes import at
 from crosstune.measure.testbed import Testbeds
 from crosstune.records.types import Candidate, Device
+from crosstune.runtime.native import Address, Launch
 from crosstune.space.candidates import plan_for
+from crosstune.space.sketch import Program
 
 _CLEARLY_SLOW = 1.25  # Times the best so far.
 _TIMING_S = 0.008
 _MOST_RUNS = 25
+_TICK_S = 1e-9
 
 
 class Timing(NamedTuple):
@@ -28,53 +33,112 @@ class Timing(NamedTuple):
     fault: str | None = None
 
 
+class _Entrant(NamedTuple):
+    """A program with its inputs, packed as it wants them."""
+
+    candidate: Candidate
+    program: Program
+    inputs: list[Array]
+
+
 class Timer:
     def __init__(self, device: Device, probe_library: bytes) -> None:
         self._harness = Harness(device, probe_library)
         self._testbeds = Testbeds()
 
-    def time(self, code: bytes, kernel: Kernel, candidate: Candidate, best_cost: float) -> Timing:
-        """Checks the output, then times it with cold weights and freshly written inputs."""
-        harness, probes, testbed = self._harness, self._harness.probes, self._testbeds[kernel]
+    def time(
+        self,
+        code: bytes,
+        kernel: Kernel,
+        candidate: Candidate,
+        best_cost: float,
+        leader: Candidate | None = None,
+    ) -> Timing:
+        """Checks the output, then times it with cold weights and freshly written inputs.
+
+        The `leader` has the `best_cost`, and is in the code too. The result's reference then makes
+        the two costs differ as the two programs do in alternation.
+        """
+        harness, testbed = self._harness, self._testbeds[kernel]
         harness.load(code)
-        program = plan_for(kernel, harness.device, candidate).program()
+        entrants = [self._entrant(kernel, x) for x in (candidate, leader) if x]
+        own = entrants[0]
+        testbed.clear_output()
+        addresses = [*self._outputs(kernel, entrants), *map(at, own.inputs)]
+        phases = harness.launches(kernel, candidate, own.program, addresses)
+        first_s = harness.schedule(phases, own.program.local_floats).run_timed().sum()
+        if fault := testbed.fault():
+            return Timing(fault=fault)
+
+        # So that the ring does not move later.
+        harness.cold(max((x.nbytes for each in entrants for x in each.inputs), default=0))
+        if not leader:
+            return self._alone(kernel, own, first_s, best_cost)
+
+        def race(pairs: int) -> Array:
+            """Each goes first as often as the other."""
+            times_s = self._runs(kernel, [*entrants, *entrants[::-1]] * (pairs // 2), False)[0]
+            return np.reshape(times_s, (-1, 4))[:, [0, 1, 3, 2]].reshape(-1, 2)
+
+        times_s, ratio = duel(race, first_s)
+        kept = _summary(times_s.tolist())
+        return Timing(kept, statistics.median(kept) / (ratio * best_cost))
+
+    def _entrant(self, kernel: Kernel, candidate: Candidate) -> _Entrant:
+        testbed, program = (
+            self._testbeds[kernel],
+            plan_for(kernel, self._harness.device, candidate).program(),
+        )
         inputs = [
             testbed.packed(number, program.packings[number]) if number in program.packings else x
             for number, x in enumerate(testbed.inputs)
         ]
-        outputs = [at(harness.reserve("shared", 4 * program.shared_floats)), at(testbed.output)]
+        return _Entrant(candidate, program, inputs)
 
-        testbed.clear_output()
-        phases = harness.launches(kernel, candidate, program, [*outputs, *map(at, inputs)])
-        first_s = harness.schedule(phases, program.local_floats).run_timed().sum()
-        if fault := testbed.fault():
-            return Timing(fault=fault)
+    def _outputs(self, kernel: Kernel, entrants: Sequence[_Entrant]) -> list[Address]:
+        shared = self._harness.reserve("shared", 4 * max(x.program.shared_floats for x in entrants))
+        return [at(shared), at(self._testbeds[kernel].output)]
 
+    def _alone(self, kernel: Kernel, entrant: _Entrant, first_s: float, best_cost: float) -> Timing:
+        """Beside a fixed arithmetic kernel."""
+        times_s, references_s = self._runs(
+            kernel, [entrant] * (1 if first_s > _TIMING_S else 3), True
+        )
+        if min(times_s) / statistics.median(references_s) < _CLEARLY_SLOW * best_cost:
+            count = min(max(int(_TIMING_S / min(times_s)), 3), _MOST_RUNS)
+            more = self._runs(kernel, [entrant] * count, True)
+            times_s, references_s = times_s + more[0], references_s + more[1]
+        return Timing(_summary(times_s), statistics.median(references_s))
+
+    def _runs(
+        self, kernel: Kernel, entrants: Sequence[_Entrant], with_reference: bool
+    ) -> tuple[list[float], list[float]]:
+        """The time of each in turn, and that of the reference before it."""
+        harness, probes, outputs = (
+            self._harness,
+            self._harness.probes,
+            self._outputs(kernel, entrants),
+        )
         cold = [
             is_cold(kernel, number) and (x.dtype == "float32" or itemsize(x.dtype) < 4)
             for number, x in enumerate(kernel.inputs)
         ]
-        warm = [probes.touch(x) for x, own in zip(inputs, cold, strict=True) if not own]
-        harness.cold(max((x.nbytes for x in inputs), default=0))  # So the ring does not move later.
-
-        def measure(runs: int) -> tuple[list[float], list[float]]:
-            launches = [probes.reference()] * 4  # Covers the other threads' waking up.
-            for _ in range(runs):
-                pairs = zip(inputs, cold, strict=True)
-                addresses = outputs + [harness.cold(x.nbytes) if c else at(x) for x, c in pairs]
-                launches += [probes.reference(), *warm]
-                launches += [phase._replace(addresses=addresses) for phase in phases]
-            times_s = harness.schedule(launches, program.local_floats).run_timed()
-            table = times_s[4:].reshape(runs, -1)
-            return table[:, -len(phases) :].sum(axis=1).tolist(), table[:, 0].tolist()
-
-        times_s, references_s = measure(1 if first_s > _TIMING_S else 3)
-        if min(times_s) / statistics.median(references_s) < _CLEARLY_SLOW * best_cost:
-            more = measure(min(max(int(_TIMING_S / min(times_s)), 3), _MOST_RUNS))
-            times_s, references_s = times_s + more[0], references_s + more[1]
-        if len(times_s) > 5:  # Quartiles keep the median and the spread.
-            times_s = np.quantile(times_s, (0, 0.25, 0.5, 0.75, 1)).tolist()
-        return Timing(tuple(times_s), statistics.median(references_s))
+        launches = [probes.reference()] * 4  # Covers the other threads' waking up.
+        references, spans, phases = [], [], dict[Candidate, list[Launch]]()
+        for candidate, program, inputs in entrants:
+            if with_reference:
+                references.append(len(launches))
+                launches.append(probes.reference())
+            pairs = list(zip(inputs, cold, strict=True))
+            launches += [probes.touch(x) for x, own in pairs if not own]
+            addresses = outputs + [harness.cold(x.nbytes) if own else at(x) for x, own in pairs]
+            if candidate not in phases:
+                phases[candidate] = harness.launches(kernel, candidate, program, addresses)
+            spans.append(slice(len(launches), len(launches) + len(program.phases)))
+            launches += [phase._replace(addresses=addresses) for phase in phases[candidate]]
+        local_floats = max(x.program.local_floats for x in entrants)
+        times_s = harness.schedule(launches, local_floats).run_timed()
+        return [max(float(times_s[x].sum()), _TICK_S) for x in spans], times_s[references].tolist()
 
     def time_networks(
         self, code: bytes, lineups: Sequence[Sequence[PlacedCall]], arena_bytes: int, seconds: float
@@ -82,3 +146,10 @@ class Timer:
         self._testbeds.clear()
         self._harness.load(code)
         return time_networks(self._harness, lineups, arena_bytes, seconds)
+
+
+def _summary(times_s: list[float]) -> tuple[float, ...]:
+    """Quartiles keep the median and the spread."""
+    return tuple(
+        np.quantile(times_s, (0, 0.25, 0.5, 0.75, 1)).tolist() if len(times_s) > 5 else times_s
+    )

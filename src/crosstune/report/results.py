@@ -148,6 +148,9 @@ def _written_summary(result: TuneResult) -> str:
         f" {path} after {result.elapsed_s:.0f} s, with {result.trials} new trials and "
         f"{result.trials_reused} reused."
     )
+    if result.gain:
+        added = f"made it {result.gain:.2f}x as fast" if result.gain >= 1.005 else "added nothing"
+        start += f" The search {added}."
     if result.ranges:
         name, shape_text = next(iter(result.ranges.items()))
         start += f" It takes {printable(name)}={shape_text}."

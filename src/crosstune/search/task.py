@@ -119,21 +119,26 @@ class Task:
         before = self._best_costs[-_RECENT_TRIALS:][0] if self.best else math.inf
         return 1 - self.best_cost / before if math.isfinite(before) else 1.0
 
+    def headroom(self) -> float:
+        """The share of its time that lies above the arithmetic peak."""
+        if not self.best:
+            return 1.0
+        device = self.space.device
+        work = plan_for(self.kernel, device, self.best.candidate).work()
+        assert isinstance(work, Work | GpuWork)
+        if isinstance(work, GpuWork):
+            peak_cost = work.floor_s(device)
+        else:
+            peak_cost = work.useful_ops / (REFERENCE_VECTOR_OPS * device.threads)
+        return max(_LEAST_HEADROOM, 1 - peak_cost / self.best.cost)
+
     def expected_gain_s(self, planned: int = 0) -> float:
         """About what the next trial saves the model, if `planned` more are already under way.
 
         Gains shrink with every trial made, and cannot take a kernel past the arithmetic peak.
         """
-        headroom = 1.0
-        if self.best:
-            device = self.space.device
-            work = plan_for(self.kernel, device, self.best.candidate).work()
-            assert isinstance(work, Work | GpuWork)
-            if isinstance(work, GpuWork):
-                peak_cost = work.floor_s(device)
-            else:
-                peak_cost = work.useful_ops / (REFERENCE_VECTOR_OPS * device.threads)
-            headroom = max(_LEAST_HEADROOM, 1 - peak_cost / self.best.cost)
         trials = self.trials + planned
-        rate = headroom / (trials + 8) ** 1.5 + 0.1 * self.recent_gain() / (trials + _RECENT_TRIALS)
+        rate = self.headroom() / (trials + 8) ** 1.5 + 0.1 * self.recent_gain() / (
+            trials + _RECENT_TRIALS
+        )
         return float(self.calls * self.latency_s() * rate)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,7 @@ from crosstune.records.store import Store
 from crosstune.records.types import Candidate, Device, Exemplar, Record, Status, Winner
 from crosstune.search import proposals
 from crosstune.search.initialisers import Initialiser, by_estimate
+from crosstune.search.outlook import Outlook
 from crosstune.search.task import Task
 from crosstune.sites.runner import Runner, Trial
 from crosstune.space.candidates import Space
@@ -26,6 +28,7 @@ _PER_KERNEL = 6  # Trials that a kernel gets at a time.
 _KERNELS_PER_BATCH = 4
 _FIRST_BATCH = 12  # Small, so that the first records are stored soon.
 _WARM_UP_STEPS = 150  # On a store's records, before the first proposal.
+_SHOWING_SPEED = 48  # A run's first trials.
 _FEWEST_FOR_A_WINNER = 4
 _DESCENT_FROM = 0.75  # The share of the budget after which coordinate descent takes over.
 
@@ -71,6 +74,12 @@ class Tuner:
         """The whole model's, as the sum of its kernels'."""
         return sum(task.calls * task.latency_s() for task in self.tasks.values())
 
+    @property
+    def usual_reference_s(self) -> float:
+        """A cost times this is a latency at the machine's usual speed. It soon stops changing."""
+        first = (self.fresh or self.earlier)[:_SHOWING_SPEED]
+        return statistics.median([x.reference_s for x in first if x.reference_s] or [1.0])
+
     def winners(self) -> list[Exemplar]:
         """The leaders of the kernels that have had enough valid trials."""
         tasks = (task for task in self.tasks.values() if len(task.valid) >= _FEWEST_FOR_A_WINNER)
@@ -88,7 +97,10 @@ class Tuner:
         ranked = [(n, task, c) for task in tasks for n, c in enumerate(task.first_choices())]
         ranked.sort(key=lambda entry: entry[0])
         picks = [(task, candidate) for _, task, candidate in ranked if task.is_new(candidate)]
-        self.measure_in_batches(picks, stop)
+        # Each kernel gets a leader first, which its other choices are timed against.
+        firsts = dict(reversed(picks))
+        self.measure_in_batches([x for x in picks if firsts[x[0]] == x[1]], stop)
+        self.measure_in_batches([x for x in picks if firsts[x[0]] != x[1]], stop)
 
     def measure_in_batches(
         self, picks: Sequence[tuple[Task, Candidate]], stop: Callable[[], bool]
@@ -96,9 +108,19 @@ class Tuner:
         for first in range(0, len(picks), _FIRST_BATCH):
             self.measure(picks[first : first + _FIRST_BATCH], stop)
 
-    def search(self, model: CostModel | None, deadline: float, stop: Callable[[], bool]) -> None:
-        """Runs until the `time.monotonic()` deadline. With no model, candidates are random."""
-        start = time.monotonic()
+    def search(
+        self,
+        model: CostModel | None,
+        deadline: float,
+        stop: Callable[[], bool],
+        least_gain: float = 0.0,
+    ) -> None:
+        """Runs until the `time.monotonic()` deadline. With no model, candidates are random.
+
+        It ends sooner if more trials promise to save less than that share of the latency: first
+        those of evolution, and then those of coordinate descent.
+        """
+        start, outlook, is_closing = time.monotonic(), Outlook(), False
 
         def over() -> bool:
             return stop() or time.monotonic() > deadline
@@ -113,9 +135,17 @@ class Tuner:
             picks = [
                 (task, candidate)
                 for task, count in self._allocate_trials().items()
-                for candidate in self._propose(task, model, count, spent >= _DESCENT_FROM)
+                for candidate in self._propose(
+                    task, model, count, is_closing or spent >= _DESCENT_FROM
+                )
             ]
+            promised = outlook.promised(model, picks) if model and least_gain else {}
             records = self.measure(picks, over)
+            outlook.note(promised, records)
+            if promised and outlook.gain(self.tasks.values()) < least_gain:
+                if is_closing:
+                    return
+                is_closing = True
             if model and self.records and not over():
                 self._count_ranks(model, records)
                 model.fit(self.records, TRAINING_STEPS)
@@ -163,7 +193,11 @@ class Tuner:
         """Their records, which end early if `stop` or the cap on trials says so."""
         first = len(self.records)
         trials = [
-            Trial(task.space.features(candidate), task.best_cost)
+            Trial(
+                task.space.features(candidate),
+                task.best_cost,
+                task.best.candidate if task.best else None,
+            )
             for task, candidate in picks[: self.trials_left()]
         ]
         for record in self._runner.measure(trials, stop):

@@ -11,7 +11,7 @@ from crosstune.errors import CrosstuneError
 from crosstune.kernel.types import Kernel
 from crosstune.measure.agent import Feed, ModelRun, TimerSetup, record_of
 from crosstune.measure.network_timer import PlacedCall
-from crosstune.records.types import Choice, Device, Failure, Features, Record
+from crosstune.records.types import Candidate, Choice, Device, Failure, Features, Record
 from crosstune.sites.local import LocalSite
 from crosstune.sites.site import Site
 from crosstune.space import dispatch
@@ -23,6 +23,7 @@ _WORTH_KEEPING = 1.5  # Times the best cost: such a candidate's code may be need
 class Trial(NamedTuple):
     features: Features
     best_cost: float  # Its kernel's best so far, against which it may be cut short.
+    leader: Candidate | None = None  # Which has that cost. On a CPU, the two are timed in turn.
 
 
 class Runner(Protocol):
@@ -98,13 +99,23 @@ class LiveRunner:
 
     def measure(self, trials: Sequence[Trial], stop: Callable[[], bool]) -> Iterator[Record]:
         programs = [(trial.features.kernel, trial.features.candidate) for trial in trials]
-        failures = self._build(programs, stop)
+        leaders = [
+            (x.features.kernel, x.leader) for x in trials if x.leader and self._device.kind == "cpu"
+        ]
+        failures = self._build([*programs, *leaders], stop)
         if stop():
             return
-        built = [self._objects[x] for x in dict.fromkeys(programs) if x not in failures]
+        built = [
+            self._objects[x] for x in dict.fromkeys([*programs, *leaders]) if x not in failures
+        ]
+        rivals = {kernel: [x] for kernel, x in leaders if (kernel, x) not in failures}
         library, setup = self._backend.link(self._device, built) if built else b"", self.setup
         pairs = list(zip(trials, programs, strict=True))
-        jobs = [(setup, library, *x, trial.best_cost) for trial, x in pairs if x not in failures]
+        jobs = [
+            (setup, library, *x, trial.best_cost, *rivals.get(x[0], ()))
+            for trial, x in pairs
+            if x not in failures
+        ]
         self._builders.wait_until_ready()
         timings = self._site.ask(self._device, "time", jobs, stop)
         for trial, program in pairs:
@@ -135,3 +146,9 @@ class LiveRunner:
         self._builders.wait_until_ready()
         done: Sequence[ModelRun] = self._ask("run_model", self._device, artifact, feeds, seconds)
         return done
+
+    def race_models(
+        self, artifacts: Sequence[bytes], feeds: Sequence[Feed], seconds: float
+    ) -> float:
+        self._builders.wait_until_ready()
+        return float(self._ask("race_models", self._device, artifacts, feeds, seconds))

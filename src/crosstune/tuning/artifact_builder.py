@@ -55,11 +55,18 @@ class ArtifactBuilder:
     drafts: Drafts
     history: History
 
-    def try_out(self, choose: Chooser) -> None:
-        self._build(choose, publish=False)
+    def try_out(self, choose: Chooser) -> tuple[Winners, Collection[str]]:
+        """Those that passed, and the sketches that were barred for that."""
+        return self._build(choose, publish=False)[1:]
+
+    def race(self, first: Winners, last: Winners, seconds: float) -> float:
+        """The last build's speed over the first one's."""
+        main = [check for check in self.checks if not check.is_extra]
+        variants, feeds = [x.variant for x in main], [x.cases.cases[0].inputs for x in main]
+        return self.drafts.race(variants, (first, last), feeds, seconds)
 
     def publish(self, choose: Chooser) -> CheckedModel:
-        checked = self._build(choose, publish=True)
+        checked = self._build(choose, publish=True)[0]
         if self.blind_spot:
             warnings.warn(
                 f"{self.drafts.destination.path} is not checked: {self.blind_spot}. Tune it again "
@@ -73,14 +80,17 @@ class ArtifactBuilder:
         spots = (check.cases.blind_spot for check in self.checks if self.drafts.place.machine)
         return next(filter(None, spots), None)
 
-    def _build(self, choose: Chooser, publish: bool) -> CheckedModel:
-        winners = choose(())
+    def _build(
+        self, choose: Chooser, publish: bool
+    ) -> tuple[CheckedModel, Winners, Collection[str]]:
+        barred: Collection[str] = ()
+        winners = choose(barred)
         try:
             if any(choice.sketch in LESS_EXACT for choice in winners.values()):
                 with contextlib.suppress(verdict.Mismatch):
-                    return self._attempt(winners, publish)
-                winners = choose(LESS_EXACT)
-            return self._attempt(winners, publish)
+                    return self._attempt(winners, publish), winners, barred
+                winners = choose(barred := LESS_EXACT)
+            return self._attempt(winners, publish), winners, barred
         except verdict.Mismatch as failure:
             raise MismatchError(
                 f"{failure.source.name}: {failure}.{self._culprit(failure, winners)} "

@@ -13,6 +13,7 @@ from crosstune.destination import Destination
 from crosstune.frontend.ranges import Point
 from crosstune.kernel.types import Kernel
 from crosstune.measure.agent import Feed, ModelRun, run_once
+from crosstune.measure.race import race
 from crosstune.records.types import Device
 from crosstune.runtime.loading import load
 from crosstune.runtime.model import Model
@@ -50,10 +51,30 @@ class Drafts:
         self, draft: IO[bytes], feeds: Sequence[Feed], timing_s: float | None = None
     ) -> tuple[Model | None, Iterable[ModelRun]]:
         if self.place.is_local:
-            model = load(f"/proc/self/fd/{draft.fileno()}", threads=self.place.device.threads)
+            model = self._loaded(draft)
             return model, (run_once(model, feed, timing_s) for feed in feeds)
         draft.seek(0)
         return None, self.runner.run_model(draft.read(), feeds, timing_s)
+
+    def race(
+        self,
+        variants: Sequence[Variant],
+        builds: Sequence[Winners],
+        feeds: Sequence[Feed],
+        seconds: float,
+    ) -> float:
+        """The second build's speed over the first one's."""
+        with (
+            self.written(variants, builds[0]) as first,
+            self.written(variants, builds[1]) as second,
+        ):
+            if self.place.is_local:
+                return race([self._loaded(first), self._loaded(second)], feeds, seconds)
+            first.seek(0), second.seek(0)
+            return self.runner.race_models([first.read(), second.read()], feeds, seconds)
+
+    def _loaded(self, draft: IO[bytes]) -> Model:
+        return load(f"/proc/self/fd/{draft.fileno()}", threads=self.place.device.threads)
 
     def run_untuned(
         self, variant: Variant, feeds: Sequence[Feed], known: Winners

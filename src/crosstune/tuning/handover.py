@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 import warnings
 from collections.abc import Sequence
@@ -200,6 +201,7 @@ class Handover:
                 race = self._beside_onnxruntime(f"/proc/self/fd/{draft.fileno()}", layout, race_s)
             self._destination.publish(draft)
         names, ranges, feed = [x.name for x in source.inputs], source.ranges, layout.trace.feeds[0]
+        gains = [self._results[x.nodes].gain if x.is_native else None for x in pieces]
         return TuneResult(
             path=self._destination.path,
             checked=by is not None,
@@ -225,6 +227,7 @@ class Handover:
             typical_shapes={name: getattr(feed[name], "shape", ()) for name in names if ranges},
             native_share=native_share(parts),
             handed_over=by_reason(parts),
+            gain=statistics.fmean([x or 1 for x in gains], shares) if any(gains) else None,
             **accuracy._asdict(),
         )
 

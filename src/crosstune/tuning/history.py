@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -45,7 +44,7 @@ class History:
         examples = {record.status: record.detail for record in failed}
         counts = Counter(record.status for record in failed)
         # Costs have the machine's drift divided out. This puts its usual speed back.
-        usual_s = statistics.median([r.reference_s for r in tuner.records if r.reference_s] or [1])
+        usual_s = tuner.usual_reference_s
         return {
             "elapsed_s": self._budget.elapsed_s(),
             "timeline": [(*when, cost * usual_s) for *when, cost in self._timeline],

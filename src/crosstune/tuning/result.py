@@ -45,3 +45,4 @@ class TuneResult:
     prompt_tokens: int | None = None  # Of the prompt that was timed.
     prompt_tokens_per_s: float | None = None
     tokens_per_s: float | None = None  # One by one, after that prompt.
+    gain: float | None = None  # Its speed over that of the build before the search, if they raced.

@@ -50,6 +50,8 @@ from crosstune.tuning.variants import Opened
 
 _FINALS_SHARE = 0.1  # Of the budget.
 _LONGEST_FINALS_S = 40.0
+_RACE_SHARE, _LONGEST_RACE_S = 0.03, 4.0
+_LEAST_GAIN = 0.01  # That a run with no budget goes on for.
 _RANGED_SHARE = 0.4  # That the first timings leave, for choosing and building many programs.
 _SHORTEST_SEARCH_S = 2.0  # About one batch.
 _EXIT_S = 0.7
@@ -91,6 +93,7 @@ class TuningRun:
         else:
             self._preparation = Preparation(opened, settings, place, self._threads)
         self._history: History | None = None
+        self._gain: float | None = None
 
     def run(self, store: Store, compares: bool = True) -> TuneResult:
         """Unless it `compares`, the result is not timed here."""
@@ -143,7 +146,7 @@ class TuningRun:
             self._history = History(tuner, budget, typical)
             wanted, context = self._preparation.wanted, self._preparation.context
             builder = self._preparation.builder(checks, wanted, drafts, self._history)
-            choose = partial(ranged.winners, tuner) if ranged else partial(_leaders, tuner)
+            choose: Chooser = partial(ranged.winners, tuner) if ranged else partial(_leaders, tuner)
             spare_s = 3 * peer_s + least_seconds(0, 2) + 1 + _EXIT_S
             if tuner.trials_left():
                 self._report("measuring")
@@ -154,7 +157,9 @@ class TuningRun:
                 ranged.choose_packings(tuner, lambda: budget.spent(budget.seconds * _RANGED_SHARE))
             if tuner.trials_left() and not budget.spent(2 * spare_s):
                 points = list(ranges.workload) if ranges else [()]
-                self._search(network, points, runner, builder, choose, tuner, cost_model, peer_s)
+                choose = self._search(
+                    network, points, runner, builder, choose, tuner, cost_model, peer_s
+                )
             self._report("building")
             checked_against, accuracy, model, latency_s, rates = builder.publish(choose)
             kernels, blind_spot = len(network.kernels), builder.blind_spot
@@ -195,6 +200,7 @@ class TuningRun:
             targets=(device.isa,),
             ranges=dict(zip(names, map(format_shape, ranges.taken), strict=True)) if ranges else {},
             typical_shapes={name: x.shape for name, x in feeds[0][1].items() if ranges},
+            gain=self._gain,
             context=context,
             **(rates._asdict() if rates else {}),
             **accuracy._asdict(),
@@ -248,42 +254,59 @@ class TuningRun:
         tuner: Tuner,
         cost_model: CostModel,
         peer_s: float,
-    ) -> None:
+    ) -> Chooser:
         """Spends what the budget leaves after the last steps, whose length a trial build shows.
 
-        The finalists race within the `network`, at each of the `points`.
+        The finalists race within the `network`, at each of the `points`. The result then races
+        against the trial build, and the faster is what it gives.
         """
         budget = self._budget
         # A model that cannot match is refused now, and not when the budget is spent.
         self._report("checking")
         start = time.monotonic()
-        builder.try_out(choose)
+        first, barred = builder.try_out(choose)
         build_s = time.monotonic() - start
-        end = budget.deadline - (1.3 * build_s + self._learning_s + _closing_s(tuner, peer_s))
+        race_s = max(min(_RACE_SHARE * budget.seconds, _LONGEST_RACE_S), 6 * tuner.latency_s())
+        end = budget.deadline - (
+            1.6 * build_s + race_s + self._learning_s + _closing_s(tuner, peer_s)
+        )
         finals_s = min(_FINALS_SHARE * budget.seconds, _LONGEST_FINALS_S)
         finals_s = min(finals_s, max_tournament_s(tuner.latency_s()) * len(points))
 
         if tuner.trials_left() and end - time.monotonic() > _SHORTEST_SEARCH_S + finals_s:
             self._report("searching")
-            tuner.search(cost_model, end - finals_s, budget.was_interrupted)
+            least_gain = _LEAST_GAIN * self._settings.ends_early
+            tuner.search(cost_model, end - finals_s, budget.was_interrupted, least_gain)
+        if self._settings.ends_early:  # The last steps keep their shares, of a shorter run.
+            finals_s = min(finals_s, _FINALS_SHARE * budget.elapsed_s())
+            self._learning_s *= budget.elapsed_s() / budget.seconds
         finals_s = min(finals_s, end - time.monotonic())
         if not budget.interrupted and finals_s > 0.5:
             self._report("re-timing the finalists")
             for point in points:
                 share_s, stop = finals_s / len(points), budget.was_interrupted
                 tuner.set_winners(tournament(network, tuner.tasks, runner, share_s, stop, point))
+        last = choose(barred)
+        if last == first:
+            self._gain = 1.0 if tuner.trials else None
+        elif not budget.spent(race_s):
+            self._report("racing the first build")
+            self._gain = max(builder.race(first, last, race_s), 1.0)
+        best = first if self._gain == 1 else last
+        return lambda own: best if set(own) <= set(barred) else choose(own)
 
     def _report(self, stage: str = "") -> None:
         self._stage = stage or self._stage
         if self._history:
             self._history.note()
         tasks = self._tuner.tasks.values() if self._tuner else ()
+        usual_s = self._tuner.usual_reference_s if self._tuner else 1.0
         rows = tuple(
             KernelProgress(
                 task.kernel,
                 task.calls,
                 task.trials,
-                task.best.latency_s if task.best else None,
+                task.best_cost * usual_s if task.best else None,
                 task.best.candidate.sketch if task.best else "",
             )
             for task in tasks

@@ -16,6 +16,7 @@ Inputs: TypeAlias = Mapping[str, Array] | str | os.PathLike[str]
 Calibration: TypeAlias = Iterable[Mapping[str, Array]] | Inputs
 Shapes = Mapping[str, Sequence[int | range]]
 
+USUAL_BUDGET_S = 300.0
 _MOST_CONTEXT = 1 << 20
 
 
@@ -33,7 +34,8 @@ def _are_shapes(shapes: Any) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    budget_s: float = 300.0
+    budget_s: float = USUAL_BUDGET_S
+    ends_early: bool = False  # Once the search promises little more.
     trials: int | None = None
     shapes: Shapes | Sequence[Shapes] | None = None
     threads: int | None = None

@@ -14,7 +14,7 @@ from crosstune.frontend.refusal import Unsupported
 from crosstune.tuning.budget import Budget
 from crosstune.tuning.progress import Observer
 from crosstune.tuning.result import TuneResult
-from crosstune.tuning.settings import Calibration, Inputs, Settings, Shapes, listed
+from crosstune.tuning.settings import USUAL_BUDGET_S, Calibration, Inputs, Settings, Shapes, listed
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -28,7 +28,7 @@ def tune(
     model: str | os.PathLike[str] | Module | ExportedProgram,
     out: str | os.PathLike[str],
     *,
-    budget_s: float = 300.0,
+    budget_s: float | None = None,
     trials: int | None = None,
     shapes: Shapes | Sequence[Shapes] | None = None,
     threads: int | None = None,
@@ -49,8 +49,9 @@ def tune(
     """Tunes `model` and writes it to `out`, if it matches ONNX Runtime.
 
     `model` is an ONNX file, `hf:OWNER/NAME` or `zoo:NAME`. `budget_s` is wall-clock time for the
-    whole call, and `trials` caps the candidates that it times. `shapes` gives dynamic inputs'
-    sizes by name, each of which is a number or a `range`.
+    whole call, and `trials` caps the candidates that it times. With neither, it ends when the
+    search promises under 1% more, and after five minutes at the latest. `shapes` gives dynamic
+    inputs' sizes by name, each of which is a number or a `range`.
     `cost_model` is a cost model's name, or a file that `crosstune train` wrote. With
     `learn`, the default model is taught what this run measures, for later runs to start from.
 
@@ -79,7 +80,8 @@ def tune(
     and leaves `out` as it was.
     """
     settings = Settings(
-        budget_s=budget_s,
+        budget_s=USUAL_BUDGET_S if budget_s is None else budget_s,
+        ends_early=budget_s is None and trials is None,
         trials=trials,
         shapes=shapes,
         threads=threads,
