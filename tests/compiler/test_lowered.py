@@ -9,7 +9,7 @@ from crosstune.kernel.types import Kernel, Operand
 from crosstune.measure.host import host_device
 from crosstune.records.types import Candidate
 from crosstune.space.candidates import Space
-from tests.space.kernels import MAKERS
+from tests.space.kernels import MAKERS, SKETCH_NAMES, space_for
 
 DEVICE = host_device()
 MULTIPLICATIONS = 2  # The column of TVM's count, as log2(1 + n).
@@ -21,11 +21,10 @@ def lowered():
         yield lowered
 
 
-@pytest.mark.parametrize("sketch", MAKERS)
+@pytest.mark.parametrize("sketch", SKETCH_NAMES)
 def test_every_sketch_has_store_features(lowered, sketch):
     rng = random.Random(0)
-    while sketch not in (space := Space(MAKERS[sketch](rng), DEVICE)).sketches:
-        pass
+    space = space_for(sketch, DEVICE, rng)
     (rows,) = lowered([space.features(space.sample(rng, sketch))])
     assert rows.shape[1] == 164 and rows.any() and np.isfinite(rows).all()
 

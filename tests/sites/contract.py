@@ -49,7 +49,7 @@ class Contract:
 
     def test_a_crash_and_a_wrong_answer_are_records(self, runner, tmp_path):
         asked = trials(3)
-        for (features, _), body in zip(asked, ("*(volatile int *)8 = 0;", ""), strict=False):
+        for (features, *_), body in zip(asked, ("*(volatile int *)8 = 0;", ""), strict=False):
             runner._objects[SPACE.kernel, features.candidate] = planted(body, features, tmp_path)
         crash, wrong, good = runner.measure(asked, lambda: False)
         assert crash.status is Status.CRASH and "Segmentation" in crash.detail
@@ -72,7 +72,8 @@ class Contract:
         built = Built(parse(text, table=(3, 8)), tmp_path)
         artifact = built.path.read_bytes()
         feeds = [{"at": np.array([0, 9])}, built.inputs]
-        bad, (outputs, latency_s, fault, _) = runner.run_model(artifact, feeds, 0.1)
+        bad, (outputs, latency_s, fault, *_) = runner.run_model(artifact, feeds, 0.1)
+        assert runner.race_models([artifact] * 2, feeds[1:], 0.01) > 0
         assert np.array_equal(outputs, built.model.run(None, built.inputs))
         assert latency_s > 0 and not fault
         assert "out of range" in bad.fault

@@ -24,10 +24,11 @@ from crosstune.report.results import tuning_summary
 from crosstune.sites.placement import placed
 from crosstune.sites.runner import LiveRunner, Trial
 from tests.compiling import parse
+from tests.language_models import write_genai
 from tests.needs import require
 from tests.ranged_models import model_file
 from tests.space import narrow
-from tests.space.kernels import MAKERS, space_for
+from tests.space.kernels import SKETCH_NAMES, space_for
 from tests.tuning.quantizing import quantized
 
 pytestmark = pytest.mark.usefixtures("without_workers")
@@ -55,7 +56,7 @@ def runner(board):
         yield runner
 
 
-@pytest.mark.parametrize("sketch", MAKERS)
+@pytest.mark.parametrize("sketch", SKETCH_NAMES)
 def test_any_candidate_is_right(sketch, runner):
     rng = random.Random(sketch)
     device = runner.setup.device
@@ -90,6 +91,12 @@ def test_a_quantised_file_matches(target, board, tmp_path):
 def test_a_model_for_ranges_matches(board, tmp_path):
     path, shapes = model_file("encoder", tmp_path)
     assert crosstune.tune(path, tmp_path / "out.ct", shapes=shapes, on=board, trials=0).checked
+
+
+def test_a_language_model_is_quantised_and_checked_there(board, tmp_path):
+    options = {"on": board, "trials": 0, "precision": "int8", "context": 40}
+    result = crosstune.tune(write_genai(tmp_path, 32), tmp_path / "out.ct", **options)
+    assert 0 < result.error < 1e-3 and result.tokens_per_s is None
 
 
 def test_a_network_matches_and_no_emulated_time_is_stored_or_told(board, tmp_path):

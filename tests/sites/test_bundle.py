@@ -60,7 +60,7 @@ def test_a_machine_is_tuned_for_without_ever_being_reached(python, layer, tmp_pa
 
 
 def test_a_crash_is_a_record_and_another_file_is_never_overwritten(python, tmp_path):
-    ((features, _),) = trials(1)
+    ((features, *_),) = trials(1)
     code = planted("*(volatile int *)8 = 0;", features, tmp_path)
     library = toolchain.link(SPACE.device.isa, [code])
     packed(tmp_path, library, [[(SPACE.kernel, features.candidate)]])

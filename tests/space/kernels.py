@@ -166,13 +166,18 @@ def top_k(rng):
 
 _PRODUCTS = matmul, batched, direct, line, winograd, expand, attention
 MAKERS = {maker.__name__: maker for maker in (*_PRODUCTS, window, rows, gather, top_k)}
-MAKERS |= decoding.MAKERS
+SKETCH_NAMES = *MAKERS, *decoding.MAKERS
+
+
+def kernel_for(sketch, device, rng):
+    """Those of a language model are packed for a device."""
+    if sketch in MAKERS:
+        return MAKERS[sketch](rng)
+    sizes = rng.choice((1, 1, 2, 7, 33)), rng.choice((0, 1, 31, 32, 100))
+    return decoding.MAKERS[sketch](rng, device, *sizes)
 
 
 def space_for(sketch, device, rng):
-    if sketch in decoding.MAKERS:
-        sizes = rng.choice((1, 1, 2, 7, 33)), rng.choice((0, 1, 31, 32, 100))
-        return Space(decoding.MAKERS[sketch](rng, device, *sizes), device)
-    while sketch not in (space := Space(MAKERS[sketch](rng), device)).sketches:
+    while sketch not in (space := Space(kernel_for(sketch, device, rng), device)).sketches:
         pass
     return space

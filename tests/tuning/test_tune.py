@@ -9,8 +9,11 @@ from crosstune.frontend.operators import CONVERTERS
 from crosstune.frontend.operators.tensor import apply
 from crosstune.knowledge.base import own_path
 from crosstune.learn import training, weights
+from crosstune.records import codec
 from crosstune.runtime.artifact import read_artifact
 from crosstune.search import proposals
+from crosstune.tuning.artifact_builder import ArtifactBuilder
+from crosstune.tuning.drafts import Drafts
 from tests.compiling import parse
 
 TEXT = """(float[N,16,10,12] x) => (float[N,16,10,12] y) {
@@ -129,3 +132,38 @@ def test_a_model_newer_than_onnx_runtime_is_checked_by_onnxs_evaluator(tmp_path)
         reference.EVALUATOR,
         None,
     ) and result.latency_s
+
+
+@pytest.mark.parametrize("ratio", [0.9, 1.2])
+def test_the_faster_of_the_first_and_the_last_build_is_written(
+    ratio, tmp_path, monkeypatch, without_workers
+):
+    onnx.save(
+        parse("(float[40,96] x) => (float[40,80] y) { y = MatMul(x, w) }", w=(96, 80)),
+        path := tmp_path / "m.onnx",
+    )
+    builds, race = [], Drafts.race
+
+    def another_winner(network, tasks, *_):
+        return {
+            kernel: next(x for x in task.ranked() if x != builds[0][kernel])
+            for kernel, task in tasks.items()
+        }
+
+    def raced(self, variants, both, feeds, seconds):
+        builds[:] = both
+        assert race(self, variants, both, feeds, 0.01) > 0
+        return ratio
+
+    def tried(self, choose):
+        builds.append(choose(()))
+        return builds[0], ()
+
+    monkeypatch.setattr("crosstune.tuning.run.tournament", another_winner)
+    monkeypatch.setattr(ArtifactBuilder, "try_out", tried)
+    monkeypatch.setattr(Drafts, "race", raced)
+    result = crosstune.tune(path, tmp_path / "m.ct", trials=8, learn=False)
+    with read_artifact(result.path) as artifact:
+        written = [codec.decode_candidate(x["candidate"]) for x in artifact.manifest["kernels"]]
+    assert written == list(builds[ratio > 1].values()) != list(builds[ratio < 1].values())
+    assert result.gain == max(ratio, 1)

@@ -26,6 +26,11 @@ from crosstune.space.sketch import Program
 _CHEAP_TO_REPEAT = (tirx.Broadcast, tirx.Shuffle, tirx.Cast)
 
 
+def _loaded(pointer: Pointer, element: list[Expr]) -> Expr:
+    value = tirx.BufferLoad(pointer.buffer, element)
+    return tirx.Cast("float32", value) if pointer.dtype == "float16" else value
+
+
 class Outliner(Builder):
     def __init__(self, kernel: Kernel, lanes: int) -> None:
         self._lane = tirx.Var("lane", "int64")
@@ -75,11 +80,13 @@ class Outliner(Builder):
 
     def load(self, pointer: Pointer, count: int | None = None, stride: int = 1) -> Expr:
         element = self._element(pointer, count or self.lanes, stride)
-        return tirx.Broadcast(tirx.BufferLoad(pointer.buffer, element), self.lanes)
+        return tirx.Broadcast(_loaded(pointer, element), self.lanes)
 
     def store(self, to: Pointer, value: Expr, count: int | None = None, stride: int = 1) -> None:
         element = self._element(to, count or self.lanes, stride)
-        self.emit(tirx.BufferStore(to.buffer, self.shuffle([value], [0]), element))
+        first = self.shuffle([value], [0])
+        first = tirx.Cast(to.buffer.dtype, first) if to.dtype == "float16" else first
+        self.emit(tirx.BufferStore(to.buffer, first, element))
 
     def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
         return a * b + c
@@ -109,7 +116,7 @@ class Outliner(Builder):
             k, cell = outer * unroll + inner, [row, vector, self._lane]
             left = a + (row * row_stride + k * k_stride)
             right = w + (k * w_stride + vector * self.lanes + self._lane)
-            x, y = (tirx.BufferLoad(p.buffer, p.indices()) for p in (left, right))
+            x, y = (_loaded(p, p.indices()) for p in (left, right))
             self.emit(tirx.BufferStore(sums, tirx.BufferLoad(sums, cell) + x * y, cell))
         return True
 

@@ -293,7 +293,14 @@ class TuningRun:
             self._report("racing the first build")
             self._gain = max(builder.race(first, last, race_s), 1.0)
         best = first if self._gain == 1 else last
-        return lambda own: best if set(own) <= set(barred) else choose(own)
+
+        def chosen(own: Collection[str]) -> Winners:
+            if set(own) <= set(barred):
+                return best
+            self._gain = None  # What raced has failed its check.
+            return choose(own)
+
+        return chosen
 
     def _report(self, stage: str = "") -> None:
         self._stage = stage or self._stage

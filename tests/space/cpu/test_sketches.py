@@ -21,14 +21,14 @@ from crosstune.runtime import cpu
 from crosstune.space.candidates import SKETCHES, Space, plan_for
 from tests.space import decoding, narrow
 from tests.space.cpu import guarded
-from tests.space.kernels import MAKERS, space_for
+from tests.space.kernels import SKETCH_NAMES, space_for
 
 EXAMPLES = int(os.environ.get("SKETCH_EXAMPLES", 12))
 TARGETS = [x for x, own in cpu.INSTRUCTION_SETS.items() if own.architecture == platform.machine()]
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("sketch", MAKERS)
+@pytest.mark.parametrize("sketch", SKETCH_NAMES)
 @settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
 @given(seed=st.integers(0, 2**32))
 def test_any_candidate_is_right(sketch, target, seed):
@@ -84,10 +84,10 @@ def assert_right(space, sketch, rng):
 
 def test_every_sketch_is_covered():
     # The generic sketch needs TVM's definitions, so whole models test it.
-    assert {sketch.name for sketch in SKETCHES["cpu"]} == {*MAKERS, "generic"}
+    assert {sketch.name for sketch in SKETCHES["cpu"]} == {*SKETCH_NAMES, "generic"}
 
 
-@pytest.mark.parametrize("sketch", MAKERS)
+@pytest.mark.parametrize("sketch", SKETCH_NAMES)
 def test_every_move_stays_in_the_space_and_has_features(sketch):
     rng = random.Random(1)
     for _ in range(40):
@@ -98,7 +98,7 @@ def test_every_move_stays_in_the_space_and_has_features(sketch):
             assert all(0 <= value < 1e12 for value in space.features(candidate).derived.values())
 
 
-@pytest.mark.parametrize("sketch", MAKERS)
+@pytest.mark.parametrize("sketch", SKETCH_NAMES)
 def test_the_features_tell_neighbours_apart(sketch):
     rng = random.Random(2)
     for _ in range(10):

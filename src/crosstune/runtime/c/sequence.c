@@ -53,7 +53,10 @@ static int enter(crosstune_sequence *s) {
   return atomic_exchange(&s->caller, own) != own;
 }
 
-static int64_t leave(crosstune_sequence *s, int64_t status) { return s->caller = 0, status; }
+static int64_t leave(crosstune_sequence *s, int64_t status) {
+  s->caller = 0;
+  return status;
+}
 
 static int64_t take_steps(crosstune_sequence *s, const int64_t *tokens, int64_t count, int64_t kept,
                           float *logits, const char **message) {
