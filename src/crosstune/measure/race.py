@@ -16,7 +16,8 @@ from crosstune.measure.language import short_exchange
 from crosstune.runtime.decoder import Decoder
 from crosstune.runtime.model import Model
 
-_PRECISE, _FEWEST_PAIRS = 0.002, 20  # A standard error that ends it early, after so many.
+_PRECISE = 0.002  # A standard error that ends it early.
+_FEWEST_PAIRS, _MOST_PAIRS = 20, 400
 _QUICK_S = 0.05  # Such a call is run twice, since it finds the other's weights in the cache.
 
 
@@ -29,7 +30,9 @@ def race(models: Sequence[Model], feeds: Sequence[Mapping[str, Array]], seconds:
             times_s = {n: [time_call(calls[n]) for _ in range(repeats)][-1] for n in order}
             logs.append(math.log(times_s[0] / times_s[1]))
         centre, error = centre_and_error(np.array(logs))
-        if time.monotonic() > deadline or (len(logs) >= _FEWEST_PAIRS and error < _PRECISE):
+        if time.monotonic() > deadline or len(logs) >= (
+            _FEWEST_PAIRS if error < _PRECISE else _MOST_PAIRS
+        ):
             return math.exp(centre)
 
 

@@ -31,7 +31,7 @@ class Folder:
     def _text(self, name: str) -> str | None:
         for path in (folder / name for folder in self._folders):
             try:
-                return path.read_text("utf-8")
+                return path.read_text("utf-8-sig")
             except FileNotFoundError:
                 continue
             except (OSError, ValueError) as error:

@@ -110,7 +110,7 @@ def _text_of(calibrate: object, model: LanguageModel) -> str | None:
     if not isinstance(calibrate, str | os.PathLike):
         raise UsageError("A language model is calibrated on text. Name a file of it.")
     try:
-        return Path(calibrate).read_text("utf-8") or " "
+        return Path(calibrate).read_text("utf-8-sig") or " "
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", "it is not UTF-8")
         raise UsageError(f"{calibrate}: it cannot be read ({reason}). Name a text file.") from None
