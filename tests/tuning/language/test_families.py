@@ -83,7 +83,7 @@ def llama(exported, home, monkeypatch):
     return exported
 
 
-@pytest.mark.parametrize("family", ["Qwen2", "GPT2"])
+@pytest.mark.parametrize("family", ["Qwen2", "Qwen3", "GPT2"])
 def test_greedy_decoding_gives_pytorchs_tokens(family, tmp_path):
     model = write_family(tmp_path, family)
     result = crosstune.tune(tmp_path, tmp_path / "model.ct", trials=0, threads=2)
