@@ -3,7 +3,6 @@
 Cases that the results already hold for this CPU are skipped unless they are named.
 """
 
-import argparse
 import os
 import random
 import re
@@ -260,13 +259,7 @@ def page_text() -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
-    parser.add_argument("--budget", default="2m")
-    arguments, output = parser.parse_args(), results.FOLDER / "ranges.json"
-    for name in results.to_run(output, arguments.cases, CASES):
-        results.update(output, name, row := measure(name, arguments.budget))
-        print(name, row, flush=True)
+    results.measure_as_asked(__doc__, "ranges.json", CASES, measure, "2m")
     PAGE.write_text(page_text())
 
 

@@ -1,8 +1,9 @@
 """The benchmarks' JSON files, each of which holds results from one CPU."""
 
+import argparse
 import json
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from crosstune.files import replacing
@@ -35,3 +36,16 @@ def update(path: Path, name: str, case: dict) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         file.write(f"{json.dumps(results, indent=1)}\n".encode())
+
+
+def measure_as_asked(
+    about: str, file: str, known: Collection[str], measure: Callable[[str, str], dict], budget: str
+) -> None:
+    """The command line of a benchmark that takes cases and a budget."""
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(known)}")
+    parser.add_argument("--budget", default=budget)
+    arguments = parser.parse_args()
+    for name in to_run(FOLDER / file, arguments.cases, known):
+        update(FOLDER / file, name, row := measure(name, arguments.budget))
+        print(name, row, flush=True)

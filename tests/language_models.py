@@ -19,7 +19,7 @@ FAMILIES = {
 }
 
 
-def write_tokenizer(folder, template=TEMPLATE):
+def write_tokenizer(folder):
     """A token for each byte."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(
@@ -29,7 +29,7 @@ def write_tokenizer(folder, template=TEMPLATE):
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(["<s>", "</s>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"eos_token": {"content": "</s>"}, "chat_template": template}
+    settings = {"eos_token": {"content": "</s>"}, "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 

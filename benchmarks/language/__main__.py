@@ -3,7 +3,6 @@
 Cases that the results already hold for this CPU are skipped unless they are named.
 """
 
-import argparse
 import statistics
 import time
 from pathlib import Path
@@ -118,13 +117,7 @@ def measure(name: str, budget: str) -> dict:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
-    parser.add_argument("--budget", default="5m")
-    arguments, output = parser.parse_args(), results.FOLDER / "language.json"
-    for name in results.to_run(output, arguments.cases, CASES):
-        results.update(output, name, row := measure(name, arguments.budget))
-        print(name, row, flush=True)
+    results.measure_as_asked(__doc__, "language.json", CASES, measure, "5m")
     publish.PAGE.write_text(publish.page_text())
 
 

@@ -14,7 +14,7 @@ class LlamaCpp:
         import llama_cpp as c
 
         c.llama_backend_init()
-        self._c, self.length = c, 0
+        self._c = c
         model = c.llama_model_load_from_file(bytes(path), c.llama_model_default_params())
         settings = c.llama_context_default_params()
         settings.n_ctx, settings.flash_attn_type = CONTEXT, int(flash)
@@ -27,13 +27,11 @@ class LlamaCpp:
         pointer = tokens.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
         if self._c.llama_decode(self._context, self._c.llama_batch_get_one(pointer, len(tokens))):
             raise RuntimeError("llama.cpp refuses the tokens")
-        self.length += len(tokens)
         logits = self._c.llama_get_logits_ith(self._context, -1)
         return np.ctypeslib.as_array(logits, (self._width,)).copy()
 
     def rewind(self, length: int) -> None:
         self._c.llama_memory_seq_rm(self._c.llama_get_memory(self._context), 0, length, -1)
-        self.length = length
 
 
 class GenAi:

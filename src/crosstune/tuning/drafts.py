@@ -70,7 +70,8 @@ class Drafts:
         ):
             if self.place.is_local:
                 return race([self._loaded(first), self._loaded(second)], feeds, seconds)
-            first.seek(0), second.seek(0)
+            first.seek(0)
+            second.seek(0)
             return self.runner.race_models([first.read(), second.read()], feeds, seconds)
 
     def _loaded(self, draft: IO[bytes]) -> Model:

@@ -120,10 +120,9 @@ def test_proposing_and_featurising_never_load_tvm():
     script = """
 import random, sys
 from crosstune.measure.host import host_device
-from crosstune.space.candidates import Space
-from tests.space.kernels import MAKERS
-for make in MAKERS.values():
-    space = Space(make(random.Random(0)), host_device())
+from tests.space.kernels import SKETCH_NAMES, space_for
+for sketch in SKETCH_NAMES:
+    space = space_for(sketch, host_device(), random.Random(0))
     space.features(space.sample(random.Random(0)))
 sys.exit("tvm" in sys.modules)
 """

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -81,12 +80,9 @@ class LanguageReference:
         return np.concatenate(rows)
 
     def cases(self, scripts: Sequence[Script]) -> Cases:
-        start = time.monotonic()
         found = [Case(SCRIPT, x._asdict(), Expected([self._logits(x)], RUNTIME)) for x in scripts]
         is_finite = all(np.isfinite(x.expected.outputs[0]).any() for x in found)
-        return Cases(
-            found, None if is_finite else "its logits are not finite", time.monotonic() - start
-        )
+        return Cases(found, None if is_finite else "its logits are not finite", 0)
 
     def batch_case(self, script: Script) -> Case:
         """For `run`. Its second row is padded, if the model takes that."""

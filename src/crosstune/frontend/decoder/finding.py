@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -28,13 +27,11 @@ class LanguageModel(NamedTuple):
 def find_language_model(spec: object) -> LanguageModel | None:
     if not isinstance(spec, str | os.PathLike) or (name := os.fspath(spec)).startswith("zoo:"):
         return None
-    fetch: Callable[[], object] = list
     path: Path | None = Path(name).absolute()
-    if name.startswith("hf:"):
+    if is_on_hub := name.startswith("hf:"):
         from crosstune.frontend import hub
 
         path = hub.download_causal(name.removeprefix("hf:"), is_causal)
-        fetch = partial(hub.download_beside, name.removeprefix("hf:"), FILES)
     if not path or name.endswith(".pt2"):
         return None
     folder = Folder(path, name)
@@ -49,7 +46,8 @@ def find_language_model(spec: object) -> LanguageModel | None:
         path /= "model.onnx"
     if path.is_dir() or not (interface := interface_of(read_skeleton(path, name).graph)):
         return None
-    fetch()
+    if is_on_hub:
+        hub.download_beside(name.removeprefix("hf:"), FILES)
     return LanguageModel(name, path, interface, folder, is_export)
 
 

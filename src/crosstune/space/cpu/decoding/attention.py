@@ -18,7 +18,7 @@ import operator
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from crosstune.arithmetic import ceil_div
+from crosstune.arithmetic import ceil_div, round_up
 from crosstune.dtypes import itemsize
 from crosstune.kernel.decoding import CACHE, PAGE
 from crosstune.kernel.types import Kernel
@@ -85,8 +85,8 @@ class CausalAttention(Sketch):
         self.narrowest = min(self.vectors, d["value_vectors"])
         self.half_page_bytes = PAGE * self.depth * itemsize(self.cache.dtype)
         # Scratch has the queries, then each one's peak and total, and then the scores by page.
-        self.peaks_at = ceil_div(self.rows * self.depth, 16) * 16
-        self.scores_at = self.peaks_at + ceil_div(2 * self.rows, 16) * 16
+        self.peaks_at = round_up(self.rows * self.depth, 16)
+        self.scores_at = self.peaks_at + round_up(2 * self.rows, 16)
 
     def plausible(self) -> bool:
         is_full = self.rows * self.narrowest >= min(self.queries, 4)
