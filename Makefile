@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup lint test demo bench bench-precision bench-float32 bench-ranges bench-handover bench-language bench-serving bench-timings bench-search bench-tuning bench-remote bench-exports conformance study corpus knowledge gpu-check wheel-check
+.PHONY: setup lint test demo bench bench-precision bench-float32 bench-large bench-ranges bench-handover bench-language bench-serving bench-timings bench-search bench-tuning bench-remote bench-exports conformance study corpus knowledge gpu-check wheel-check
 
 setup: .venv/.installed
 
@@ -42,6 +42,10 @@ bench-precision: setup
 BUDGET ?= 5m
 bench-float32: setup
 	$(BIN)/python -m benchmarks.latency --budget $(BUDGET) $(MODEL)
+	$(BIN)/python -m benchmarks.publish
+
+bench-large: setup
+	$(BIN)/python -m benchmarks.large $(MODEL)
 	$(BIN)/python -m benchmarks.publish
 
 bench-ranges: setup
@@ -90,7 +94,7 @@ conformance: setup
 	$(BIN)/python -m benchmarks.conformance $(CASE)
 
 # TIME gives each of this CPU's platforms its budget: the widest first, on two threads and then one.
-TIME ?= 20m 5m 10m 5m 5m 5m
+TIME ?= 17m 2m 5m 1m
 corpus: setup
 	$(BIN)/python -m benchmarks.corpus $(TIME)
 	$(BIN)/python -m benchmarks.corpus.card
@@ -100,7 +104,7 @@ knowledge: setup
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.corpus.knowledge $(KIND)
 
 # CPU is the instruction set of the GPU's machine, for the part that times CPU candidates there.
-CPU ?= x86-64-v4
+CPU ?= x86-64-v4+vnni
 gpu-check: setup
 	$(BIN)/python -m benchmarks.gpu.prepare build/gpu-check --cpu $(CPU)
 

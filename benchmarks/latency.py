@@ -60,11 +60,11 @@ def resident_bytes(process: psutil.Process) -> int:
         return 0
 
 
-def tune(case: Case, spec: str, artifact: Path, budget: str, *options: str) -> dict:
+def tune(case: Case, spec: str, artifact: Path, budget: str | None, *options: str) -> dict:
     home = results.WORK / "home"
     shutil.rmtree(home, ignore_errors=True)
     command = [sys.executable, "-m", "crosstune", "tune", spec, "-o", artifact, "--json"]
-    command += ["--budget", budget, "--threads", str(case.threads), *options]
+    command += [*(("--budget", budget) if budget else ()), "--threads", str(case.threads), *options]
     for name, shape in case.shapes.items():
         command += ["--shape", f"{name}={'x'.join(map(str, shape))}"]
     start, peak_bytes = time.monotonic(), 0

@@ -3,10 +3,10 @@
 import statistics
 from collections.abc import Mapping
 
-from benchmarks import pages
+from benchmarks import large, pages
 from benchmarks.cases import CASES
 from benchmarks.pages import table
-from benchmarks.tuning import parts
+from benchmarks.tuning import budgets, parts
 
 PAGE = pages.DOCS / "performance.md"
 GROUPS = {
@@ -78,30 +78,30 @@ def _first_run_table(part: dict) -> str:
     return f"On {part['cpu']}, in float32.\n\n{table(header, rows)}"
 
 
-def _budget_table(runs: Mapping[str, dict]) -> str:
-    rows = [
-        [name, part["cpu"], *(f"{part['runs'][x]['speed']:.0%}" for x in ("0 trials", "1m"))]
-        for name, part in runs.items()
-    ]
-    return table(["Model", "CPU", "Speed with `--trials 0`", "Speed with `--budget 1m`"], rows, 2)
-
-
-def _tuning_gain_table(search: dict) -> str:
-    rows = [[name, f"{gain:.2f}x"] for name, gain in search["cases"]["tuning_gain"].items()]
-    header = ["Model", "Speed after the search, over the estimate alone"]
-    return f"On {search['cpu']}, in float32.\n\n{table(header, rows)}"
+def _budget_table(cases: Mapping[str, dict]) -> str:
+    rows, gains = [], []
+    for name, part in cases.items():
+        runs = part["runs"]
+        gains.append(1 / runs["estimate"]["speed"])
+        short = (runs[x] for x in ("0 trials", "default"))
+        cells = (f"{run['speed']:.0%} in {run['wall_s']:.0f} s" for run in short)
+        rows.append([budgets.TITLES[name], *cells, f"{gains[-1]:.2f}x"])
+    rows.append(["Geometric mean", "", "", f"**{statistics.geometric_mean(gains):.2f}x**"])
+    header = ["Model", "`--trials 0`", "A default run", "Ten minutes, over the estimate alone"]
+    cpus = " and ".join(dict.fromkeys(part["cpu"] for part in cases.values()))
+    return f"On two threads of {cpus}.\n\n{table(header, rows)}"
 
 
 def page_text() -> str:
     """The page with every marked table made anew."""
-    latency, search, tuning = pages.stored("latency"), pages.stored("search"), parts.read()
-    tables = {"latency": _latency_tables(latency), "cost": _cost_table(latency)}
-    if "tuning_gain" in search["cases"]:
-        tables["tuning-gain"] = _tuning_gain_table(search)
-    if "first-run" in tuning:
-        tables["first-run"] = _first_run_table(tuning["first-run"])
-    if budgets := pages.by_network(tuning, "budgets"):
-        tables["budgets"] = _budget_table(budgets)
+    latency, tuning = pages.stored("latency"), parts.read()
+    tables = {
+        "latency": _latency_tables(latency),
+        "cost": _cost_table(latency),
+        "first-run": _first_run_table(tuning["first-run"]),
+        "budgets": _budget_table(pages.by_network(tuning, "budgets")),
+        "large": large.table(),
+    }
     return pages.filled(PAGE, tables)
 
 

@@ -42,7 +42,7 @@ ALONE = {
 }
 
 
-def _exported(name: str) -> str:
+def exported(name: str) -> str:
     import torch
 
     if not (path := results.WORK / f"{name}-dynamic.onnx").exists():
@@ -172,7 +172,7 @@ def _first_call_s(artifact: Path, feeds: list[dict]) -> float:
 
 def measure(name: str, budget: str) -> dict:
     (spec, shapes), artifact, options = CASES[name], results.WORK / f"{name}-ranges.ct", []
-    spec = spec if ":" in spec else _exported(spec)
+    spec = spec if ":" in spec else exported(spec)
     options = [f"--shape={key}={format_shape(shape)}" for key, shape in shapes.items()]
     if name == "minilm-int8":
         (samples := results.WORK / "sentences").mkdir(exist_ok=True)

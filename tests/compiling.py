@@ -12,7 +12,7 @@ from crosstune.check import reference
 from crosstune.check.inputs import sample_inputs
 from crosstune.compiler.assemble import Variant, write_artifact
 from crosstune.compiler.backends import BACKENDS
-from crosstune.frontend.importer import import_uniform
+from crosstune.frontend.importer import import_mixer, import_uniform
 from crosstune.frontend.source import open_model
 from crosstune.measure.host import host_device
 from crosstune.space.candidates import Space
@@ -32,11 +32,14 @@ def parse(text, opset=17, **weights):
 class Built:
     """A model compiled with a random candidate for each kernel."""
 
-    def __init__(self, model, folder, seed=0, target=None, precision=None):
+    def __init__(self, model, folder, seed=0, target=None, precision=None, band_bytes=0):
         onnx.save(model, folder / "model.onnx")
         self.source, self.path = open_model(folder / "model.onnx"), folder / "model.ct"
         device, rng = host_device(target, None if target == "cuda" else 2), random.Random(seed)
         self.network = import_uniform(self.source, device, precision)
+        if band_bytes:
+            mixer = import_mixer(self.source, device).in_bands_of(band_bytes)
+            self.network = mixer.uniform(precision or "float32")
         self.inputs = sample_inputs(self.source, seed)
         winners = {kernel: Space(kernel, device).sample(rng) for kernel in self.network.kernels}
         objects = [

@@ -1,11 +1,13 @@
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from crosstune.compiler import backends, cuda_toolchain
 from crosstune.measure import agent
 from crosstune.measure.host import host_device
+from crosstune.records.speeds import typical_speeds
 from crosstune.runtime import cuda
 from tests.needs import require
 from tests.space.gpu import emulation
@@ -19,6 +21,17 @@ def home(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
     """Keeps records and zoo files out of the user's own folders."""
     monkeypatch.setenv("CROSSTUNE_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def typical_cpu():
+    """Probing each new home would take a second, and make first choices differ from run to run."""
+
+    def probe(agent, setup):
+        return typical_speeds(setup.device.vector_bits, setup.device.threads)
+
+    with mock.patch.object(agent.Agent, "probe", probe):
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -54,7 +54,13 @@ VOCODER = """(float[batch,6,frames] x) => (float[batch,4,samples] y, int64[batch
     c = Conv<pads=[3,3], dilations=[3]>(b, apart)  d = Add(a, c)
     y = ConvTranspose<strides=[4], pads=[2,2]>(d, up)  best, at = TopK(y, twos) }"""
 VOCODER_WEIGHTS = {"first": (20, 6, 7), "apart": (20, 20, 3), "up": (20, 4, 8)}
+# Few rows of a deep product at one end of its range, and many keys at the other.
+LONG = """(float[2,tokens,128] x) => (float[2,tokens,20] y) {
+    q = MatMul(x, wq)  k0 = MatMul(x, wk)  k = Transpose<perm=[0,2,1]>(k0)  v = MatMul(x, wv)
+    s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }"""
+LONG_WEIGHTS = {"wq": np.full((128, 6), 0.02, "f"), "wk": (128, 6), "wv": (128, 20)}
 MODELS = {
+    "long": (LONG, LONG_WEIGHTS, {"x": (2, range(1, 400), 128)}),
     "vocoder": (VOCODER, VOCODER_WEIGHTS, {"x": (range(1, 4), 6, range(1, 60))}),
     "encoder": (ENCODER, ENCODER_WEIGHTS, {"ids": (range(1, 5), range(1, 71))}),
     "convnet": (CONVNET, CONV_WEIGHTS, {"x": (range(1, 3), 3, range(1, 40), range(1, 70))}),

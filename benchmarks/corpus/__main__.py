@@ -5,10 +5,10 @@ import os
 import time
 
 from benchmarks.corpus import files
-from benchmarks.corpus.networks import practice_kernels
+from benchmarks.corpus.kernels import cpu_practice_kernels
 from crosstune.cli.values import parse_budget
 from crosstune.commands import collect
-from crosstune.measure.host import host_device
+from crosstune.measure.host import full_target_of, host_device
 from crosstune.records import parquet
 from crosstune.records.store import Store
 from crosstune.records.types import Device
@@ -21,11 +21,11 @@ _WORK = files.ROOT / "build" / "corpus"
 
 
 def platforms() -> list[Device]:
-    """The widest instructions on two threads come first."""
+    """The widest instructions on two threads come first. Only the widest have extensions."""
     targets = [
         name for name in reversed(cpu.INSTRUCTION_SETS) if not cpu.missing_instructions(name)
     ]
-    return [host_device(target, threads) for target in targets for threads in (2, 1)]
+    return [host_device(target, threads) for target in (None, *targets[1:]) for threads in (2, 1)]
 
 
 def main() -> None:
@@ -36,14 +36,15 @@ def main() -> None:
     budgets = [0 if text == "0" else parse_budget(text) for text in parser.parse_args().budgets]
     os.environ["CROSSTUNE_HOME"] = str(_WORK)
     name = cpu.processor_name()
-    path, kernels = files.path_for(name), practice_kernels(host_device())
+    path = files.path_for(name)
     with Store() as store:
         store.add(parquet.read(path) if path.exists() else [])
     for device, seconds in zip(platforms(), budgets, strict=False):
         if not seconds:
             continue
+        kernels = cpu_practice_kernels(device)
         budget, watcher = Budget(seconds, time.monotonic()), trial_counts(files.title(device))
-        with placed(None, device.isa, device.threads) as place:
+        with placed(None, full_target_of(device), device.threads) as place:
             print_collection(collect.collect(kernels, place, budget, None, 0, True, watcher))
         with Store() as store:
             files.write(path, (r for r in store.all_records() if r.device.name == name))

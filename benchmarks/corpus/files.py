@@ -2,30 +2,72 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from crosstune.files import replacing
+from crosstune.kernel.types import Kernel, operand_bytes
+from crosstune.measure.probes import REFERENCE_VECTOR_OPS
 from crosstune.records import parquet
-from crosstune.records.types import Device, Record
+from crosstune.records.speeds import typical_speeds
+from crosstune.records.types import Device, Record, Status
+from crosstune.space.candidates import with_todays_features
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "corpus"
 FOLDERS = {"cpu": FOLDER, "gpu": FOLDER / "gpu"}  # By `Device.kind`.
-MANY_THREADS = FOLDER / "threads"  # From a GPU's machine. No knowledge base is trained on these.
 
 
 def path_for(cpu: str, folder: Path = FOLDER) -> Path:
     return folder / f"{re.sub('[^a-z0-9]+', '-', cpu.lower()).strip('-')}.parquet"
 
 
-def read(folder: Path = FOLDER) -> dict[Device, list[Record]]:
-    """Each platform's records, the platform with the most first."""
+def is_validation(kernel: Kernel) -> bool:
+    """No shipped model learns these, so settings can be chosen and guarded on them."""
+    return zlib.crc32(kernel.key.encode()) % 8 == 0
+
+
+def split(records: Iterable[Record]) -> tuple[list[Record], list[Record]]:
+    """Those to train on, and those to validate on."""
+    parts: tuple[list[Record], list[Record]] = [], []
+    for record in records:
+        parts[is_validation(record.kernel)].append(record)
+    return parts
+
+
+def read(folder: Path = FOLDER, pattern: str = "*") -> dict[Device, list[Record]]:
+    """Each platform's records as they are stored, the platform with the most first."""
     platforms: dict[Device, list[Record]] = {}
-    for path in sorted(folder.glob("*.parquet")):
+    for path in sorted(folder.glob(f"{pattern}.parquet")):
         for record in parquet.read(path):
             platforms.setdefault(record.device, []).append(record)
-    return dict(sorted(platforms.items(), key=lambda item: -len(item[1])))
+    ordered = sorted(platforms.values(), key=len, reverse=True)
+    return {_with_speeds(records): records for records in ordered}
+
+
+def _with_speeds(records: Sequence[Record]) -> Device:
+    """A CPU that was never probed shows two of its speeds in its records. The rest are typical."""
+    device = next((r.device for r in records if r.device.speeds), records[0].device)
+    if device.speeds or device.kind != "cpu":
+        return device
+    valid = [record for record in records if record.status is Status.OK]
+    reference_s = np.quantile([record.reference_s for record in valid], 0.02)
+    speeds = typical_speeds(device.vector_bits, device.threads, REFERENCE_VECTOR_OPS / reference_s)
+    streamed = (r for r in valid if r.kernel.op == "matmul")
+    rate = max(operand_bytes(r.kernel, True) / r.latency_s for r in streamed) / device.threads
+    lone = rate * device.threads**0.4
+    return replace(
+        device, speeds=speeds._replace(memory_bytes_per_s=rate, lone_memory_bytes_per_s=lone)
+    )
+
+
+def described(platforms: Mapping[Device, Sequence[Record]]) -> dict[Device, list[Record]]:
+    """With today's features."""
+    return {device: with_todays_features(own, device) for device, own in platforms.items()}
 
 
 def checksum() -> str:

@@ -1,23 +1,25 @@
-"""Trains the shipped knowledge bases on the corpus, platform after platform."""
+"""Trains the shipped knowledge bases on the corpus, but for its validation kernels."""
 
 import dataclasses
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
 
 from benchmarks.corpus import files
 from crosstune.files import replacing
-from crosstune.knowledge import adaptation
 from crosstune.knowledge.base import SHIPPED
-from crosstune.learn import evaluation, sampling, training, weights
+from crosstune.learn import evaluation, training, weights
+from crosstune.learn.lists import grouped
 from crosstune.learn.models.mamba import mamba
-from crosstune.learn.transfer.methods import TransferSetup
+from crosstune.learn.models.neural import NeuralCostModel
 from crosstune.learn.weights import TrainedModel
+from crosstune.records.speeds import Speeds
 from crosstune.records.types import Device, Exemplar, Record
+from crosstune.space.candidates import with_todays_features
 
-STEPS = 6000  # On the first platform, with all its records.
-GPU_STEPS = 1000  # In its place for a GPU, which has a tenth of the records.
-LATER_STEPS, LATER_SHARE = 1500, 0.7
-REVIEW_STEPS = 3000  # On all the records, to bring back what a long chain of CKD forgets.
+STEPS = {"cpu": 20_000, "gpu": 2000}
+_JITTER = 0.15  # About as much as two probings of a shared machine differ.
 
 Platforms = Mapping[Device, Sequence[Record]]
 
@@ -27,47 +29,36 @@ def winners(records: Sequence[Record]) -> list[Exemplar]:
     return [Exemplar(record.kernel, record.device, record.candidate) for record in fastest]
 
 
-def chosen(known: TrainedModel, records: Sequence[Record], share: float) -> list[Record]:
-    proxy_model = known.model.copy(0, adaptation.LR_SCALE)
-    return sampling.from_log(
-        records, share, sampler="rdu", proxy_model=proxy_model, seed=0, cold_start=False
-    )
+def training_records(platforms: Platforms) -> list[Record]:
+    """Each kernel is described as after another probing, or a model would learn the noise."""
+    rng, records = np.random.default_rng(0), []
+    for device, own in platforms.items():
+        for group in grouped(files.split(own)[0]):
+            factors = rng.lognormal(0, _JITTER, len(Speeds._fields))
+            speeds = device.speeds and Speeds(*(factors * device.speeds).tolist())
+            records += with_todays_features(group, dataclasses.replace(device, speeds=speeds))
+    return records
 
 
-def total_steps(platforms: int) -> int:
-    """Of a CPUs' knowledge base."""
-    return STEPS + (LATER_STEPS * (platforms - 1) + REVIEW_STEPS if platforms > 1 else 0)
-
-
-def chained(platforms: Platforms) -> TrainedModel:
-    first, *later = platforms.values()
-    model = training.train(mamba(), first, STEPS if first[0].device.kind == "cpu" else GPU_STEPS)
-    known = TrainedModel(
-        model, devices=(), kernels=frozenset(), exemplars=tuple(winners(first))
-    ).updated(model, first)
-    for records in later:
-        setup = TransferSetup(chosen(known, records, LATER_SHARE), steps=LATER_STEPS)
-        known = adaptation.adapt(known, "ckd", setup)
-        known = adaptation.with_winners(known, winners(records))
-    return known
-
-
-def reviewed(known: TrainedModel, platforms: Platforms) -> TrainedModel:
-    if len(platforms) > 1:
-        everything = [record for records in platforms.values() for record in records]
-        model = training.train(known.model.copy(0, adaptation.LR_SCALE), everything, REVIEW_STEPS)
-        known = known.updated(model, everything)
-    known.model.network.trunk.clamp_devices(platforms)
-    return dataclasses.replace(known, origin=weights.checksum(known.model.state()[1]))
-
-
-def build(platforms: Platforms) -> TrainedModel:
-    return reviewed(chained(platforms), platforms)
+def build(
+    records: Sequence[Record],
+    devices: Sequence[Device],
+    steps: int = 0,
+    make: Callable[[], NeuralCostModel] = mamba,
+) -> TrainedModel:
+    """All the platforms are learnt at once, as their records are all at hand."""
+    model = training.train(make(), records, steps or STEPS[devices[0].kind])
+    model.devices = {device.key: device for device in devices}
+    model.network.trunk.clamp_devices(devices)
+    origin = weights.checksum(model.state()[1])
+    known = TrainedModel(model, (), frozenset(), tuple(winners(records)), origin)
+    return known.updated(model, records)
 
 
 if __name__ == "__main__":
     for kind in sys.argv[1:] or files.FOLDERS:
-        content = weights.to_bytes(build(files.read(files.FOLDERS[kind])))
+        corpus = files.read(files.FOLDERS[kind])
+        content = weights.to_bytes(build(training_records(corpus), list(corpus)))
         with replacing(SHIPPED[kind]) as file:
             file.write(content)
         print(f"Wrote {SHIPPED[kind]}: {len(content):,} bytes.")

@@ -5,22 +5,17 @@ not the zoo's, MiniLM's or those of `benchmarks/networks.py`, on which crosstune
 """
 
 import itertools
-import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import onnx
 
 from benchmarks.networks import squeeze_excite
-from crosstune.commands.collect import kernels_of
 from crosstune.frontend.zoo.bert import encoder_layer, mask_penalty
 from crosstune.frontend.zoo.builder import GraphBuilder
 from crosstune.frontend.zoo.convnet import Activation, ConvNet, FeatureMap
 from crosstune.frontend.zoo.vision import basic_block, bottleneck, project
-from crosstune.kernel.types import Kernel
-from crosstune.records.types import Device
 
 
 def _start(size: Sequence[int], channels: int, kernel: int, stride: int = 2, batch: int = 1):
@@ -170,29 +165,13 @@ LARGE_NETWORKS: dict[str, Callable[[], onnx.ModelProto]] = {
     "encoder-large": partial(encoder, 10, 320, 1024, 16),
     "encoder-long": partial(encoder, 2, 1000, 640, 5),
 }
-# In a narrow precision, one of each family says enough.
-_NARROW = {
-    "float16": (
-        *("residual", "bottlenecks", "branches", "mobile", "perceptron", "similarities"),
-        *("encoder-160x512", "encoder-77x640", "encoder-32x1024", "encoder-batch", *LARGE_NETWORKS),
-    ),
-    "tf32": ("residual-batch", "encoder-320x192"),
+
+# Short inputs, as a model for ranges meets them; long ones; few rows; and maps that run in bands.
+CPU_NETWORKS: dict[str, Callable[[], onnx.ModelProto]] = {
+    "encoder-5x448": partial(encoder, 1, 5, 448, 7),
+    "encoder-19x288": partial(encoder, 1, 19, 288, 9),
+    "encoder-900x128": partial(encoder, 1, 900, 128, 4),
+    "encoder-1500x96": partial(encoder, 1, 1500, 96, 1),
+    "perceptron-deep": partial(perceptron, 2, (6144, 96, 3072, 40)),
+    "photograph": partial(plain, (600, 1000), (24, 48, 96)),
 }
-
-
-def practice_kernels(
-    device: Device, names: Sequence[str] = tuple(NETWORKS), precision: str | None = None
-) -> list[Kernel]:
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, f"{name}.onnx") for name in names]
-        for path, name in zip(paths, names, strict=True):
-            path.write_bytes((NETWORKS | LARGE_NETWORKS)[name]().SerializeToString())
-        return kernels_of(list(map(str, paths)), {}, device, precision)
-
-
-def gpu_practice_kernels(device: Device) -> list[Kernel]:
-    """Those that run on tensor cores, and the half-precision ones between them."""
-    plain = practice_kernels(device)
-    narrow = (k for precision, x in _NARROW.items() for k in practice_kernels(device, x, precision))
-    attentions = (kernel for kernel in plain if kernel.op == "attention")
-    return [*attentions, *(kernel for kernel in dict.fromkeys(narrow) if kernel not in plain)]

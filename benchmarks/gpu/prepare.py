@@ -11,7 +11,7 @@ from pathlib import Path
 import platformdirs
 
 import crosstune
-from benchmarks.corpus.networks import gpu_practice_kernels, practice_kernels
+from benchmarks.corpus.kernels import cpu_practice_kernels, gpu_practice_kernels
 from benchmarks.gpu import cpu_threads
 from benchmarks.gpu.candidates import WORK
 from crosstune.kernel.types import Kernel
@@ -27,7 +27,7 @@ from tests.space.gpu.kernels import CASES, space_for
 
 DEVICE = absent_device("cuda:sm_90")
 _AWKWARD = 30  # Of each case.
-_CPU_KERNELS, _PER_KERNEL = 72, 12
+_CPU_KERNELS, _PER_KERNEL = 90, 12
 
 
 def awkward_kernels(count: int) -> list[Kernel]:
@@ -75,7 +75,7 @@ def main() -> None:
         sys.exit(f"{folder} is not from an earlier run, and would be replaced. Name another.")
     write(folder, awkward=awkward_kernels(_AWKWARD), practice=gpu_practice_kernels(DEVICE))
     for threads in cpu_threads.THREADS if arguments.cpu else ():
-        kernels = practice_kernels(absent_device(arguments.cpu))
+        kernels = cpu_practice_kernels(absent_device(arguments.cpu))
         chosen = random.Random(threads).sample(kernels, _CPU_KERNELS)
         write_cpu_bundle(folder / cpu_threads.bundle_name(threads), arguments.cpu, threads, chosen)
     size = sum(path.stat().st_size for path in folder.rglob("*"))

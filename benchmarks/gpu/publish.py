@@ -87,7 +87,7 @@ def _add_to_corpus(records: list[Record], folder: Path) -> None:
 
 
 def keep(out: Path) -> None:
-    from benchmarks.corpus.networks import gpu_practice_kernels
+    from benchmarks.corpus.kernels import gpu_practice_kernels
 
     entries = list(read_log(out / "records.log.gz", Device("")))
     if not all(isinstance(entry, Record) for entry in entries):
@@ -97,7 +97,7 @@ def keep(out: Path) -> None:
         if own := [x for x in gpus if x.kernel in practice]:
             _add_to_corpus(own, files.FOLDERS["gpu"])
     if cpus := [x for x in entries if x.device.kind == "cpu"]:
-        _add_to_corpus(cpus, files.MANY_THREADS)
+        _add_to_corpus(cpus, files.FOLDER)
     summary = json.loads((out / "summary.json").read_text())
     for part in ("products", "networks"):
         if rows := {name: x for name, x in summary.get(part, {}).items() if "fault" not in x}:

@@ -25,8 +25,8 @@ def main(logs: Path) -> None:
     public = [r for trace in workloads.load(logs, work).traces["V100"].values() for r in trace]
     models = {
         "The analytical estimate": mamba(),
-        "Ansor's public logs of a V100": training.train(mamba(), public, knowledge.GPU_STEPS),
-        "The corpus's other kernels": training.train(mamba(), own, knowledge.GPU_STEPS),
+        "Ansor's public logs of a V100": training.train(mamba(), public, knowledge.STEPS["gpu"]),
+        "The corpus's other kernels": training.train(mamba(), own, knowledge.STEPS["gpu"]),
     }
     test = evaluation.rankable(record for record in records if record.kernel in held)
     found = {name: evaluation.evaluate(model, test) for name, model in models.items()}

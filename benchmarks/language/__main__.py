@@ -82,7 +82,7 @@ def _divergences(folder: Path, sequences: dict) -> dict:
 
 def _memory_bytes_per_s() -> float:
     device = host_device(None, THREADS)
-    return Probes(device, probe_library(device)).peaks().memory_bytes_per_s
+    return device.threads * Probes(device, probe_library(device)).speeds().memory_bytes_per_s
 
 
 def measure(name: str, budget: str) -> dict:

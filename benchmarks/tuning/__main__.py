@@ -5,28 +5,23 @@ import sys
 from functools import partial
 
 from benchmarks import results
-from benchmarks.tuning import arms, live, offline, parts, pools, product
+from benchmarks.tuning import arms, budgets, decay, offline, parts, pools, product, transfer
 from crosstune.knowledge.base import shipped
 from crosstune.runtime.cpu import processor_name
-
-TRIALS = 1000
 
 PARTS = {
     "first-run": product.first_run,
     "pools": pools.measure,
     "ranking": offline.ranking,
-    "shipped": partial(offline.ranking, ["mamba"]),  # Quick, so it can follow each new one.
-    "replay": offline.replays,
-    "new-platform": offline.new_platform,
     **{
-        f"models-{name}": partial(live.comparison, name, ("crosstune", *arms.COST_MODELS), TRIALS)
-        for name in ("resnet50", "mobilenetv2", "bert-tiny")
+        f"replay-{name}": partial(offline.replayed, name)
+        for name in ("crosstune", *arms.COST_MODELS, *arms.ABLATIONS)
     },
-    "ablation": partial(live.comparison, "resnet18", ("crosstune", *arms.ABLATIONS), 2 * TRIALS),
-    **{
-        f"budgets-{name}": partial(product.budgets, name)
-        for name in ("resnet18", "mobilenetv2", "minilm")
-    },
+    "left-out-epyc": partial(transfer.left_out, "family 25, model 17"),
+    "left-out-xeon": partial(transfer.left_out, "Xeon"),
+    "new-platform": transfer.new_platform,
+    "decay": decay.measure,
+    **{f"budgets-{name}": partial(budgets.measure, name) for name in budgets.TITLES},
     **{f"stock-{name}": partial(product.stock, name) for name in ("resnet18", "bert-tiny")},
 }
 

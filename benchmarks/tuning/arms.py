@@ -5,15 +5,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks import results
-from benchmarks.corpus import files, knowledge
-from benchmarks.tuning.lowering import KeptFeatures
-from crosstune.files import replacing
+from benchmarks.tuning import rivals
 from crosstune.knowledge.adaptation import LR_SCALE
 from crosstune.knowledge.base import shipped
-from crosstune.learn import weights
-from crosstune.learn.model import CostModel, Lowering
-from crosstune.learn.models import catalogue
+from crosstune.learn.model import CostModel
 from crosstune.learn.models.mamba import mamba
 from crosstune.learn.models.random_model import RandomCostModel
 from crosstune.search import proposals
@@ -21,7 +16,7 @@ from crosstune.search.initialisers import Initialiser, WarmStart
 from crosstune.search.tuner import Tuner
 
 # With only the cost model swapped, and with one part of the product turned off.
-COST_MODELS = ("mamba", "tenset-mlp", "tlp", "random")
+COST_MODELS = ("mamba", *rivals.BASELINES, "random")
 ABLATIONS = ("no-seeding", "no-pretraining", "no-loop")
 
 _STOCK_BATCH = 64
@@ -54,34 +49,13 @@ class Arm(NamedTuple):
     tuner: Callable[..., Tuner] = Tuner
 
 
-def pretrained(name: str, seed: int, lowering: Lowering) -> CostModel:
-    """On the whole corpus, for as many steps as the knowledge base has had. It is kept."""
-    path = results.WORK / f"{name}-{files.checksum()}.safetensors"
-    if not path.exists():
-        kept = KeptFeatures()
-        platforms, model = files.read(), catalogue.create(name, 0, kept)
-        records = [record for own in platforms.values() for record in own]
-        with kept:
-            if name in catalogue.READ_PROGRAMS:
-                kept([record.features for record in records])
-            model.train(records, knowledge.total_steps(len(platforms)))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(
-                weights.to_bytes(weights.TrainedModel(model, devices=(), kernels=frozenset()))
-            )
-    return weights.load(path, seed, lowering).model
-
-
-def make(name: str, seed: int, lowering: Lowering | None = None) -> Arm:
+def make(name: str, seed: int) -> Arm:
     if name == "random":
         return Arm(RandomCostModel(seed))
-    if name in ("tenset-mlp", "tlp"):
-        return Arm(pretrained(name, seed, lowering))
+    if name in COST_MODELS:
+        return Arm(rivals.for_search(name, seed))
     known = shipped()
     model = mamba(seed) if name == "no-pretraining" else known.model.copy(seed, LR_SCALE)
-    if name == "mamba":
-        return Arm(model)
     initialiser = WarmStart(model, () if name == "no-seeding" else known.exemplars)
     if name == "no-loop":
         return Arm(model, initialiser, tuner=StockLoop)

@@ -34,8 +34,3 @@ def speedup(curve: Curve, baseline: Curve) -> Speedup | None:
     if not ours:
         return None
     return Speedup(max(theirs.trials, 1) / max(ours.trials, 1), theirs.seconds / ours.seconds)
-
-
-def latency_at(curve: Curve, seconds: float) -> float | None:
-    """Of the last point by then."""
-    return next((point.latency_s for point in reversed(curve) if point.seconds <= seconds), None)

@@ -4,14 +4,17 @@ No shipped model is trained on them. Each kernel has up to 256 random candidates
 a search from nothing found. The contenders are timed three times, and the middle timing is kept.
 """
 
+import functools
 import json
 import random
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from benchmarks import results
+from benchmarks.cases import CASES
 from benchmarks.corpus import files
-from benchmarks.tuning import live
+from crosstune.frontend.importer import import_network
+from crosstune.frontend.source import open_model
 from crosstune.kernel.types import Kernel
 from crosstune.learn.lists import grouped
 from crosstune.learn.models.mamba import mamba
@@ -22,6 +25,7 @@ from crosstune.records.types import Candidate, Device, Record, Status
 from crosstune.search import proposals
 from crosstune.search.tuner import TRAINING_STEPS, Tuner
 from crosstune.sites.runner import LiveRunner
+from crosstune.space.candidates import with_todays_features
 
 FOLDER = results.FOLDER / "pools"
 NETWORKS = ("resnet18", "resnet50", "mobilenetv2", "bert-tiny")
@@ -38,11 +42,20 @@ class Pools(NamedTuple):
     drawn: dict[Kernel, list[Record]]  # The random ones, where there are 256.
 
 
+@functools.cache
+def platform() -> tuple[Device, list[Record]]:
+    """The pools' own, and the corpus's records of it. Both have today's features."""
+    device = next(parquet.read(FOLDER / "trials.parquet")).device
+    corpus = files.read(pattern=files.path_for(device.name).stem)
+    (device,) = (x for x in corpus if x == device)
+    return device, with_todays_features(corpus[device], device)
+
+
+@functools.cache
 def load() -> Pools:
     calls = json.loads((FOLDER / "calls.json").read_text())
-    groups = {
-        group[0].kernel.key: group for group in grouped(parquet.read(FOLDER / "trials.parquet"))
-    }
+    stored = with_todays_features(parquet.read(FOLDER / "trials.parquet"), platform()[0])
+    groups = {group[0].kernel.key: group for group in grouped(stored)}
     kernels = {key: group[0].kernel for key, group in groups.items()}
 
     def valid(records: Sequence[Record]) -> list[Record]:
@@ -76,9 +89,13 @@ def _retime(tuner: Tuner) -> None:
             tuner.measure([(task, record.candidate) for record in due], lambda: False)
 
 
+def _kernels(name: str) -> Mapping[Kernel, int]:
+    return import_network(open_model(CASES[name].model, CASES[name].shapes)).kernels
+
+
 def measure() -> dict:
     """It continues from its store after a stop."""
-    networks: Mapping[str, Mapping[Kernel, int]] = {n: live.network(n).kernels for n in NETWORKS}
+    networks: Mapping[str, Mapping[Kernel, int]] = {n: _kernels(n) for n in NETWORKS}
     kernels = {kernel: 1 for own in networks.values() for kernel in own}
     device, model = host_device(threads=2), mamba()
     with Store(results.WORK / "pools.sqlite") as store, LiveRunner(device) as runner:

@@ -1,4 +1,4 @@
-"""The whole command at short budgets, against a long one, the peers and stock MetaSchedule."""
+"""The whole command at short budgets, against the peers and stock MetaSchedule."""
 
 import shutil
 from functools import partial
@@ -12,7 +12,7 @@ from crosstune.frontend.source import open_model
 from crosstune.measure.compare import compare
 from crosstune.runtime.cpu import processor_name
 
-BUDGETS = {"0 trials": ("5m", "--trials", "0"), "1m": ("1m",), "10m": ("10m",)}
+BUDGETS = {"0 trials": ("5m", "--trials", "0"), "1m": ("1m",)}
 # With many fewer, its first round would leave some kernels with no schedule.
 STOCK_TRIALS = {"xgb": 3000, "mamba": 1500}
 
@@ -37,12 +37,6 @@ def _tuned(name: str, budgets: list[str]) -> tuple[dict, dict]:
         runs[budget] = latency.tune(case, case.model, artifact, *BUDGETS[budget])
         calls[budget] = partial(crosstune.load(artifact).run, None, inputs)
     return runs, calls
-
-
-def budgets(name: str) -> dict:
-    runs, calls = _tuned(name, list(BUDGETS))
-    comparison = compare(calls, 2 * latency.ROUNDS)
-    return {"runs": {b: run | {"speed": comparison.speedup(b, "10m")} for b, run in runs.items()}}
 
 
 def stock(name: str) -> dict:

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from benchmarks import pages
 from benchmarks.pages import table
-from benchmarks.tuning.curves import Curve, Point, arrival, speedup
+from benchmarks.tuning import arms
+from benchmarks.tuning.curves import Curve, Point, speedup
 from benchmarks.tuning.parts import read
 
 PAGE = pages.DOCS / "evaluation.md"
+_NAMES = {"estimate": "The analytical estimate", "shipped": "The shipped knowledge base"}
 
 
 def _curves(part: dict) -> dict[str, Curve]:
@@ -17,12 +19,6 @@ def _curves(part: dict) -> dict[str, Curve]:
 
 def _ms(point: Point) -> str:
     return f"{point.latency_s * 1e3:.2f}"
-
-
-def _to_match(curve: Curve, other: Curve, unit: str) -> str:
-    """The `trials` or `seconds` that a run took to come near another's final latency."""
-    point = arrival(curve, other[-1].latency_s)
-    return f"{getattr(point, unit):,.0f}" if point else "never"
 
 
 def _on(cpus: Iterable[str], text: str) -> str:
@@ -54,47 +50,27 @@ def _timing_rate(runs: dict, cpu: str) -> str:
     )
 
 
-def _fusion(gains: dict, cpu: str) -> str:
-    both = " and ".join(f"{name} {gain:.2f} times as fast" for name, gain in gains.items())
-    return f"On {cpu}, they make {both}."
-
-
-def _ranking(ranking: dict, shipped: dict | None) -> str:
-    models = {f"`{name}`": scores for name, scores in ranking["models"].items()}
-    if shipped:
-        models["The shipped knowledge base"] = shipped["models"]["mamba"]
-    rows = [[name, *(f"{x:.3f}" for x in scores[:3])] for name, scores in models.items()]
-    header = ["Cost model", "Top-1 score", "Top-5 score", "Pairwise accuracy"]
-    return _on([f"{ranking['kernels']} kernels of {ranking['platform']}"], table(header, rows))
-
-
-def _cost_models(networks: Mapping[str, dict]) -> str:
-    rows = []
-    for network, part in networks.items():
-        curves = _curves(part)
-        rows += [
-            [
-                *(network, f"`{name}`", _ms(curve[-1])),
-                f"{curves['random'][-1].latency_s / curve[-1].latency_s:.2f}x",
-                _to_match(curve, curves["random"], "trials"),
-                _to_match(curve, curves["tenset-mlp"], "seconds"),
-            ]
-            for name, curve in curves.items()
-        ]
-    header = ["Network", "Search", "Final latency, ms", "Speed over random search"]
-    header += ["Trials to match random search", "Seconds to match `tenset-mlp`"]
-    return _on((part["cpu"] for part in networks.values()), table(header, rows, 2))
-
-
-def _ablation(part: dict) -> str:
-    curves = _curves(part)
+def _accuracies(models: Mapping[str, Sequence[float]]) -> str:
     rows = [
-        [f"`{name}`", _ms(curve[-1]), _to_match(curve, curves["crosstune"], "trials")]
-        for name, curve in curves.items()
+        [_NAMES.get(name, f"`{name}`"), *(f"{x:.3f}" for x in own)] for name, own in models.items()
     ]
-    return _on(
-        [part["cpu"]], table(["Search", "Final latency, ms", "Trials to match `crosstune`"], rows)
-    )
+    return table(["Cost model", "Top-1 score", "Top-5 score", "Pairwise accuracy"], rows)
+
+
+def _ranking(part: dict) -> str:
+    return _on([f"{part['kernels']} kernels of {part['platform']}"], _accuracies(part["models"]))
+
+
+def _recipes(part: dict) -> str:
+    rows = [
+        [
+            f"`{name}`",
+            *(f"**{x:.3f}**" if x == max(own.values()) else f"{x:.3f}" for x in own.values()),
+        ]
+        for name, own in part["recipes"].items()
+    ]
+    recipes = next(iter(part["recipes"].values()))
+    return table(["Baseline", *(name.capitalize() for name in recipes)], rows)
 
 
 def _replayed(runs: Mapping[str, Sequence]) -> list[Curve]:
@@ -111,50 +87,67 @@ def _fewer_trials(runs: Sequence[Curve], baselines: Sequence[Curve]) -> str:
     return f"{statistics.geometric_mean(ratios):.1f}x{some}"
 
 
-def _replay(part: dict) -> str:
-    searches = {name: _replayed(runs) for name, runs in part["curves"].items()}
+def _replay(parts: Mapping[str, dict]) -> str:
+    searches = {name: _replayed(part["curves"]) for name, part in parts.items()}
+    controls = "random", "tenset-mlp", "tenset-mlp+estimate"
     rows = [
         [
             f"`{name}`",
             *(f"{statistics.geometric_mean(x[at].latency_s for x in runs):.3f}" for at in (0, -1)),
-            _fewer_trials(runs, searches["random"]),
+            *(_fewer_trials(runs, searches[control]) for control in controls),
         ]
-        for name, runs in searches.items()
+        for name in ("crosstune", *arms.COST_MODELS, *arms.ABLATIONS)
+        if (runs := searches.get(name))
     ]
     header = ["Search", "First latency over the best", "Final latency over the best"]
-    return _on([part["platform"]], table([*header, "Saving in trials over random search"], rows))
+    header += [f"Saving in trials over `{control}`" for control in controls]
+    return _on((part["platform"] for part in parts.values()), table(header, rows))
+
+
+def _left_out(parts: Mapping[str, dict]) -> str:
+    names = next(iter(parts.values()))["models"]
+    rows = [
+        [
+            _NAMES.get(kind, f"`{kind}`") + without + rest,
+            *(f"{part['models'][name][2]:.3f}" for part in parts.values()),
+        ]
+        for name in names
+        for kind, without, rest in [name.partition(" without")]
+    ]
+    header = (f"{x['platform']}: {x['kernels']} kernels" for x in parts.values())
+    return table(["Pairwise accuracy", *header], rows)
 
 
 def _new_platform(part: dict) -> str:
-    models, rows = part["models"], []
-    before, scratch = models["unadapted"]["earlier"], _replayed(models["scratch"]["curves"])
-    for name, model in models.items():
+    before, rows = part["models"]["unadapted"]["earlier"], []
+    for name, model in part["models"].items():
         top1, _, pairwise = model["accuracy"]
         loss = max(a - b for a, b in zip(before, model["earlier"], strict=True))
-        saving = _fewer_trials(_replayed(model["curves"]), scratch)
-        rows.append([f"`{name}`", *(f"{x:.3f}" for x in (top1, pairwise, loss)), saving])
-    header = ["Method", "Top-1 score", "Pairwise accuracy"]
-    header += ["Largest loss on an earlier platform", "Saving in trials over `scratch`"]
-    others = "other models of CPU" if part["other_silicon"] else "the same model of CPU"
+        rows.append([f"`{name}`", *(f"{x:.3f}" for x in (top1, pairwise, loss))])
+    header = ["Method", "Top-1 score", "Pairwise accuracy", "Largest loss on an earlier platform"]
     return (
-        f"The new platform is {part['platform']}. The {len(before)} earlier ones are on {others}."
-        f"\n\n{table(header, rows)}\n\nThe pass over all records that ends the training raises "
-        "mean pairwise accuracy on the earlier platforms from "
-        f"{statistics.mean(part['unreviewed']):.3f} to {statistics.mean(before):.3f}."
+        f"The new platform is {part['platform']}. The {len(before)} earlier ones are on other "
+        f"models of CPU.\n\n{table(header, rows)}"
     )
 
 
+def _decay(part: dict) -> str:
+    after = part["accuracies"]
+    rows = [[name, *(f"{own[name]:.3f}" for own in after.values())] for name in after["0"]]
+    header = ["Pairwise accuracy after so many runs", *after]
+    return f"{table(header, rows)}\n\n{part['changes']} of the runs changed the weights."
+
+
 def tables(parts: Mapping[str, dict], search: dict) -> dict[str, str]:
-    cpu, cases = search["cpu"], search["cases"]
     sources = {
         "stock": (_stock, pages.by_network(parts, "stock")),
-        "timing-rate": (_timing_rate, cases.get("timing_rate"), cpu),
-        "fusion": (_fusion, cases.get("two_anchor_fusion"), cpu),
-        "ranking": (_ranking, parts.get("ranking"), parts.get("shipped")),
-        "cost-models": (_cost_models, pages.by_network(parts, "models")),
-        "ablation": (_ablation, parts.get("ablation")),
-        "replay": (_replay, parts.get("replay")),
+        "timing-rate": (_timing_rate, search["cases"].get("timing_rate"), search["cpu"]),
+        "ranking": (_ranking, parts.get("ranking")),
+        "recipes": (_recipes, parts.get("ranking")),
+        "replay": (_replay, pages.by_network(parts, "replay")),
+        "left-out": (_left_out, pages.by_network(parts, "left-out")),
         "new-platform": (_new_platform, parts.get("new-platform")),
+        "decay": (_decay, parts.get("decay")),
     }
     return {
         name: make(result, *more) if result else "Not measured."

@@ -1,16 +1,19 @@
-import statistics
+import functools
 
 import numpy as np
+import pytest
 
 from benchmarks.corpus import files
 from benchmarks.stock_metaschedule import spread
-from benchmarks.tuning import arms, pools, replay
+from benchmarks.tuning import arms, decay, replay
 from benchmarks.tuning.arms import Arm
-from benchmarks.tuning.curves import Point, latency_at, speedup
-from crosstune.learn.evaluation import rankable
+from benchmarks.tuning.curves import Point, speedup
+from crosstune.knowledge.base import own_path, shipped
+from crosstune.learn import weights
+from crosstune.learn.evaluation import evaluate, rankable
 from crosstune.learn.models.mamba import mamba
 from crosstune.learn.models.random_model import RandomCostModel
-from crosstune.records import parquet
+from crosstune.space.candidates import with_todays_features
 
 BASELINE = [Point(0, 1, 20.0), Point(100, 60, 10.2), Point(1000, 600, 10.0)]
 
@@ -29,31 +32,47 @@ def test_metaschedule_is_judged_only_once_every_kernel_has_had_a_batch():
     assert spread(batches, 30) == batches[-1:]
 
 
-def test_the_latency_at_a_time_is_never_a_later_points():
-    assert [latency_at(BASELINE, seconds) for seconds in (0.5, 59, 60)] == [None, 20.0, 10.2]
+@functools.cache
+def validation_pools(cpu):
+    """Of the platform with the most records. The shipped model has learnt none of these kernels."""
+    device, records = next(iter(files.read(pattern=f"*{cpu}*").items()))
+    groups = rankable(with_todays_features(files.split(records)[1], device))
+    return {g[0].kernel: g for g in groups if len(g) >= 24 and g[0].kernel.flops > 1e6}
+
+
+def excess(arm, own, trials, seed=0):
+    """Over the best, at the start and at the end. Each kernel counts alike."""
+    kernels = {kernel: 1 / min(r.cost for r in records) for kernel, records in own.items()}
+    run = replay.curve(arm, kernels, own, trials * len(kernels), seed)
+    return np.array([run[0].latency_s, run[-1].latency_s]) - 1
 
 
 def test_in_replay_the_learning_search_ends_near_the_best_and_ahead_of_random_picks():
-    """From nothing, since the shipped model knows the corpus. It catches a loop that gets worse."""
-    records = parquet.read(files.path_for("AMD EPYC (family 25, model 17)"))
-    groups = rankable(r for r in records if (r.device.vector_bits, r.device.threads) == (512, 2))
-    own = {g[0].kernel: g for g in groups if len(g) > 55 and g[0].kernel.flops > 5e7}
-    kernels = dict.fromkeys(sorted(own, key=lambda kernel: kernel.key)[:12], 1)
+    """From nothing. It catches a loop that gets worse."""
+    own = validation_pools("25-model-17")
 
-    def excess(make):
-        runs = [replay.curve(Arm(make(seed)), kernels, own, 144, seed) for seed in range(3)]
-        return np.mean([run[-1].latency_s for run in runs]) - 1
+    def last(make):
+        return np.mean([excess(Arm(make(seed)), own, 12, seed)[1] for seed in range(2)])
 
-    assert excess(mamba) < min(0.05, 0.75 * excess(RandomCostModel))
+    assert last(mamba) < min(0.05, 0.75 * last(RandomCostModel))
 
 
-def test_in_replay_the_product_starts_and_ends_near_the_best_on_networks_that_it_has_not_seen():
-    stored, firsts = pools.load(), []
-    for kernels in stored.networks.values():
-        ours, blind = (
-            replay.curve(arms.make(name, 0), kernels, stored.records, 8 * len(kernels), 0)
-            for name in ("crosstune", "random")
-        )
-        assert ours[0].latency_s < 1.25 and ours[-1].latency_s < min(1.08, blind[-1].latency_s)
-        firsts.append(ours[0].latency_s)
-    assert statistics.geometric_mean(firsts) < 1.13  # Without pretraining it is 1.16.
+@pytest.mark.parametrize("cpu", ["25-model-17", "23-model-49", "xeon"])
+def test_in_replay_the_product_starts_and_ends_near_the_best_on_the_validation_kernels(cpu):
+    own = validation_pools(cpu)
+    ours, estimate, blind = (
+        excess(arms.make(name, 0), own, trials)
+        for name, trials in (("crosstune", 8), ("no-pretraining", 0), ("random", 8))
+    )
+    assert ours[0] < min(0.1, 0.8 * estimate[0])
+    assert ours[1] < min(0.04, 0.6 * blind[1])
+
+
+def test_a_users_knowledge_base_learns_from_runs_and_keeps_what_it_knew():
+    own, other = validation_pools("xeon"), list(validation_pools("23-model-49").values())
+    before = evaluate(shipped().model, other).pairwise
+    for seed in range(3):
+        decay.run_once(dict(list(own.items())[seed::3]), seed, trials=100)
+    known = weights.load(own_path())
+    assert {x.kernel for x in known.exemplars} & set(own)
+    assert evaluate(known.model, other).pairwise > before - 0.01

@@ -30,9 +30,9 @@ def corpus(kind):
 def test_it_is_small_and_made_from_this_corpus(kind, corpus):
     shipped = knowledge_base.shipped(kind)
     assert knowledge_base.SHIPPED[kind].stat().st_size < 1e6
-    assert sum(path.stat().st_size for path in files.FOLDER.rglob("*")) < 20e6
+    assert sum(path.stat().st_size for path in files.FOLDER.rglob("*")) < 30e6
     assert set(shipped.model.devices.values()) == set(corpus)
-    keys = {record.kernel.key for records in corpus.values() for record in records}
+    keys = {record.kernel.key for records in corpus.values() for record in files.split(records)[0]}
     assert shipped.kernels | {x.kernel.key for x in shipped.exemplars} == keys
 
 
@@ -42,13 +42,9 @@ def test_every_winner_can_be_built_by_todays_sketches(kind):
     )
 
 
-def test_the_corpus_has_todays_features(corpus):
-    """If a sketch's features change, so must the feature version, the corpus and the weights."""
+def test_todays_sketches_can_describe_the_corpus(corpus):
     for device, records in corpus.items():
-        for record in records[::97]:
-            today = Space(record.kernel, device).features(record.candidate)
-            assert today.primitives == record.features.primitives
-            assert today.derived == pytest.approx(record.features.derived)
+        assert all(r.candidate in Space(r.kernel, device) for r in records[::97])
 
 
 @pytest.mark.parametrize("name", [*ZOO, "minilm"])

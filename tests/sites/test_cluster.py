@@ -35,7 +35,7 @@ def test_a_node_that_dies_costs_no_trial(cluster, layer):
         if progress.trials == 4 and not killed:
             killed.append(kill_tree(cluster.nodes.pop()))
 
-    settings = Settings(budget_s=180, trials=24, on=cluster.address, learn=False)
+    settings = Settings(given_budget_s=180, trials=24, on=cluster.address, learn=False)
     with pytest.warns(UserWarning, match="going on without"):
         result = run_tuning(layer, layer.with_suffix(".ct"), settings, observe, time.monotonic())
     assert result.checked and result.latency_s > 0

@@ -35,7 +35,7 @@ def tune(layer, address, at_trial, act):
         if progress.trials == at_trial and not done:
             done.append(act())
 
-    settings = Settings(budget_s=120, trials=10, on=address, learn=False)
+    settings = Settings(given_budget_s=120, trials=10, on=address, learn=False)
     return run_tuning(layer, layer.with_suffix(".ct"), settings, observe, time.monotonic())
 
 

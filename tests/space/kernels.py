@@ -1,5 +1,7 @@
 """Random kernels of awkward sizes, for each sketch."""
 
+from dataclasses import replace
+
 from crosstune.kernel.types import Kernel, Operand, Step
 from crosstune.space.candidates import Space
 from tests.space import decoding
@@ -45,11 +47,16 @@ def _finish(rng, op, inputs, shape, attrs=(), prologue=()):
     return Kernel(op, (*inputs, *operands), operand(rng, shape), settings, steps, prologue)
 
 
-def matmul(rng):
+def matmul(rng, rows=0, depth=0):
     lead = rng.choice([(), (), (3,)])
     m, n, k = rng.choice(SIZES), rng.choice((*SIZES, 200)), rng.choice((*SIZES, 96, 144, 210))
+    m, k = rows or m, depth or k
     inputs = [operand(rng, (*lead, m, k), turned=True), Operand.dense((k, n), constant=True)]
     return _finish(rng, "matmul", inputs, (*lead, m, n))
+
+
+def split_depth(rng):
+    return matmul(rng, rng.choice((*SIZES[:9], 30)), rng.choice((96, 256, 420, 1024)))
 
 
 def batched(rng):
@@ -122,8 +129,9 @@ def expand(rng):
     return _finish(rng, "expand", inputs, shape, {**attrs, "groups": channels}, prologue)
 
 
-def attention(rng):
+def attention(rng, more_keys=0):
     heads, (queries, keys, depth, width) = rng.choice([(1,), (2, 3)]), rng.choices(SIZES, k=4)
+    keys += more_keys
     shapes = (queries, depth), (keys, depth), (keys, width)
     inputs = [operand(rng, (*heads, *shape), turned=True) for shape in shapes]
     scores = (*heads, queries, keys)
@@ -131,6 +139,14 @@ def attention(rng):
     scale = (Step("anchor"), Step("const", value=0.25), Step("multiply", (0, 1)))
     prologue = (*scale, Step("input", value=3), Step("add", (2, 3)))
     return _finish(rng, "attention", inputs, (*heads, queries, width), prologue=prologue)
+
+
+def online_attention(rng):
+    return attention(rng, rng.choice((255, 320)))
+
+
+def expand_apart(rng):
+    return expand(rng)
 
 
 def rows(rng):
@@ -165,6 +181,7 @@ def top_k(rng):
 
 
 _PRODUCTS = matmul, batched, direct, line, winograd, expand, attention
+_PRODUCTS += split_depth, expand_apart, online_attention
 MAKERS = {maker.__name__: maker for maker in (*_PRODUCTS, window, rows, gather, top_k)}
 SKETCH_NAMES = *MAKERS, *decoding.MAKERS
 
@@ -177,7 +194,13 @@ def kernel_for(sketch, device, rng):
     return decoding.MAKERS[sketch](rng, device, *sizes)
 
 
+def with_threads_for(sketch, device):
+    """One thread has nobody to share a depth with."""
+    return replace(device, threads=2) if (sketch, device.threads) == ("split_depth", 1) else device
+
+
 def space_for(sketch, device, rng):
+    device = with_threads_for(sketch, device)
     while sketch not in (space := Space(kernel_for(sketch, device, rng), device)).sketches:
         pass
     return space

@@ -7,12 +7,12 @@ from crosstune.kernel.dots import best_dot
 from crosstune.kernel.geometry import factors, is_window
 from crosstune.kernel.types import Step
 from crosstune.space.candidates import Space
-from tests.space.kernels import MAKERS, operand, per_channel
+from tests.space.kernels import MAKERS, operand, per_channel, with_threads_for
 
-PRODUCTS = ("matmul", "batched", "direct", "line", "expand")
+PRODUCTS = ("matmul", "batched", "direct", "line", "expand", "split_depth", "expand_apart")
 CASES = [
     *((sketch, "int8") for sketch in (*PRODUCTS, "window")),
-    *((sketch, "bfloat16") for sketch in (*PRODUCTS, "attention")),
+    *((sketch, "bfloat16") for sketch in (*PRODUCTS, "attention", "online_attention")),
     *((sketch, "halves") for sketch in MAKERS),
 ]
 
@@ -80,6 +80,7 @@ def _in_halves(kernel, dot, rng):
 
 
 def space_for(sketch, precision, device, rng):
+    device = with_threads_for(sketch, device)
     dot = best_dot(precision, device.isa, device.extensions)
     while True:
         kernel = (_in_int8 if precision == "int8" else _in_halves)(MAKERS[sketch](rng), dot, rng)

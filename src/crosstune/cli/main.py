@@ -112,13 +112,12 @@ def tune(
 ) -> None:
     """Search for the fastest programs, check the result and write it to OUT."""
     from crosstune.report.live import watch
-    from crosstune.tuning.settings import USUAL_BUDGET_S, Settings
+    from crosstune.tuning.settings import Settings
     from crosstune.tuning.tune import run_tuning
 
     shapes = parse_shape_sets(shape or [])
     settings = Settings(
-        budget_s=USUAL_BUDGET_S if budget is None else parse_budget(budget),
-        ends_early=budget is None and trials is None,
+        given_budget_s=None if budget is None else parse_budget(budget),
         trials=trials,
         shapes=shapes,
         threads=threads,

@@ -13,11 +13,13 @@ import numpy as np
 from crosstune.arrays import Array
 from crosstune.compiler.toolchain import probe_library
 from crosstune.errors import UsageError
+from crosstune.kernel.dots import dot_of
 from crosstune.kernel.labels import kernel_label
 from crosstune.kernel.types import Shape
 from crosstune.measure.host import host_device
-from crosstune.measure.probes import Peaks, Probes
+from crosstune.measure.probes import Probes
 from crosstune.records import codec
+from crosstune.records.speeds import Speeds
 from crosstune.runtime.artifact import ArtifactReader, read_artifact
 from crosstune.runtime.gpu_engine import GpuEngine
 from crosstune.runtime.handed_over import HandedOver, as_tuned, by_reason, native_share
@@ -114,7 +116,7 @@ def _of_native(
     candidates = [codec.decode_candidate(entry["candidate"]) for entry in entries]
     device = host_device(manifest["target"], model.threads)
     probes = Probes(device, probe_library(device))
-    before = probes.peaks()
+    before = probes.speeds()
     called = [call["kernel"] for variant in manifest["variants"] for call in variant["calls"]]
     launched = [number for number in called for _ in entries[number]["phases"]]
     steps = [len(list(launches_of(manifest, variant))) for variant in manifest["variants"]]
@@ -134,7 +136,8 @@ def _of_native(
         busy_runs.append(np.bincount(np.array(launched, int), busy_s, len(entries)))
         between_runs.append((wall_s - busy_s).sum())
         outside_runs.append(call_s - wall_s.sum())
-    peaks = Peaks(*map(max, before, probes.peaks()))  # Either may fall in a slow spell.
+    # Those of all the threads. Either probing may fall in a slow spell.
+    peaks = Speeds(*(device.threads * max(x) for x in zip(before, probes.speeds(), strict=True)))
     times_s = np.median(busy_runs, axis=0).tolist()
     between_s, outside_s = float(np.median(between_runs)), float(np.median(outside_runs))
     latency_s = sum(times_s) + between_s + outside_s
@@ -147,9 +150,10 @@ def _of_native(
             continue
         weights, activations = entry["weight_bytes"], entry["activation_bytes"]
         near = min(activations, device.l2_bytes * device.threads)
-        far = activations - near + weights
+        far, dot = activations - near + weights, dot_of(kernel)
         floors_s = {
-            "arithmetic": entry["vector_ops"] * 2 * device.lanes / peaks.flops_per_s,
+            "arithmetic": entry["vector_ops"]
+            / peaks.ops_per_s(dot.precision if dot.extension else ""),
             "memory": 0 if weights_cached else weights / peaks.memory_bytes_per_s,
             "cache": near / peaks.l2_bytes_per_s + far / peaks.l3_bytes_per_s,
         }
@@ -172,7 +176,7 @@ def _of_native(
         latency_s=latency_s,
         between_kernels_s=between_s,
         outside_s=outside_s,
-        peak_gflops=peaks.flops_per_s / 1e9,
+        peak_gflops=2 * device.lanes * peaks.float32_ops_per_s / 1e9,
         peak_memory_gbytes_per_s=peaks.memory_bytes_per_s / 1e9,
         peak_l3_gbytes_per_s=peaks.l3_bytes_per_s / 1e9,
         peak_l2_gbytes_per_s=peaks.l2_bytes_per_s / 1e9,

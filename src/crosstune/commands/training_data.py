@@ -17,6 +17,7 @@ from crosstune.learn.models import catalogue
 from crosstune.records.store import Store
 from crosstune.records.types import Record
 from crosstune.sites.stored_devices import stored_records
+from crosstune.space.candidates import with_todays_features
 
 _LOWERING_BATCH = 500
 
@@ -47,7 +48,7 @@ def readable_records(
     store: Store, names: Sequence[str], model: Learner, lowered: LoweredFeatures
 ) -> list[Record]:
     """The devices' records that this model can read. There is something to rank among them."""
-    records, whose = stored_records(store, names), " or ".join(names)
+    records, whose = with_todays_features(stored_records(store, names)), " or ".join(names)
     if model.name in catalogue.READ_PROGRAMS:
         records = [record for record in records if lowered.can_lower(record.features)]
         if not records:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from crosstune.graph import quantization
 from crosstune.graph.attention import find_attention
+from crosstune.graph.bands import in_bands
 from crosstune.graph.integer import with_integer_layers
 from crosstune.graph.lowering import lower
 from crosstune.graph.network import Network
@@ -57,6 +59,7 @@ class Mixer:
         self._graph, self._narrower = graph.rewrite(numbered), Narrower(device)
         self._layers = {x.attrs["layer"]: x for x in self._graph.nodes if "layer" in x.attrs}
         self.layers = sorted(self._layers)
+        self._band_bytes = 0
         self.samples: dict[str, quantization.Sample] = {}  # By the probes of `probed`.
 
     @property
@@ -71,7 +74,18 @@ class Mixer:
         return {x: str(n) for n, x in enumerate(dict.fromkeys(map(quantization.source_of, layers)))}
 
     def _lowered(self, graph: Graph) -> Network:
+        graph = in_bands(graph, self._band_bytes) if self._band_bytes else graph
         return lower(graph, self._gpu, self._output_types)
+
+    def in_bands_of(self, band_bytes: int) -> Mixer:
+        """One that runs large maps in bands of about that size. With none, it is this one."""
+        if self._gpu or in_bands(self._graph, band_bytes) is self._graph:
+            return self
+        twin = copy.copy(self)
+        twin._band_bytes = band_bytes
+        for name in ("plain", "_wide"):
+            vars(twin).pop(name, None)
+        return twin
 
     @cached_property
     def plain(self) -> Network:

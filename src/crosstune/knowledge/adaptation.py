@@ -55,11 +55,14 @@ def rehearsal(
     covered = {record.features.group for record in sample}
     others = [x for x in known.exemplars if (x.kernel.key, x.device.key) not in covered]
     rng.shuffle(others)
+    assert isinstance(known.model, NeuralCostModel)
     devices = {device for _, device in covered}
+    # A winner's device has no speeds, and the model would take it for another.
+    probed = known.model.devices | {record.device.key: record.device for record in sample}
     own = [x for x in others if x.device.key in devices][: count // 2]
     pools = []
     for kernel, device, winner in list(dict.fromkeys([*own, *others[:count]]))[:count]:
-        if (space := Space(kernel, device)).sketches:
+        if (space := Space(kernel, probed.get(device.key, device))).sketches:
             pools.append([space.features(c) for c in sample_around(space, winner, _REHEARSED, rng)])
     return pools
 

@@ -20,8 +20,9 @@ from crosstune.learn.lists import grouped
 from crosstune.learn.weights import TrainedModel
 from crosstune.records.home import home
 from crosstune.records.store import Store
-from crosstune.records.types import Exemplar, Record
-from crosstune.space.candidates import Space
+from crosstune.records.types import Device, Exemplar, Record
+from crosstune.sites.kept_speeds import with_speeds
+from crosstune.space.candidates import with_todays_features
 
 # By `Device.kind`. CPUs and GPUs have no sketch in common, and so nothing to teach each other.
 _NAMES = {"cpu": "knowledge.safetensors", "gpu": "knowledge-gpu.safetensors"}
@@ -148,15 +149,17 @@ def _own_records(store: Store, kind: str) -> list[Record]:
     for summary in store.summaries():
         if summary.device.kind == kind:
             latest.extend(r for r in store.device_records(summary.device) if r.candidate.version)
-    records = []
-    for group in grouped(latest):
-        if len({record.cost for record in group}) > 1:
-            space = Space(group[0].kernel, group[0].device)
-            records += [
-                replace(r, features=space.features(r.candidate)) if r.candidate in space else r
-                for r in group
-            ]
-    return records
+    rankable = (group for group in grouped(latest) if len({r.cost for r in group}) > 1)
+    # Those of an earlier release came without their CPU's speeds, which may be known by now.
+    return [
+        record
+        for group in rankable
+        for record in with_todays_features(group, _with_known_speeds(group[-1].device))
+    ]
+
+
+def _with_known_speeds(device: Device) -> Device:
+    return device if device.speeds else with_speeds(device, None)
 
 
 def _warn(message: str) -> None:

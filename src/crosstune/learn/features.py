@@ -1,4 +1,4 @@
-"""`Features` as arrays: rows of primitives, named quantities, a kernel and a device token.
+"""`Features` as arrays: primitives, loops, named quantities, a kernel and a device token.
 
 No column depends on the batch, on statistics of a data set or on the order of a mapping.
 """
@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel.types import Kernel, Operand
 from crosstune.learn.model import Floats
+from crosstune.records.speeds import Speeds, typical_speeds
 from crosstune.records.types import Device, Features, Primitive
 
-# Raise it whenever a column changes its meaning: trained weights fit only their own version.
-FEATURE_VERSION = 1
+# Raise it whenever columns are added. If one changes its meaning, raise the oldest too: trained
+# weights fit only their own columns. Version 2 added the device's speeds and the loops.
+FEATURE_VERSION, OLDEST_FEATURE_VERSION = 2, 1
 
 KINDS = (
     *("split", "fuse", "reorder", "parallel", "vectorize", "unroll", "bind", "cache_read"),
@@ -32,10 +34,12 @@ _DEVICE_PROPERTIES = (
     *("vector_bits", "registers", "cores", "threads", "l1_bytes", "l2_bytes", "l3_bytes"),
     *("warp_size", "shared_bytes"),
 )
+_LOOP_KINDS = "task", "serial", "unrolled", "lanes"
 
 PRIMITIVE_WIDTH = len(KINDS) + 1 + _NUMBERS + _TOKEN
 KERNEL_WIDTH = 2 * _TOKEN + 3 * _RANK + 5
-DEVICE_WIDTH = len(_DEVICE_PROPERTIES) + 2
+DEVICE_WIDTH = len(_DEVICE_PROPERTIES) + 2 + len(Speeds._fields)
+LOOP_WIDTH = len(_LOOP_KINDS) + 14
 DERIVED_WIDTH = 7
 
 
@@ -84,7 +88,7 @@ def encode(candidates: Sequence[Features], slots: Slots, patch: int = 1) -> Batc
 
     # Looked up by key, because hashing a kernel costs more than encoding a candidate.
     kernels = {c.kernel.key: c.kernel for c in candidates}
-    devices = {c.device.key: c.device for c in candidates}
+    devices = {id(c.device): c.device for c in candidates}  # Equal ones may differ in speeds.
     kernel_tokens = {key: _kernel_token(kernel) for key, kernel in kernels.items()}
     device_tokens = {key: device_token(device) for key, device in devices.items()}
     return Batch(
@@ -92,8 +96,38 @@ def encode(candidates: Sequence[Features], slots: Slots, patch: int = 1) -> Batc
         lengths=lengths,
         derived=_derived_rows([c.derived for c in candidates], slots),
         kernel=np.array([kernel_tokens[c.kernel.key] for c in candidates]),
-        device=np.array([device_tokens[c.device.key] for c in candidates]),
+        device=np.array([device_tokens[id(c.device)] for c in candidates]),
     )
+
+
+@functools.cache
+def _loop_flags(kind: str, moves: str) -> tuple[bool, ...]:
+    return *(kind == x for x in _LOOP_KINDS), *(x in moves for x in "wio")
+
+
+def encode_loops(candidates: Sequence[Features]) -> tuple[Floats, NDArray[np.int64]]:
+    """One row for each loop, as [candidate, loop, LOOP_WIDTH], and each candidate's count of them.
+
+    A row has the loop's kind, the operands that it moves through, its trips, how often it starts,
+    and what one trip touches of each operand. That, and the whole loop, are set against the caches.
+    """
+    lengths = np.array([len(c.loops) for c in candidates], np.int64)
+    present = np.arange(lengths.max()) < lengths[:, None]
+    loops = [loop for c in candidates for loop in c.loops]
+    flags = np.zeros((*present.shape, len(_LOOP_KINDS) + 3), np.float32)
+    trips = np.zeros((*present.shape, 1), np.float32)  # As logarithms, like all that follows.
+    if loops:
+        flags[present] = [_loop_flags(kind, moves) for kind, _, moves in loops]
+        trips[present, 0] = np.log2(np.maximum([loop.trips for loop in loops], 1))
+    growth = flags[..., -3:] * trips
+    whole = 2 + growth[:, ::-1].cumsum(1)[:, ::-1]  # A word has four bytes.
+    totals = (np.log2(np.exp2(x).sum(-1, keepdims=True)) for x in (whole - growth, whole))
+    sizes = [(c.device.l1_bytes or 1, c.device.l2_bytes or 1) for c in candidates]
+    caches = np.log2(np.array(sizes, np.float32))[:, None]
+    counts = [trips / 4, np.tanh(trips), np.sin(2 * trips), (trips.cumsum(1) - trips) / 8]
+    fills = [np.tanh((total - caches) / 2) for total in totals]
+    rows: Floats = np.concatenate([flags, *counts, (whole - growth) / 8, *fills], -1)
+    return rows * present[..., None], lengths
 
 
 def _log(number: float) -> float:
@@ -188,4 +222,16 @@ def _kernel_token(kernel: Kernel) -> Floats:
 
 def device_token(device: Device) -> Floats:
     logs = [_log(getattr(device, name)) / 8 for name in _DEVICE_PROPERTIES]
-    return np.array([device.kind == "cpu", device.kind == "gpu", *logs], np.float32)
+    return np.array([device.kind == "cpu", device.kind == "gpu", *logs, *_speeds(device)], "f")
+
+
+def _speeds(device: Device) -> list[float]:
+    """How far each is from a typical CPU's, and 0 if they are unknown.
+
+    Only the balance decides which program is faster, so the others count per float32 operation.
+    """
+    if not device.speeds:
+        return [0.0] * len(Speeds._fields)
+    pairs = zip(device.speeds, typical_speeds(device.vector_bits, device.threads), strict=True)
+    arithmetic, *rates, barrier = (math.log2(ours / usual) / 8 for ours, usual in pairs)
+    return [arithmetic, *(x - arithmetic for x in rates), barrier + arithmetic]

@@ -16,7 +16,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from crosstune.errors import CrosstuneError, UsageError
-from crosstune.learn.features import FEATURE_VERSION
+from crosstune.learn.features import FEATURE_VERSION, OLDEST_FEATURE_VERSION
 from crosstune.learn.model import Learner, Lowering
 from crosstune.learn.models import catalogue
 from crosstune.records import codec
@@ -93,7 +93,7 @@ def load(path: Path, seed: int = 0, lowering: Lowering | None = None) -> Trained
         if not finite or checksum(arrays) != about["checksum"]:
             raise ValueError("the weights are not as they were written")
         exemplars = _unpacked(arrays.pop(_EXEMPLARS)) if _EXEMPLARS in arrays else ()
-        if (version := about["feature_version"]) != FEATURE_VERSION:
+        if (version := about["feature_version"]) < OLDEST_FEATURE_VERSION:
             old = OutdatedWeights(
                 f"{path}: it reads features of version {version}. Train it again."
             )

@@ -24,8 +24,10 @@ from crosstune.measure.gpu_timer import GpuTimer
 from crosstune.measure.host import Machine, this_machine
 from crosstune.measure.language import Rates, Script, follow, rates
 from crosstune.measure.network_timer import PlacedCall
+from crosstune.measure.probes import Probes
 from crosstune.measure.race import race
 from crosstune.measure.timer import Timer, Timing
+from crosstune.records.speeds import Speeds
 from crosstune.records.types import Candidate, Device, Failure, Features, Record, Status
 from crosstune.runtime.decoder import Decoder
 from crosstune.runtime.loading import load
@@ -84,6 +86,10 @@ class Agent:
 
     def describe(self, with_gpu: bool) -> Machine:
         return this_machine(with_gpu)
+
+    def probe(self, setup: TimerSetup) -> Speeds:
+        with self._turn(setup.device):
+            return Probes(*setup).speeds()
 
     def start(self, setup: TimerSetup) -> None:
         """Does not wait for it."""

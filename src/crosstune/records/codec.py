@@ -7,10 +7,11 @@ Decoding malformed data raises KeyError, TypeError or ValueError.
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from crosstune.kernel.types import Kernel, Operand, Step
+from crosstune.records.speeds import Speeds, split_speeds
 from crosstune.records.types import Candidate, Device, Exemplar, Features, Primitive, Record, Status
 
 Json = dict[str, Any]
@@ -83,12 +84,34 @@ def decode_exemplars(data: Json) -> tuple[Exemplar, ...]:
     return tuple(Exemplar(kernels[k], devices[d], decode_candidate(c)) for k, d, c in winners)
 
 
+def stored_quantities(features: Features) -> dict[str, float]:
+    """The derived features, and the speeds that they were derived with."""
+    speeds = features.device.speeds
+    return {**features.derived, **(speeds.named() if speeds else {})}
+
+
+def stored_features(
+    kernel: Kernel,
+    device: Device,
+    candidate: Candidate,
+    primitives: tuple[Primitive, ...],
+    quantities: Mapping[str, float],
+) -> Features:
+    speeds, derived = split_speeds(quantities)
+    return Features(kernel, _with_speeds(device, speeds), candidate, primitives, derived)
+
+
+@functools.lru_cache(maxsize=1 << 8)
+def _with_speeds(device: Device, speeds: Speeds | None) -> Device:
+    return dataclasses.replace(device, speeds=speeds)
+
+
 def encode_trial(record: Record) -> Json:
     """A record less its kernel and device, which many records share.
 
     Equal records give equal data, whatever the order of their mappings.
     """
-    derived = sorted(record.features.derived.items())
+    derived = sorted(stored_quantities(record.features).items())
     return {
         "candidate": encode_candidate(record.candidate),
         "primitives": [
@@ -112,8 +135,9 @@ def decode_trial(data: Json, kernel: Kernel, device: Device) -> Record:
         for kind, numbers, names in data["primitives"]
     )
     derived = dict(zip(data["derived_names"], map(_decode_value, data["derived"]), strict=True))
+    candidate = decode_candidate(data["candidate"])
     return Record(
-        features=Features(kernel, device, decode_candidate(data["candidate"]), primitives, derived),
+        features=stored_features(kernel, device, candidate, primitives, derived),
         status=Status(data["status"]),
         times_s=_decode_value(data["times_s"]),
         reference_s=_decode_value(data["reference_s"]),

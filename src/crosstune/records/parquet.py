@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from crosstune.errors import UsageError
 from crosstune.kernel.types import Kernel
 from crosstune.records import codec
-from crosstune.records.types import Candidate, Device, Features, Primitive, Record, Status
+from crosstune.records.types import Candidate, Device, Primitive, Record, Status
 
 VERSION = 1
 
@@ -68,7 +68,7 @@ def _row(record: Record) -> dict[str, Any]:
         "sketch_version": record.candidate.version,
         "decisions": record.candidate.decisions,
         "primitives": record.features.primitives,
-        "derived": list(record.features.derived.items()),
+        "derived": list(codec.stored_quantities(record.features).items()),
         "status": record.status.value,
         "times_s": record.times_s,
         "reference_s": record.reference_s,
@@ -132,7 +132,7 @@ def _record(row: dict[str, Any]) -> Record:
     candidate = Candidate(row["sketch"], row["sketch_version"], tuple(row["decisions"]))
     kernel, device = _subject(row["kernel"], row["device"])
     return Record(
-        Features(kernel, device, candidate, primitives, dict(row["derived"])),
+        codec.stored_features(kernel, device, candidate, primitives, dict(row["derived"])),
         status,
         times_s,
         row["reference_s"],

@@ -11,6 +11,7 @@ from typing import ClassVar, NamedTuple
 
 from crosstune.kernel.types import Kernel
 from crosstune.keys import key_of
+from crosstune.records.speeds import Speeds, typical_speeds
 
 STORE_FEATURES = 164  # The length of TVM's description of one store in a lowered program.
 
@@ -33,6 +34,8 @@ class Device:
     shared_bytes: int = 0
     # What a CPU's narrow layers may use. Their kernels name it, so it is no part of a device's key.
     extensions: tuple[str, ...] = field(default=(), compare=False)
+    # Of a CPU that has been probed. They vary from one probing to the next, so nor are they.
+    speeds: Speeds | None = field(default=None, compare=False)
 
     ORIGINAL_FIELDS: ClassVar[int] = 12
 
@@ -40,6 +43,10 @@ class Device:
     def lanes(self) -> int:
         """float32 values in one vector."""
         return self.vector_bits // 32
+
+    @cached_property
+    def assumed_speeds(self) -> Speeds:
+        return self.speeds or typical_speeds(self.vector_bits, self.threads)
 
     @property
     def has_tensor_cores(self) -> bool:
@@ -77,6 +84,14 @@ class Primitive(NamedTuple):
     names: tuple[str, ...] = ()
 
 
+class Loop(NamedTuple):
+    """One loop of a nest. Its footprints follow from the loops inside it."""
+
+    kind: str  # "task", "serial", "unrolled" or "lanes".
+    trips: float
+    moves: str  # The operands that each trip has a new part of: weights, input, output as "wio".
+
+
 @dataclass(frozen=True)
 class Features:
     """All that a cost model may know about a candidate."""
@@ -86,6 +101,8 @@ class Features:
     candidate: Candidate  # For the models that read the lowered program.
     primitives: tuple[Primitive, ...]
     derived: Mapping[str, float]  # Raw, non-negative quantities by name.
+    # The main nest of a CPU's program, outermost first. It is worked out anew, and never stored.
+    loops: tuple[Loop, ...] = field(default=(), compare=False)
 
     @property
     def group(self) -> tuple[str, str]:

@@ -18,7 +18,7 @@ from crosstune.frontend.ranges import Point
 from crosstune.kernel.types import Kernel
 from crosstune.records.types import Candidate, Device, Features, Record
 from crosstune.sizes import smallest, value_at
-from crosstune.space.candidates import Space, plan_for
+from crosstune.space.candidates import Space, features_of
 from crosstune.space.dispatch import Dispatch, Option, measure_of, scaling_of
 from crosstune.space.scaling import AT_RUN_TIME, MOST_TASKS, TASK_TILES, run_time_counts
 
@@ -116,13 +116,7 @@ class Dispatcher:
     def _best(self, kernel: Kernel, candidates: Iterable[Candidate]) -> Candidate:
         candidates = list(dict.fromkeys(candidates))
         if new := [x for x in candidates if (kernel, x) not in self._scores]:
-            plans = [plan_for(kernel, self._device, x) for x in new]
-            features = [
-                Features(
-                    kernel, self._device, x, tuple(p.primitives()), p.work().features(self._device)
-                )
-                for x, p in zip(new, plans, strict=True)
-            ]
+            features = [features_of(kernel, self._device, x) for x in new]
             pairs = zip(self._score(features), by_estimate(features), strict=True)
             self._scores |= zip(((kernel, x) for x in new), pairs, strict=True)
         return max(candidates, key=lambda x: self._scores[kernel, x])

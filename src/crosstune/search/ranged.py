@@ -92,7 +92,7 @@ class RangedSearch:
                 yield task, known[0] if known else best_by(space, self._score, task.first_choices())
 
     def choose_packings(self, tuner: Tuner, stop: Callable[[], bool]) -> None:
-        """Each weight gets the packing that loses least at the timed sizes, and keeps it."""
+        """Each weight gets the packing that loses least at the timed sizes."""
         entrants = {
             kernel: {
                 x: dict(self._entrants(kernel, tuner, x)) for x in self._options(kernel, tuner, ())
@@ -109,10 +109,13 @@ class RangedSearch:
                 costs = self._log_costs(task, [x.get(task) for x in own.values()])
                 losses += np.minimum(costs - costs.min(), 1) if np.isfinite(costs).any() else 0
             self._packings[kernel] = list(own)[int(losses.argmin())]
+
+    def keep_to_packings(self, tuner: Tuner) -> None:
+        """From now on, only programs that have the chosen packings are tried."""
         for kernel, packing in self._packings.items():
-            for task in self._tasks(kernel, tuner):
-                if task in entrants[kernel][packing] and (space := self._within(task, packing)):
-                    task.keep_to(space, entrants[kernel][packing][task])
+            for task, first in list(self._entrants(kernel, tuner, packing)):
+                if space := self._within(task, packing):
+                    task.keep_to(space, first)
 
     def _log_costs(self, task: Task, candidates: list[Candidate | None]) -> np.ndarray:
         """By the timings if all have one, and else by the model."""
@@ -152,7 +155,12 @@ class RangedSearch:
         ]
         starts += [record.candidate for own in timed for record in own[:_STARTS]]
         raced = (tuner.tasks[kernel.at(point)] for point in self._workload)
-        winners = {task.kernel: task.leader() for task in raced if task.best}
+        winners = {
+            task.kernel: x
+            for task in raced
+            for x in reversed([task.leader(), *task.ranked()] if task.best else [])
+            if self._packing_of(task.kernel, x) == packing
+        }
         dispatcher = Dispatcher(kernel, self._device, self._score, self._points, self._typical)
         return dispatcher.choose(starts, [x for own in timed for x in own], share, winners)
 

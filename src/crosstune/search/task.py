@@ -8,6 +8,7 @@ import random
 from collections.abc import Collection, Iterable, Iterator
 
 from crosstune.errors import CrosstuneError
+from crosstune.kernel.types import operand_bytes
 from crosstune.measure.probes import REFERENCE_VECTOR_OPS
 from crosstune.records.types import Candidate, Record, Status, Winner
 from crosstune.search.initialisers import Initialiser, by_estimate
@@ -120,7 +121,7 @@ class Task:
         return 1 - self.best_cost / before if math.isfinite(before) else 1.0
 
     def headroom(self) -> float:
-        """The share of its time that lies above the arithmetic peak."""
+        """The share of its time that lies above the peak of arithmetic, or that of memory."""
         if not self.best:
             return 1.0
         device = self.space.device
@@ -129,13 +130,14 @@ class Task:
         if isinstance(work, GpuWork):
             peak_cost = work.floor_s(device)
         else:
-            peak_cost = work.useful_ops / (REFERENCE_VECTOR_OPS * device.threads)
+            reference_s = REFERENCE_VECTOR_OPS / device.assumed_speeds.float32_ops_per_s
+            peak_cost = work.floor_s(device, operand_bytes(self.kernel, True)) / reference_s
         return max(_LEAST_HEADROOM, 1 - peak_cost / self.best.cost)
 
     def expected_gain_s(self, planned: int = 0) -> float:
         """About what the next trial saves the model, if `planned` more are already under way.
 
-        Gains shrink with every trial made, and cannot take a kernel past the arithmetic peak.
+        Gains shrink with every trial made, and cannot take a kernel past its peak.
         """
         trials = self.trials + planned
         rate = self.headroom() / (trials + 8) ** 1.5 + 0.1 * self.recent_gain() / (

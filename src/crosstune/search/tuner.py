@@ -20,7 +20,7 @@ from crosstune.search.initialisers import Initialiser, by_estimate
 from crosstune.search.outlook import Outlook
 from crosstune.search.task import Task
 from crosstune.sites.runner import Runner, Trial
-from crosstune.space.candidates import Space
+from crosstune.space.candidates import Space, with_todays_features
 
 TRAINING_STEPS = 14  # After each batch.
 
@@ -50,10 +50,11 @@ class Tuner:
         """`kernels` gives how often the model calls each. `on_record` runs between timings."""
         self._runner, self._store, self._on_record = runner, store, on_record
         self._most_trials, self._rng = most_trials, random.Random(seed)
+        self._is_warm = False
         self.records: list[Record] = []
         self.tasks: dict[Kernel, Task] = {}
         for kernel, calls in kernels.items():
-            stored = store.records(kernel, device)
+            stored = with_todays_features(store.records(kernel, device), device)
             self.records += stored
             self.tasks[kernel] = Task(spaces(kernel, device), calls, stored, initialiser)
             self.tasks[kernel].winner = store.winner(kernel, device)
@@ -114,24 +115,29 @@ class Tuner:
         deadline: float,
         stop: Callable[[], bool],
         least_gain: float = 0.0,
+        share: float = 1.0,
     ) -> None:
         """Runs until the `time.monotonic()` deadline. With no model, candidates are random.
 
         It ends sooner if more trials promise to save less than that share of the latency: first
-        those of evolution, and then those of coordinate descent.
+        those of evolution, and then those of coordinate descent. Of a cap on trials, it takes
+        that `share`.
         """
         start, outlook, is_closing = time.monotonic(), Outlook(), False
 
         def over() -> bool:
             return stop() or time.monotonic() > deadline
 
-        if model:
+        if model and not self._is_warm:
+            self._is_warm = True
             for _ in range(0, min(_WARM_UP_STEPS, len(self.records) // 2), TRAINING_STEPS):
                 if time.monotonic() < start + (deadline - start) / 5:
                     model.fit(self.records, TRAINING_STEPS)
         while self.trials_left() and not over():
             spent = (time.monotonic() - start) / (deadline - start)
-            spent = max(spent, self.trials / (self.trials + self.trials_left()))
+            if (used := self.trials / (self.trials + self.trials_left()) / share) >= 1:
+                return
+            spent = max(spent, used)
             picks = [
                 (task, candidate)
                 for task, count in self._allocate_trials().items()

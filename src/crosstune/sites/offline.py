@@ -11,9 +11,11 @@ import json
 import math
 import sys
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from crosstune.errors import CrosstuneError, UsageError
 from crosstune.files import replacing
@@ -23,7 +25,7 @@ from crosstune.measure.host import target_of
 from crosstune.records import codec
 from crosstune.records.logs import results
 from crosstune.records.logs.reader import is_log, names_its_devices, read_log
-from crosstune.records.types import Device, Record
+from crosstune.records.types import Candidate, Device, Record
 from crosstune.sites import bundle
 from crosstune.space.candidates import Space
 
@@ -66,12 +68,25 @@ def _append(out: Path, records: Iterable[Record]) -> None:
         file.write(piece.getvalue())
 
 
+def _rival(
+    costs: Mapping[Candidate, float], built: Iterable[Candidate], device: Device
+) -> tuple[Any, ...]:
+    """The cost to beat and, on a CPU, the fastest of the batch's own to be timed against."""
+    timed = [x for x in built if device.kind == "cpu" and costs.get(x, math.inf) < math.inf]
+    if not timed:
+        return (min(costs.values(), default=math.inf),)
+    leader = min(timed, key=costs.__getitem__)
+    return costs[leader], leader
+
+
 def run(path: Path, out: Path) -> None:
     with zipfile.ZipFile(path) as archive, closing(Agent()) as agent:
         plan, batches = json.loads(archive.read(bundle.PLAN)), bundle.read_batches(archive)
         device = _device(agent, codec.decode_device(plan["device"]))
         setup, earlier = TimerSetup(device, archive.read(bundle.PROBES)), _earlier(out)
-        costs: dict[Kernel, dict[object, float]] = {k: {} for batch in batches for k, _ in batch}
+        if device.kind == "cpu":
+            device = replace(device, speeds=agent.probe(setup))
+        costs: dict[Kernel, dict[Candidate, float]] = {k: {} for batch in batches for k, _ in batch}
         for record in earlier:
             if record.device == device and record.kernel in costs:
                 costs[record.kernel][record.candidate] = record.cost
@@ -81,8 +96,8 @@ def run(path: Path, out: Path) -> None:
                 for kernel, candidate in batch:
                     own, space = costs[kernel], Space(kernel, device)
                     if candidate not in own and candidate in space:
-                        best = min(own.values(), default=math.inf)
-                        outcome = agent.time(setup, library, kernel, candidate, best)
+                        rival = _rival(own, [x for k, x in batch if k == kernel], device)
+                        outcome = agent.time(setup, library, kernel, candidate, *rival)
                         records += [record_of(space.features(candidate), outcome, plan["versions"])]
                         own[candidate] = records[-1].cost
             finally:

@@ -20,6 +20,7 @@ from crosstune.measure.host import (
 )
 from crosstune.records.types import Device
 from crosstune.sites.address import SiteAddress, parse_address
+from crosstune.sites.kept_speeds import with_speeds
 from crosstune.sites.local import LocalSite
 from crosstune.sites.site import Site
 from crosstune.sites.ssh import SshSite
@@ -84,7 +85,9 @@ def placed(
             placement = Placement(site, wanted or device, machine, real)
         driver = placement.machine.driver if placement.machine else None
         BACKENDS[placement.device.kind].check_tools(placement.device, driver)
-        yield placement
+        yield placement._replace(
+            device=with_speeds(placement.device, placement.site if placement.real else None)
+        )
 
 
 def _commonest(

@@ -22,11 +22,12 @@ from crosstune.measure.language import Rates
 from crosstune.measure.network_timer import PlacedCall
 from crosstune.measure.timer import Timing
 from crosstune.records import codec
+from crosstune.records.speeds import Speeds
 from crosstune.records.types import Candidate, Device, Failure, Status
 
 _TUPLES = {
     kind.__name__: kind
-    for kind in (Failure, Machine, ModelRun, PlacedCall, Rates, TimerSetup, Timing)
+    for kind in (Failure, Machine, ModelRun, PlacedCall, Rates, Speeds, TimerSetup, Timing)
 }
 _CODECS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "kernel": (Kernel, codec.encode_kernel, codec.decode_kernel),

@@ -6,11 +6,13 @@ import copy
 import hashlib
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from crosstune.kernel.types import Kernel
-from crosstune.records.types import Candidate, Device, Features
+from crosstune.records.speeds import Speeds
+from crosstune.records.types import Candidate, Device, Features, Record
 from crosstune.space.cpu.attention import Attention
 from crosstune.space.cpu.batched import BatchedMatmul
 from crosstune.space.cpu.decoding.attention import CausalAttention
@@ -18,14 +20,18 @@ from crosstune.space.cpu.decoding.dense import Dense
 from crosstune.space.cpu.decoding.embedding import Embedding
 from crosstune.space.cpu.direct import DirectConv
 from crosstune.space.cpu.expand import ExpandDepthwise
+from crosstune.space.cpu.expand_apart import ExpandApart
 from crosstune.space.cpu.gather import Gather
 from crosstune.space.cpu.generic import Generic
 from crosstune.space.cpu.line import LineConv
 from crosstune.space.cpu.matmul import Matmul
+from crosstune.space.cpu.online_attention import OnlineAttention
 from crosstune.space.cpu.rows import Rows
+from crosstune.space.cpu.split_depth import SplitDepth
 from crosstune.space.cpu.top_k import TopK
 from crosstune.space.cpu.window import SlidingWindow
 from crosstune.space.cpu.winograd import WinogradConv
+from crosstune.space.cpu.work import Work
 from crosstune.space.gpu import (
     attention,
     gather,
@@ -44,6 +50,7 @@ SKETCHES: dict[str, tuple[type[Sketch], ...]] = {  # By `Device.kind`.
     "cpu": (
         *(Matmul, BatchedMatmul, DirectConv, WinogradConv, SlidingWindow, ExpandDepthwise),
         *(LineConv, Attention, Rows, Gather, TopK, Generic, Dense, Embedding, CausalAttention),
+        *(SplitDepth, ExpandApart, OnlineAttention),
     ),
     "gpu": (
         *(tiled.Tiled, tensor.Tensor, tensor.Warpgroup, attention.Attention, window.Window),
@@ -57,6 +64,15 @@ _MOST_DRAWS = 20_000
 def plan_for(kernel: Kernel, device: Device, candidate: Candidate) -> Sketch:
     decisions = with_variable_counts(candidate) if kernel.is_ranged else dict(candidate.decisions)
     return _BY_NAME[candidate.sketch](kernel, device, decisions)
+
+
+def features_of(kernel: Kernel, device: Device, candidate: Candidate) -> Features:
+    plan = plan_for(kernel, device, candidate)
+    work = plan.work()
+    loops = work.nest if isinstance(work, Work) else ()
+    return Features(
+        kernel, device, candidate, tuple(plan.primitives()), work.features(device), loops
+    )
 
 
 def phase_symbols(kernel: Kernel, candidate: Candidate, phases: int) -> list[str]:
@@ -158,6 +174,22 @@ class Space:
             )
 
     def features(self, candidate: Candidate) -> Features:
-        plan = plan_for(self.kernel, self.device, candidate)
-        derived = plan.work().features(self.device)
-        return Features(self.kernel, self.device, candidate, tuple(plan.primitives()), derived)
+        return features_of(self.kernel, self.device, candidate)
+
+
+def with_todays_features(records: Iterable[Record], device: Device | None = None) -> list[Record]:
+    """Stored records as their candidates are described now, on their own speeds or the device's.
+
+    Those that today's sketches cannot build, such as other tuners', stay as they are.
+    """
+    spaces: dict[tuple[tuple[str, str], Speeds | None], Space] = {}
+    found = []
+    for record in records:
+        own = device or record.device
+        if record.candidate.version:
+            if (key := (record.features.group, own.speeds)) not in spaces:
+                spaces[key] = Space(record.kernel, own)
+            if record.candidate in spaces[key]:
+                record = replace(record, features=spaces[key].features(record.candidate))
+        found.append(record)
+    return found

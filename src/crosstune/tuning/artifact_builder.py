@@ -20,7 +20,7 @@ from crosstune.frontend.support import describe_node
 from crosstune.measure.language import Rates
 from crosstune.runtime.manifest import Accuracy
 from crosstune.runtime.model import Model
-from crosstune.tuning.drafts import LESS_EXACT, Drafts, Winners
+from crosstune.tuning.drafts import LESS_EXACT, Build, Drafts, Winners
 from crosstune.tuning.history import History
 
 _TIMING_S = 1.0  # On another machine.
@@ -63,7 +63,7 @@ class ArtifactBuilder:
         """The last build's speed over the first one's."""
         main = [check for check in self.checks if not check.is_extra]
         variants, feeds = [x.variant for x in main], [x.cases.cases[0].inputs for x in main]
-        return self.drafts.race(variants, (first, last), feeds, seconds)
+        return self.drafts.race(Build(variants, first), Build(variants, last), feeds, seconds)
 
     def publish(self, choose: Chooser) -> CheckedModel:
         checked = self._build(choose, publish=True)[0]

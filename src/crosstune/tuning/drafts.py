@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from crosstune.compiler.assemble import Variant, write_artifact
 from crosstune.destination import Destination
@@ -28,6 +28,11 @@ from crosstune.space.dispatch import Choice
 LESS_EXACT = ("winograd",)
 
 Winners = Mapping[Kernel, Choice]
+
+
+class Build(NamedTuple):
+    variants: Sequence[Variant]
+    winners: Winners
 
 
 @dataclass(frozen=True)
@@ -56,18 +61,9 @@ class Drafts:
         draft.seek(0)
         return None, self.runner.run_model(draft.read(), feeds, timing_s)
 
-    def race(
-        self,
-        variants: Sequence[Variant],
-        builds: Sequence[Winners],
-        feeds: Sequence[Feed],
-        seconds: float,
-    ) -> float:
-        """The second build's speed over the first one's."""
-        with (
-            self.written(variants, builds[0]) as first,
-            self.written(variants, builds[1]) as second,
-        ):
+    def race(self, old: Build, new: Build, feeds: Sequence[Feed], seconds: float) -> float:
+        """The new build's speed over the old one's."""
+        with self.written(*old) as first, self.written(*new) as second:
             if self.place.is_local:
                 return race([self._loaded(first), self._loaded(second)], feeds, seconds)
             first.seek(0)

@@ -91,6 +91,11 @@ class MixTrials:
     def latencies_s(self, precision: str) -> Mapping[int, float]:
         calls = self._mixer(dict.fromkeys(self.layers, precision)).calls
         typical = ranges.typical if (ranges := self._variant.source.ranges) else ()
-        own = {call.layer: call.kernel.at(typical) for call in calls if call.layer is not None}
-        latencies_s = self._timed(own.values())
-        return {layer: latencies_s[kernel] for layer, kernel in own.items()}
+        own = [(call.layer, call.kernel.at(typical)) for call in calls if call.layer is not None]
+        latencies_s, totals_s = (
+            self._timed(kernel for _, kernel in own),
+            defaultdict[int, float](float),
+        )
+        for layer, kernel in own:  # One that runs in bands has a call for each.
+            totals_s[layer] += latencies_s[kernel]
+        return totals_s

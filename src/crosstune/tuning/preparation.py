@@ -24,13 +24,15 @@ from crosstune.sites.placement import Placement
 from crosstune.sizes import value_at
 from crosstune.tuning import calibration, mixing
 from crosstune.tuning.artifact_builder import ArtifactBuilder, Check
+from crosstune.tuning.banding import with_fastest_bands
 from crosstune.tuning.drafts import Drafts
-from crosstune.tuning.mix_trials import Latencies, MixTrials
+from crosstune.tuning.first_choices import FirstChoices
+from crosstune.tuning.mix_trials import MixTrials
 from crosstune.tuning.settings import Settings
 from crosstune.tuning.variants import Opened
 
 # Shares of the budget: for the reference's runs on further kinds of input, and for choosing
-# precisions where the fastest will not do.
+# bands, or precisions where the fastest will not do.
 _CHECKING_SHARE, _CHOOSING_SHARE = 0.02, 0.25
 
 
@@ -52,7 +54,7 @@ class Preparation:
         self._feeds = calibration.read_feeds(settings.calibrate, sources)
 
     def checks(
-        self, drafts: Drafts, timed: Latencies, on_choosing: Callable[[], None]
+        self, drafts: Drafts, first: FirstChoices, on_choosing: Callable[[], None]
     ) -> list[Check]:
         """One for each set of shapes. With ranges, those at other sizes follow."""
         wanted, seed, checks = self.wanted, self._settings.seed, []
@@ -60,6 +62,8 @@ class Preparation:
         for (source, given), feeds in zip(self._given.items(), self._feeds, strict=True):
             mixer = import_mixer(source, self._place.device)
             variant = Variant(source, mixer.plain, sample_inputs(source, seed))
+            mixer = with_fastest_bands(mixer, variant, first, drafts, _CHOOSING_SHARE * seconds)
+            variant, timed = variant._replace(network=mixer.plain), first.latencies_s
             if wanted.max_error is None:
                 cases = self._cases(source, given, _CHECKING_SHARE * seconds)
             else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 from crosstune.check import reference
@@ -17,7 +17,6 @@ from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import Source
 from crosstune.graph.network import Network
 from crosstune.kernel.labels import layer_list
-from crosstune.kernel.types import Kernel
 from crosstune.learn.model import CostModel
 from crosstune.measure.agent import Feed
 from crosstune.measure.compare import (
@@ -31,7 +30,7 @@ from crosstune.records.store import Store
 from crosstune.runtime import cpu
 from crosstune.runtime.model import Model
 from crosstune.search import dispatching
-from crosstune.search.initialisers import Initialiser, by_estimate
+from crosstune.search.initialisers import by_estimate
 from crosstune.search.ranged import RangedSearch
 from crosstune.search.tournament import max_tournament_s, tournament
 from crosstune.search.tuner import Tuner
@@ -40,6 +39,7 @@ from crosstune.sites.runner import LiveRunner
 from crosstune.tuning.artifact_builder import ArtifactBuilder, Chooser
 from crosstune.tuning.budget import Budget
 from crosstune.tuning.drafts import Drafts, Winners
+from crosstune.tuning.first_choices import FirstChoices
 from crosstune.tuning.history import History
 from crosstune.tuning.language.preparation import LanguagePreparation
 from crosstune.tuning.preparation import Preparation
@@ -53,6 +53,7 @@ _LONGEST_FINALS_S = 40.0
 _RACE_SHARE, _LONGEST_RACE_S = 0.03, 4.0
 _LEAST_GAIN = 0.01  # That a run with no budget goes on for.
 _RANGED_SHARE = 0.4  # That the first timings leave, for choosing and building many programs.
+_OPEN_SHARE = 0.4  # Of a search for ranges, in which any size may try any packing.
 _SHORTEST_SEARCH_S = 2.0  # About one batch.
 _EXIT_S = 0.7
 _USUAL_COMPARISON_S = 5.0
@@ -121,9 +122,11 @@ class TuningRun:
             cost_model, initialiser = policy.open_policy(name, base, budget.seconds, seed, lowered)
             self._learning_s = learning_seconds(budget.seconds) * base.learns
             drafts = Drafts(self._place, runner, self._destination)
-            timed = partial(self._first_latencies_s, runner, store, initialiser)
+            first = FirstChoices(
+                initialiser, device, runner, store, budget, settings.trials is None
+            )
             choosing = partial(self._report, "choosing precisions")
-            checks = self._preparation.checks(drafts, timed, choosing)
+            checks = self._preparation.checks(drafts, first, choosing)
             # What is tuned for is one run at each set of shapes.
             main = [check for check in checks if not check.is_extra]
             network = Network(tuple(c for x in main for c in x.variant.network.calls), ())
@@ -141,7 +144,7 @@ class TuningRun:
                 most_trials=settings.trials,
                 seed=seed,
                 on_record=self._report,
-                initialiser=initialiser,
+                initialiser=first,
             )
             self._history = History(tuner, budget, typical)
             wanted, context = self._preparation.wanted, self._preparation.context
@@ -158,7 +161,7 @@ class TuningRun:
             if tuner.trials_left() and not budget.spent(2 * spare_s):
                 points = list(ranges.workload) if ranges else [()]
                 choose = self._search(
-                    network, points, runner, builder, choose, tuner, cost_model, peer_s
+                    network, points, runner, builder, choose, tuner, cost_model, peer_s, ranged
                 )
             self._report("building")
             checked_against, accuracy, model, latency_s, rates = builder.publish(choose)
@@ -206,16 +209,6 @@ class TuningRun:
             **accuracy._asdict(),
         )
 
-    def _first_latencies_s(
-        self, runner: LiveRunner, store: Store, initialiser: Initialiser, kernels: Iterable[Kernel]
-    ) -> dict[Kernel, float]:
-        """Under a cap on trials, they are the store's or the estimate's."""
-        most = None if self._settings.trials is None else 0
-        calls = dict.fromkeys(kernels, 1)
-        tuner = Tuner(calls, self._device, runner, store, most_trials=most, initialiser=initialiser)
-        tuner.start(self._budget.spent)
-        return {kernel: task.latency_s() for kernel, task in tuner.tasks.items()}
-
     def _comparison(
         self, model: Model, feeds: Sequence[tuple[Source, Feed]], by: str, peer_s: float
     ) -> Comparison:
@@ -254,6 +247,7 @@ class TuningRun:
         tuner: Tuner,
         cost_model: CostModel,
         peer_s: float,
+        ranged: RangedSearch | None,
     ) -> Chooser:
         """Spends what the budget leaves after the last steps, whose length a trial build shows.
 
@@ -276,7 +270,15 @@ class TuningRun:
         if tuner.trials_left() and end - time.monotonic() > _SHORTEST_SEARCH_S + finals_s:
             self._report("searching")
             least_gain = _LEAST_GAIN * self._settings.ends_early
+            if ranged:  # A weight's packing is open at first, and then settled for all sizes.
+                now, stop = time.monotonic(), budget.was_interrupted
+                open_s = _OPEN_SHARE * (end - finals_s - now)
+                tuner.search(cost_model, now + open_s, stop, least_gain, _OPEN_SHARE)
+                ranged.choose_packings(tuner, lambda: stop() or time.monotonic() > end - finals_s)
+                ranged.keep_to_packings(tuner)
             tuner.search(cost_model, end - finals_s, budget.was_interrupted, least_gain)
+        elif ranged:
+            ranged.keep_to_packings(tuner)
         if self._settings.ends_early:  # The last steps keep their shares, of a shorter run.
             finals_s = min(finals_s, _FINALS_SHARE * budget.elapsed_s())
             self._learning_s *= budget.elapsed_s() / budget.seconds

@@ -16,7 +16,7 @@ Inputs: TypeAlias = Mapping[str, Array] | str | os.PathLike[str]
 Calibration: TypeAlias = Iterable[Mapping[str, Array]] | Inputs
 Shapes = Mapping[str, Sequence[int | range]]
 
-USUAL_BUDGET_S = 300.0
+_USUAL_BUDGET_S = 300.0
 _MOST_CONTEXT = 1 << 20
 
 
@@ -34,8 +34,7 @@ def _are_shapes(shapes: Any) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    budget_s: float = USUAL_BUDGET_S
-    ends_early: bool = False  # Once the search promises little more.
+    given_budget_s: float | None = None
     trials: int | None = None
     shapes: Shapes | Sequence[Shapes] | None = None
     threads: int | None = None
@@ -52,6 +51,15 @@ class Settings:
     calibrate: Calibration | None = None
     native: bool = False
     context: int | None = None
+
+    @property
+    def budget_s(self) -> float:
+        return _USUAL_BUDGET_S if self.given_budget_s is None else self.given_budget_s
+
+    @property
+    def ends_early(self) -> bool:
+        """Whether the run ends once its search promises little more."""
+        return self.given_budget_s is None and self.trials is None
 
     def __post_init__(self) -> None:
         if not all(map(_are_shapes, listed(self.shapes))):

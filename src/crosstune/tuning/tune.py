@@ -14,7 +14,7 @@ from crosstune.frontend.refusal import Unsupported
 from crosstune.tuning.budget import Budget
 from crosstune.tuning.progress import Observer
 from crosstune.tuning.result import TuneResult
-from crosstune.tuning.settings import USUAL_BUDGET_S, Calibration, Inputs, Settings, Shapes, listed
+from crosstune.tuning.settings import Calibration, Inputs, Settings, Shapes, listed
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -80,8 +80,7 @@ def tune(
     and leaves `out` as it was.
     """
     settings = Settings(
-        budget_s=USUAL_BUDGET_S if budget_s is None else budget_s,
-        ends_early=budget_s is None and trials is None,
+        given_budget_s=budget_s,
         trials=trials,
         shapes=shapes,
         threads=threads,

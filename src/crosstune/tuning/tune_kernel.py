@@ -89,7 +89,7 @@ def tune_kernel(
                 source, feed, [(op.output(0), x) for op, x in arrays.items()], results
             )
             settings = Settings(
-                budget_s=budget_s,
+                given_budget_s=budget_s,
                 trials=trials,
                 native=True,
                 threads=threads,

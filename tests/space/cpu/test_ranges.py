@@ -43,7 +43,9 @@ def kernels(tmp_path_factory):
             narrow = "bf16" in device.extensions and source.precision == "float32"
             for precision in (None, "bfloat16")[: 1 + narrow]:
                 for kernel in import_uniform(source, device, precision).kernels:
-                    for sketch in Space(kernel.at(source.ranges.typical), device).sketches:
+                    ends = (source.ranges.between([x] * len(source.ranges.values)) for x in (0, 1))
+                    spaces = (Space(kernel.at(x), device) for x in (source.ranges.typical, *ends))
+                    for sketch in dict.fromkeys(x for space in spaces for x in space.sketches):
                         own = found.setdefault((sketch, kernel.precision), [])
                         own += [(kernel, source.ranges, device)] * kernel.is_ranged
     ranges = Ranges(("tokens", "first"), (range(1, 41), range(1, 131)), (("tokens",), ("first",)))

@@ -9,6 +9,7 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -21,7 +22,7 @@ from crosstune.runtime import cpu
 from crosstune.space.candidates import SKETCHES, Space, plan_for
 from tests.space import decoding, narrow
 from tests.space.cpu import guarded
-from tests.space.kernels import SKETCH_NAMES, space_for
+from tests.space.kernels import SKETCH_NAMES, per_channel, space_for
 
 EXAMPLES = int(os.environ.get("SKETCH_EXAMPLES", 12))
 TARGETS = [x for x, own in cpu.INSTRUCTION_SETS.items() if own.architecture == platform.machine()]
@@ -80,6 +81,20 @@ def assert_right(space, sketch, rng):
         bed.clear_output()
         bed.output[:] = run(inputs, bed.output, at_end)
         assert bed.fault() is None, f"{kernel}\n{candidate}"
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min])
+def test_an_online_softmax_passes_over_whole_blocks_that_are_masked(hidden, monkeypatch):
+    def fill(kernel, number, rng, own=testbed._fill):
+        memory = own(kernel, number, rng)
+        memory[: 300 * (number == 3)] = hidden
+        return memory
+
+    monkeypatch.setattr(testbed, "_fill", fill)
+    q, k = Operand.dense((1, 20, 8)), Operand.dense((1, 333, 8))
+    masked = Step("anchor"), Step("input", value=3), Step("add", (0, 1))
+    kernel = Kernel("attention", (q, k, k, per_channel((1, 20, 333))), q, prologue=masked)
+    assert_right(Space(kernel, host_device(None, 2)), "online_attention", random.Random(0))
 
 
 def test_every_sketch_is_covered():

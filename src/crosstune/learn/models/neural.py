@@ -19,14 +19,15 @@ from crosstune.learn.layers import Dense
 from crosstune.learn.lists import KernelLists, Lists, ListSource, MixedLists
 from crosstune.learn.losses import Loss, lambda_rank, squared_pairwise
 from crosstune.learn.model import Floats, OnProgress, ignore_progress
-from crosstune.learn.optimiser import Adam, ByName, cosine_schedule, one_thread
+from crosstune.learn.optimiser import Adam, ByName, cosine_schedule, one_thread, zero_padded
 from crosstune.records import codec
+from crosstune.records.speeds import Speeds
 from crosstune.records.types import Device, Features, Record
 
 SHARED = "shared"  # The head of every device that has none of its own.
 
 _SCORE_BATCH = 128  # Keeps a layer's activations near the L2 cache.
-_BATCH, _LISTS = 64, 4
+_LIST = 16  # Candidates of one kernel.
 _BROAD_LOSS = functools.partial(squared_pairwise, focus=0.5)
 _SPREAD = 0.5  # See `KernelLists`.
 
@@ -49,6 +50,8 @@ class Trunk(nn.Module):
     linked: ClassVar[tuple[str, ...]] = ()
     # The weights that tell one device from another.
     device_weights: ClassVar[tuple[str, ...]] = ()
+    # Those that an earlier feature version lacks, or lacks the last rows of. These are then 0.
+    later_weights: ClassVar[tuple[str, ...]] = ()
 
     def register_features(self, candidates: Sequence[Features]) -> None:
         """Makes room for what is new in training candidates. It changes no score."""
@@ -125,6 +128,7 @@ class Recipe:
     weight_decay: float = 0.05
     anneals: bool = True
     mixes_kernels: bool = False
+    batch: int = 64
     lr_scale: float = 1.0  # The share of `learning_rate` that is used.
 
     @property
@@ -133,13 +137,13 @@ class Recipe:
 
     def list_source(self, rng: np.random.Generator, searching: bool) -> ListSource:
         if self.mixes_kernels:
-            return MixedLists(rng, _BATCH)
+            return MixedLists(rng, self.batch)
         return KernelLists(
-            rng, lists=_LISTS, items=_BATCH // _LISTS, spread=0 if searching else _SPREAD
+            rng, lists=self.batch // _LIST, items=_LIST, spread=0 if searching else _SPREAD
         )
 
 
-# TenSet's and TLP's, but for the batch, which is 512 or more there.
+# TenSet's and TLP's.
 PUBLISHED = Recipe(
     loss=lambda_rank,
     search_loss=lambda_rank,
@@ -147,6 +151,7 @@ PUBLISHED = Recipe(
     weight_decay=1e-6,
     anneals=False,
     mixes_kernels=True,
+    batch=512,
 )
 
 
@@ -264,6 +269,7 @@ class NeuralCostModel:
             "trunk": self.network.trunk.layout(),
             "heads": list(self.network.heads),
             "devices": [codec.encode_device(device) for device in self.devices.values()],
+            "speeds": [device.speeds for device in self.devices.values()],
             "use_estimate": self._use_estimate,
         }
         tensors = {f"network.{name}": x for name, x in self.network.state_dict().items()}
@@ -278,13 +284,19 @@ class NeuralCostModel:
         self.network.trunk.restore_layout(layout["trunk"])
         for key in layout["heads"]:
             self.network.add_head(key)
+        if "speeds" not in layout:
+            own = self.network.state_dict()
+            for name in (f"trunk.{x}" for x in self.network.trunk.later_weights):
+                parts["network"][name] = zero_padded(parts["network"].get(name), own[name])
         self.network.load_state_dict(parts["network"])
         for name, values in parts["importance"].items():
             shape = parts["network"][name].shape
             if values.shape[1:] != shape[1:] or len(values) > shape[0] or (values < 0).any():
                 raise ValueError(f"the importance of {name} does not fit it")
         self.importance = parts["importance"]
-        self.devices = {d.key: d for d in map(codec.decode_device, layout["devices"])}
+        pairs = itertools.zip_longest(layout["devices"], layout.get("speeds", ()))
+        devices = (replace(codec.decode_device(d), speeds=x and Speeds(*x)) for d, x in pairs)
+        self.devices = {device.key: device for device in devices}
         self._use_estimate = bool(layout["use_estimate"])
 
 

@@ -18,6 +18,7 @@ from crosstune.learn.models.neural import (
     PUBLISHED,
     Head,
     NeuralCostModel,
+    Recipe,
     ScoreNet,
     Trunk,
     TrunkOutput,
@@ -55,9 +56,11 @@ class TensetTrunk(Trunk):
         return TrunkOutput.pooled(hidden)
 
 
-def tenset_mlp(seed: int, lowering: Lowering) -> NeuralCostModel:
+def tenset_mlp(
+    seed: int, lowering: Lowering, recipe: Recipe = PUBLISHED, *, use_estimate: bool = False
+) -> NeuralCostModel:
     def network(generator: torch.Generator) -> ScoreNet:
         trunk = TensetTrunk(generator, lowering)
         return ScoreNet(trunk, Head(generator, (_WIDTH,), relu, TORCH_GAIN))
 
-    return NeuralCostModel("tenset-mlp", network, PUBLISHED, seed)
+    return NeuralCostModel("tenset-mlp", network, recipe, seed, use_estimate=use_estimate)

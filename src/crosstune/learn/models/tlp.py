@@ -25,6 +25,7 @@ from crosstune.learn.models.neural import (
     PUBLISHED,
     Head,
     NeuralCostModel,
+    Recipe,
     ScoreNet,
     Trunk,
     TrunkOutput,
@@ -108,8 +109,10 @@ def _network(generator: torch.Generator) -> ScoreNet:
     return ScoreNet(TlpTrunk(generator), Head(generator, HEAD_WIDTHS, relu, TORCH_GAIN))
 
 
-def tlp(seed: int = 0) -> NeuralCostModel:
-    return NeuralCostModel("tlp", _network, PUBLISHED, seed)
+def tlp(
+    seed: int = 0, recipe: Recipe = PUBLISHED, *, use_estimate: bool = False
+) -> NeuralCostModel:
+    return NeuralCostModel("tlp", _network, recipe, seed, use_estimate=use_estimate)
 
 
 def mtl_tlp(seed: int = 0) -> NeuralCostModel:

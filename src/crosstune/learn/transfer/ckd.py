@@ -26,7 +26,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -126,12 +126,15 @@ def learn(
         _compress(base, batches, teacher, earlier, retention)
 
 
-def recall_order(base: NeuralCostModel, new: Iterable[Device], nearest: int) -> list[Device]:
+def recall_order(base: NeuralCostModel, new: Collection[Device], nearest: int) -> list[Device]:
     """The order in which earlier devices are recalled.
 
     One that the model cannot tell from a new device has no turn: it would undo the transfer.
     """
-    token, known = base.network.trunk.device_token, base.devices.values()
+    token, known = (
+        base.network.trunk.device_token,
+        (d for d in base.devices.values() if d not in new),
+    )
     tokens = [token(device) for device in new]
     gaps = {d: min((np.abs(token(d) - x).sum() for x in tokens), default=0) for d in known}
     earlier = [device for device, gap in gaps.items() if gap]

@@ -18,19 +18,20 @@ from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
-from crosstune.kernel.dots import FLOAT, dot_of
+from crosstune.kernel.dots import dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
-from crosstune.records.types import Device, Primitive
+from crosstune.records.types import Device, Loop, Primitive
 from crosstune.sizes import smaller
-from crosstune.space.cpu import transcendental
-from crosstune.space.cpu.elementwise import Epilogue, Operands
+from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.packing import stage_panel
+from crosstune.space.cpu.scores import score_keys, weigh_keys
 from crosstune.space.cpu.shares import largest_share, task_counts
 from crosstune.space.cpu.tile import (
     Columns,
     Tile,
     tile_choices,
     tile_is_plausible,
+    tile_loops,
     tile_primitives,
     tile_registers,
 )
@@ -109,6 +110,8 @@ class Attention(Sketch):
         outputs = query_tiles * self.value_rows * values.total_vectors
         staged = self.items * self.stage_values * self.key_words * values.total_vectors
         l1 = 4 * (self.scratch + self.keys * values.count)
+        l2 = l1 + 4 * self.keys * self.depth
+        reread = 4 * self.items * self.keys * (self.depth + values.count)
         tiles = (self.rows, queries.vectors), (self.value_rows, values.vectors)
         return Work(
             vector_ops=scores * (self.depth + 18 + steps.vector_ops(self.kernel.prologue))
@@ -124,10 +127,19 @@ class Attention(Sketch):
             vector_fill=queries.fill * values.fill,
             largest_task=largest_share(self.items, self.tasks),
             l1_footprint_bytes=l1,
-            l2_footprint_bytes=l1 + 4 * self.keys * self.depth,
-            l2_traffic_bytes=4 * self.items * self.keys * (self.depth + values.count)
+            l2_footprint_bytes=l2,
+            l2_traffic_bytes=reread
             + 4 * query_tiles * self.keys * values.count * overflow(l1, device.l1_bytes),
-            l3_traffic_bytes=operand_bytes(self.kernel, False),
+            l3_traffic_bytes=operand_bytes(self.kernel, False)
+            + reread * overflow(l2, device.l2_bytes),
+            dot=self.dot,
+            dot_ops=scores * self.depth + outputs * self.key_words,
+            nest=(
+                Loop("task", self.tasks, "w"),
+                Loop("serial", self.items / self.tasks, "w"),
+                Loop("serial", ceil_div(self.keys, self.rows), "io"),
+                *tile_loops(self.rows, queries.vectors, self.unroll, self.depth, queries.lanes),
+            ),
         )
 
     def scaling(self) -> Scaling:
@@ -152,40 +164,17 @@ class Attention(Sketch):
         self, b: Builder, head: list[Expr], start: Expr, widths: Sequence[int]
     ) -> None:
         kernel, width, scores = self.kernel, self.queries.width, b.local + self.scores
-        q_strides, k_strides = kernel.inputs[0].strides, kernel.inputs[1].strides
-        q = b.inputs[0].at((*head, start, 0), q_strides)
-        stage_panel(b, b.local, width, q, q_strides[:-3:-1], self.elements, widths, self.dot)
+        strides = kernel.inputs[0].strides
+        q = b.inputs[0].at((*head, start, 0), strides)
+        stage_panel(b, b.local, width, q, strides[:-3:-1], self.elements, widths, self.dot)
 
         peaks = [b.register(b.constant(-math.inf)) for _ in widths]
         with b.loop(0, ceil_div(self.keys, self.rows)) as tile:
             key = b.min(tile * self.rows, self.keys - self.rows)
-            acc = Tile(b, self.rows, widths, self.dot)
-            k = b.inputs[1].at((*head, key, 0), k_strides)
-            acc.multiply(k, k_strides[-2:], b.local, width, self.elements, self.unroll)
-            operands = Operands(b, kernel, kernel.prologue, (*head, start, key), vector_axis=-2)
-            to = scores + key * width
-            for row, column, count, value in acc.cells():
-                score, peak = operands.apply(value, (column, row), count), peaks[column // b.lanes]
-                peak.set(b.maximum(peak.value, score))
-                b.store(to + (row * width + column), score)
-
+            acc, to = Tile(b, self.rows, widths, self.dot), scores + key * width
+            score_keys(b, kernel, acc, (*head, start, key), self.unroll, b.local, to, width, peaks)
         totals = [b.register(b.constant(0.0)) for _ in widths]
-
-        def weigh(word: Expr, members: int) -> None:
-            for v, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
-                first = scores + word * (self.dot.depth * width) + v * b.lanes
-                gaps = (b.let(b.load(first + n * width) - peak.value) for n in range(members))
-                weights = [transcendental.exp(b, gap) for gap in gaps]
-                total.set(total.value + sum(weights[1:], weights[0]))
-                value = weights[0] if self.dot is FLOAT else _as_bfloat16_word(b, weights)
-                b.store(scores + word * width + v * b.lanes, value)
-
-        whole, rest = divmod(self.keys, self.dot.depth)
-        if whole:
-            with b.loop(0, whole) as word:
-                weigh(word, self.dot.depth)
-        for members in b.cases(rest, range(1, self.dot.depth)):
-            weigh(whole, members)
+        weigh_keys(b, self.dot, scores, width, self.keys, peaks, totals)
         for v, total in enumerate(totals):
             b.store(b.local + (self.scales + v * b.lanes), b.constant(1.0) / total.value)
 
@@ -215,12 +204,3 @@ class Attention(Sketch):
                         with b.when(row < fewest or row < queries):
                             scaled = b.let(value * b.load(scales + row, stride=0))
                             epilogue.store(scaled, (row, column), count)
-
-
-def _as_bfloat16_word(b: Builder, weights: Sequence[Expr]) -> Expr:
-    """They lie from 0 to 1, so rounding cannot overflow. A NaN reaches the result by the total."""
-    low, *high = (b.reinterpret(x, "uint32") + b.constant(0x8000, "uint32") for x in weights)
-    word = low >> b.constant(16, "uint32")
-    if high:
-        word |= high[0] & b.constant(0xFFFF0000, "uint32")
-    return b.reinterpret(word, "float32")

@@ -18,7 +18,7 @@ from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
 from crosstune.kernel.dots import dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
-from crosstune.records.types import Device, Primitive
+from crosstune.records.types import Device, Loop, Primitive
 from crosstune.space.cpu.elementwise import Operands
 from crosstune.space.cpu.packing import PanelPacking
 from crosstune.space.cpu.shares import TaskGrid, largest_share, task_counts
@@ -30,6 +30,7 @@ from crosstune.space.cpu.tile import (
     panel_task_counts,
     tile_choices,
     tile_is_plausible,
+    tile_loops,
     tile_primitives,
     tile_registers,
 )
@@ -133,6 +134,15 @@ class ExpandDepthwise(Sketch):
             + rereads * overflow(l1 + inputs / self.tasks.rows, device.l2_bytes),
             weight_bytes=weights * self.tasks.weight_readers(device),
             prefetched=bool(self.prefetch_panels) and self.tasks.panels > 2 * device.threads,
+            dot=self.dot,
+            dot_ops=cells * self.depth,
+            nest=(
+                *self.tasks.loops(),
+                Loop("serial", tiles / self.tiles / self.tasks.rows, "io"),
+                Loop("serial", self.task_panels, "wo"),
+                Loop("serial", self.tiles, "io"),
+                *tile_loops(self.rows, columns.vectors, self.unroll, self.depth, columns.lanes),
+            ),
         )
 
     def _packing(self) -> PanelPacking:

@@ -20,10 +20,10 @@ from typing import TYPE_CHECKING
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
 from crosstune.kernel.types import Kernel, Step, operand_bytes
-from crosstune.records.types import Device, Primitive
+from crosstune.records.types import Device, Loop, Primitive
 from crosstune.sizes import largest
 from crosstune.space.cpu.elementwise import emit_step
-from crosstune.space.cpu.shares import largest_share, task_counts
+from crosstune.space.cpu.shares import fewer_threads, largest_share, task_counts
 from crosstune.space.cpu.tile import Columns
 from crosstune.space.cpu.work import Work
 from crosstune.space.means import with_corrected_means
@@ -50,7 +50,9 @@ class Rows(Sketch):
         counts = (device.threads * m for m in (1, 2, 4, 8, 16))
         return {
             "vectors": tuple(v for v in (1, 2, 4, 8) if v == 1 or v * device.lanes <= shape[-1]),
-            "tasks": tuple(sorted({1, *counts} & {*task_counts(math.prod(shape), device)})),
+            "tasks": tuple(
+                sorted({*fewer_threads(device), *counts} & {*task_counts(math.prod(shape), device)})
+            ),
         }
 
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
@@ -108,6 +110,14 @@ class Rows(Sketch):
             largest_task=largest_share(self.items, self.tasks),
             l1_footprint_bytes=4 * self.row_floats,
             l3_traffic_bytes=operand_bytes(self.kernel, False),
+            nest=(
+                Loop("task", self.tasks, "io"),
+                Loop("serial", self.items / self.tasks, "io"),
+                Loop("serial", passes, ""),
+                Loop("serial", math.prod(self.inner), "io"),
+                Loop("unrolled", columns.vectors, "io"),
+                Loop("lanes", columns.lanes, "io"),
+            ),
         )
 
     def scaling(self) -> Scaling:

@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
-from crosstune.records.types import Device, Primitive
+from crosstune.records.types import Device, Loop, Primitive
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr
@@ -22,10 +22,17 @@ def divisors(n: int) -> tuple[int, ...]:
     return tuple(sorted({*small, *(n // d for d in small)}))
 
 
+def fewer_threads(device: Device) -> set[int]:
+    return {max(device.threads * share // 16, 1) for share in (1, 2, 4, 6, 8, 12)}
+
+
 def task_counts(units: int, device: Device) -> tuple[int, ...]:
-    """Ways to share out `units`: evenly, or in multiples of the thread count."""
+    """Ways to share out `units`: evenly, in multiples of the thread count, or to fewer threads.
+
+    A task goes to each of as many threads, and the others sit the step out.
+    """
     multiples = (device.threads * m for m in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256))
-    counts = {*divisors(units), *multiples}
+    counts = {*divisors(units), *multiples, *fewer_threads(device)}
     return tuple(sorted(n for n in counts if n <= min(units, _MOST_TASKS)))
 
 
@@ -66,6 +73,10 @@ class TaskGrid:
 
     def primitive(self) -> Primitive:
         return Primitive("parallel", (self.count, self.rows, self.panels), self.order)
+
+    def loops(self, by_rows: str = "io", by_panels: str = "wo") -> tuple[Loop, ...]:
+        both = Loop("task", self.rows, by_rows), Loop("task", self.panels, by_panels)
+        return both[::-1] if self.threads_split_panels else both
 
     def locate(self, b: Builder) -> tuple[Expr, Expr]:
         """This task's share of the rows, and of the panels."""

@@ -5,16 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from crosstune.records.types import Device
+from crosstune.kernel.dots import FLOAT, Dot
+from crosstune.records.types import Device, Loop
 
-# A nominal core. The estimate only has to order candidates roughly; measurements correct it.
-_CYCLES_PER_US = 3000
+# The estimate only has to order candidates roughly; measurements correct it. It counts in cycles of
+# a core with two pipes, whose clock is whatever gives the device's rate of float32 arithmetic.
 _PIPES = 2
 _FMA_LATENCY = 4
-_L2_BYTES_PER_CYCLE = 32
-_L3_BYTES_PER_CYCLE = 16
-_MEMORY_BYTES_PER_CYCLE = 7
-_PHASE_CYCLES = 1500
 _TASK_CYCLES = 80
 _LOOP_CYCLES = 12
 _SPILL_RISK = 1.04  # LLVM sometimes spills a tile that only just fits.
@@ -42,11 +39,21 @@ class Work:
     weight_bytes: float = 0  # Read from memory: a network's weights are cold.
     prefetched: bool = False
     phases: int = 1
+    dot: Dot = FLOAT
+    dot_ops: float = 0  # Those of the vector operations that are its instruction.
+    nest: tuple[Loop, ...] = ()
 
     @property
     def useful_ops(self) -> float:
         """The vector operations that the output needs, against which a peak is set."""
         return self.vector_ops * self.vector_fill
+
+    def floor_s(self, device: Device, weight_bytes: float) -> float:
+        """No program of the same arithmetic, which reads so many weights, could be faster."""
+        speeds, dot = device.assumed_speeds, self.dot
+        arithmetic = self.useful_ops / speeds.ops_per_s(dot.precision if dot.extension else "")
+        memory = min(weight_bytes, self.weight_bytes) / speeds.memory_bytes_per_s
+        return max(arithmetic, memory) / device.threads
 
     def features(self, device: Device) -> dict[str, float]:
         return _derived_features(self, device)
@@ -58,31 +65,38 @@ def overflow(footprint_bytes: float, cache_bytes: int) -> float:
 
 
 def _derived_features(work: Work, device: Device) -> dict[str, float]:
-    active = min(work.tasks, device.threads)
+    speeds, active = device.assumed_speeds, min(work.tasks, device.threads)
+    hertz = speeds.float32_ops_per_s / _PIPES
     waves = math.ceil(work.tasks / device.threads) + work.largest_task - 1
     waves += _UNEVEN_CORES * (active > 1)
     balance = work.tasks / (waves * device.threads)
 
-    arithmetic = work.vector_ops / min(_PIPES, work.chains / _FMA_LATENCY)
+    slower = _PIPES * hertz / speeds.ops_per_s(work.dot.precision) if work.dot.extension else 1
+    ops = work.vector_ops + work.dot_ops * (slower - 1)
+    arithmetic = ops / min(_PIPES, work.chains / _FMA_LATENCY)
     if work.registers >= device.registers - 1:
         arithmetic *= _SPILL_RISK
-    access = work.loads / _PIPES + work.stores
+    access = (work.loads + 2 * work.stores) * 4 * device.lanes * hertz / speeds.l1_bytes_per_s
     issue = _partly_overlapped(arithmetic * (1 + 0.5 / work.body_ops), access, 0.85)
-    refill = work.l2_traffic_bytes / _L2_BYTES_PER_CYCLE
-    refill += work.l3_traffic_bytes / _L3_BYTES_PER_CYCLE
+    refill = work.l2_traffic_bytes * hertz / speeds.l2_bytes_per_s
+    refill += work.l3_traffic_bytes * hertz / speeds.l3_bytes_per_s
     core = _partly_overlapped(issue, refill, 0.7)
     core += work.loops * _LOOP_CYCLES + work.tasks * _TASK_CYCLES
     core /= device.threads * balance
-    memory = work.weight_bytes / (_MEMORY_BYTES_PER_CYCLE * active)
+    streams = active * speeds.lone_memory_bytes_per_s, device.threads * speeds.memory_bytes_per_s
+    memory = work.weight_bytes * hertz / min(streams)
     cycles = _partly_overlapped(core, memory, 0.85 if work.prefetched else 0.3)
-    cycles += _PHASE_CYCLES * work.phases * (work.tasks > 1)
+    waiting = math.log2(active) / math.log2(max(device.threads, 2))  # As the pool's tree grows.
+    barriers = work.phases * speeds.barrier_s * hertz * waiting
+    cycles += barriers
 
     return {
-        "estimate_us": cycles / _CYCLES_PER_US,
+        "estimate_us": 1e6 * cycles / hertz,
         "arithmetic_share": arithmetic / device.threads / cycles,
         "access_share": access / device.threads / cycles,
         "refill_share": refill / device.threads / cycles,
         "memory_share": memory / cycles,
+        "barrier_share": barriers / cycles,
         "register_fill": work.registers / device.registers,
         "chains": work.chains,
         "body_ops": work.body_ops,
@@ -90,6 +104,7 @@ def _derived_features(work: Work, device: Device) -> dict[str, float]:
         "ops_per_load": work.vector_ops / max(work.loads, 1),
         "vector_fill": work.vector_fill,
         "tasks_per_thread": work.tasks / device.threads,
+        "busy_threads": active / device.threads,
         "parallel_balance": balance,
         "l1_fill": work.l1_footprint_bytes / device.l1_bytes,
         "l2_fill": work.l2_footprint_bytes / device.l2_bytes,

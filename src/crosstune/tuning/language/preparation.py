@@ -26,9 +26,9 @@ from crosstune.sites.placement import Placement
 from crosstune.tuning import mixing
 from crosstune.tuning.artifact_builder import Check
 from crosstune.tuning.drafts import Drafts
+from crosstune.tuning.first_choices import FirstChoices
 from crosstune.tuning.language.builder import LanguageBuilder
 from crosstune.tuning.language.trials import DivergenceTrials
-from crosstune.tuning.mix_trials import Latencies
 from crosstune.tuning.settings import Settings
 
 _CHOOSING_SHARE = 0.25  # Of the budget, where the lowest precision will not do.
@@ -58,7 +58,7 @@ class LanguagePreparation:
             warnings.warn(f"The layers that {model.name} has quantised stay so.", stacklevel=1)
 
     def checks(
-        self, drafts: Drafts, timed: Latencies, on_choosing: Callable[[], None]
+        self, drafts: Drafts, first: FirstChoices, on_choosing: Callable[[], None]
     ) -> list[Check]:
         (source, graph, about), model = self._imported.pop(), self._model
         mixer, tokenizer = DecoderMixer(graph, self._place.device), model.folder.tokenizer

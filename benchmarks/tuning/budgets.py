@@ -1,0 +1,53 @@
+"""What the search adds: the estimate alone, no trials, a default run and ten minutes."""
+
+from collections.abc import Callable
+from functools import partial
+
+import crosstune
+from benchmarks import latency, ranges, results
+from benchmarks.cases import CASES, MINILM, Case
+from benchmarks.language.models import SMOL
+from benchmarks.precision.models import int8_file
+from crosstune.check.inputs import sample_inputs
+from crosstune.frontend.source import open_model
+from crosstune.measure.compare import compare, in_turn
+from crosstune.measure.language import short_exchange
+
+TITLES = {
+    "float32": "ResNet-18 in float32",
+    "int8": "MobileNet-V2, an int8 file",
+    "ranged": "MiniLM for ranges of sizes",
+    "decoder": "SmolLM2-135M in int4",
+}
+# An untrained cost model leaves the first choices to the estimate.
+RUNS = {
+    "estimate": (None, "--trials", "0", "--cost-model", "random"),
+    "0 trials": (None, "--trials", "0"),
+    "default": (None,),
+    "10m": ("10m",),
+}
+
+
+def _case(name: str) -> tuple[Case, list[str], Callable]:
+    """Its options, and what makes a call of a tuned model."""
+    if name == "decoder":
+        options = ["--precision=int4", "--context=2048"]
+        return Case("", f"hf:{SMOL}"), options, lambda x: partial(short_exchange, x.sequence())
+    if name == "ranged":
+        case, options = Case("", MINILM), ["--shape=input_ids=1..32x1..512"]
+        feeds = [x for batch in (1, 8) for x in ranges.sentence_batches(batch, 16, test=True)]
+    else:
+        path = name == "int8" and int8_file("mobilenetv2", results.WORK).path
+        case, options = Case("", str(path)) if path else CASES["resnet18"], []
+        feeds = [sample_inputs(open_model(case.model), 1)]
+    return case, options, lambda model: in_turn([partial(model.run, None, x) for x in feeds])
+
+
+def measure(name: str) -> dict:
+    (case, options, call_of), runs, calls = _case(name), {}, {}
+    for label, (budget, *more) in RUNS.items():
+        artifact = results.WORK / f"{name} {label}.ct"
+        runs[label] = latency.tune(case, case.model, artifact, budget, *options, *more)
+        calls[label] = call_of(crosstune.load(artifact))
+    comparison = compare(calls, 2 * latency.ROUNDS)
+    return {"runs": {x: run | {"speed": comparison.speedup(x, "10m")} for x, run in runs.items()}}

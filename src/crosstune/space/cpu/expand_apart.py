@@ -1,0 +1,219 @@
+"""A 1x1 layer and the depthwise one after it, not fused: the wide tensor is written whole.
+
+for share of pixels, share of panels (tasks):
+    for panel, tile: wide[tile] = prologue(x @ w)
+for band of output rows, share of panels (the same tasks):
+    for output row: slide the depthwise window over `wide`
+
+It suits small maps. Their rows are too short for a full tile, which here runs on into the next row,
+and no row is computed twice. Each thread reads back about what it has written.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from crosstune.arithmetic import ceil_div
+from crosstune.kernel import steps
+from crosstune.kernel.dots import dot_of
+from crosstune.kernel.types import Kernel, operand_bytes
+from crosstune.records.types import Device, Loop, Primitive
+from crosstune.sizes import larger
+from crosstune.space.cpu.elementwise import Operands
+from crosstune.space.cpu.packing import PanelPacking
+from crosstune.space.cpu.shares import TaskGrid, largest_share, task_counts
+from crosstune.space.cpu.tile import (
+    Columns,
+    Tile,
+    panel_task_counts,
+    tile_choices,
+    tile_is_plausible,
+    tile_loops,
+    tile_primitives,
+    tile_registers,
+    weight_stream,
+)
+from crosstune.space.cpu.window import Slider, WindowInput, pixel_choices
+from crosstune.space.cpu.work import Work, overflow
+from crosstune.space.scaling import TASK_TILES, Scaling
+from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
+
+if TYPE_CHECKING:
+    from crosstune.space.cpu.builder import Builder, Expr, Pointer
+
+
+def _runs(kernel: Kernel) -> tuple[tuple[int, ...], int, int]:
+    """The input's pixels as evenly spaced runs: the extents outside one, its length and stride."""
+    (*outer, length, _), (*strides, step, _) = kernel.inputs[0].shape, kernel.inputs[0].strides
+    while outer and (outer[-1] == 1 or length == 1 or strides[-1] == length * step):
+        step = strides[-1] if length == 1 else step
+        length, _ = length * outer.pop(), strides.pop()
+    return tuple(outer), length, step
+
+
+class ExpandApart(Sketch):
+    name = "expand_apart"
+    version = 1
+
+    @staticmethod
+    def choices(kernel: Kernel, device: Device) -> Choices | None:
+        if kernel.op != "expand":
+            return None
+        images, height, _, channels = kernel.output.shape
+        choices = tile_choices(_runs(kernel)[1], channels, device)
+        return {
+            **choices,
+            "pixels": pixel_choices(kernel, device),
+            "row_tasks": task_counts(ceil_div(images * height, 2), device),
+            "panel_tasks": panel_task_counts(1, channels, choices["vectors"], device),
+            "threads_split_panels": (0, 1),
+            "prefetch_panels": (0, 1),
+        }
+
+    def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
+        self.kernel, self.device = kernel, device
+        self.slider = Slider(kernel, device, d["pixels"])
+        self.dot, (self.elements, channels) = dot_of(kernel), kernel.inputs[2].shape
+        self.depth = self.dot.words(self.elements)
+        self.rows, self.unroll = d["rows"], d["unroll"]
+        self.columns = Columns(1, channels, d["vectors"], device.lanes)
+        self.tasks = TaskGrid(d["row_tasks"], d["panel_tasks"], d["threads_split_panels"])
+        self.prefetch_panels, self.task_tiles = d["prefetch_panels"], d.get(TASK_TILES)
+        self.outer, self.length, self.step = _runs(kernel)
+        self.tiles_per_run = ceil_div(self.length, self.rows)
+        self.tiles = math.prod(self.outer) * self.tiles_per_run
+        self.wide_pixel = self.columns.total_vectors * device.lanes
+        self.wide_floats = math.prod(self.outer) * self.length * self.wide_pixel
+
+    def plausible(self) -> bool:
+        columns = self.columns
+        return (
+            tile_is_plausible(
+                self.rows, columns.vectors, self.length, columns.count, self.device, self.dot
+            )
+            and self.unroll <= self.depth
+            and self.tasks.rows <= self.tiles
+            and self.tasks.panels <= columns.panels
+            and self.tasks.plausible(32, self.device)
+        )
+
+    def primitives(self) -> list[Primitive]:
+        columns, tasks = self.columns, self.tasks
+        task_tiles, panels = (
+            ceil_div(self.tiles, tasks.rows),
+            ceil_div(columns.panels, tasks.panels),
+        )
+        return [
+            Primitive("split", (self.tiles * self.rows, task_tiles, self.rows), ("row",)),
+            Primitive("split", (columns.count, panels, columns.width), ("column",)),
+            Primitive("reorder", (tasks.threads_split_panels,), tasks.order),
+            tasks.primitive(),
+            Primitive("compute_root", (), ("input",)),
+            Primitive("prefetch", (self.prefetch_panels,), ("weights",)),
+            *tile_primitives(self.rows, columns.vectors, self.unroll, self.depth, columns.lanes),
+            *self.slider.primitives(),
+        ]
+
+    def work(self) -> Work:
+        slider, columns, device, tasks = self.slider, self.columns, self.device, self.tasks
+        cells = self.tiles * self.rows * columns.total_vectors
+        weights, wide = 4 * self._packing().floats, 4 * self.wide_floats
+        inputs = 4 * self.tiles * self.rows * self.depth
+        l1 = 4 * self.depth * columns.width + inputs / tasks.rows
+        l2 = l1 + wide / min(tasks.count, device.threads)
+        return Work(
+            vector_ops=cells
+            * (self.depth * self.dot.instructions + steps.vector_ops(self.kernel.prologue))
+            + slider.vector_ops,
+            loads=self.tiles * self.depth * (self.rows * columns.panels + columns.total_vectors)
+            + slider.loads,
+            stores=cells + slider.cells,
+            tasks=tasks.count,
+            registers=tile_registers(self.rows, columns.vectors, device, self.dot),
+            chains=min(self.rows * columns.vectors, 2 * slider.pixels),
+            loops=self.tiles * columns.panels + slider.tiles,
+            body_ops=self.rows * columns.vectors * self.unroll,
+            vector_fill=columns.fill * self.length / (self.tiles_per_run * self.rows),
+            largest_task=largest_share(slider.lines, tasks.rows)
+            * largest_share(columns.panels, tasks.panels),
+            l1_footprint_bytes=l1,
+            l2_footprint_bytes=l2,
+            l2_traffic_bytes=inputs * columns.panels * overflow(l1, device.l1_bytes)
+            + wide * (2 + slider.y.taps / 2),
+            l3_traffic_bytes=operand_bytes(self.kernel, False)
+            + 2 * wide * overflow(l2, device.l2_bytes),
+            weight_bytes=weights * tasks.weight_readers(device),
+            prefetched=bool(self.prefetch_panels) and columns.panels > 2,
+            phases=2,
+            dot=self.dot,
+            dot_ops=cells * self.depth,
+            nest=(
+                *tasks.loops(),
+                Loop("serial", columns.panels / tasks.panels, "wo"),
+                Loop("serial", self.tiles / tasks.rows, "io"),
+                *tile_loops(self.rows, columns.vectors, self.unroll, self.depth, columns.lanes),
+            ),
+        )
+
+    def _packing(self) -> PanelPacking:
+        return PanelPacking(self.columns, 1, self.depth)
+
+    def scaling(self) -> Scaling:
+        slider = self.slider
+        products = self.tiles * self.rows * self.depth * slider.vectors.panels
+        return Scaling(
+            products + 2 * slider.padded_work * slider.taps,
+            {"row_tasks": slider.lines, "panel_tasks": self.columns.panels},
+            {"rows": self.length, "pixels": slider.x.outputs},
+            ("vectors",),
+            self.tiles // self.tasks.rows * self.prefetch_panels,
+        )
+
+    def program(self) -> Program:
+        return Program(
+            tuple(Phase(self.tasks.count, x) for x in (self._emit_products, self._emit_windows)),
+            {**self.slider.packings(), 2: self._packing()},
+            self.rows * self.columns.width,
+            self.wide_floats,
+        )
+
+    def _emit_products(self, b: Builder) -> None:
+        columns, width, strides = self.columns, self.columns.width, self.kernel.inputs[0].strides
+        row_task, panel_task = self.tasks.locate(b)
+        tiles, chunk = b.share(row_task, self.tasks.rows, self.tiles), self.depth * width
+        panels = b.share(panel_task, self.tasks.panels, columns.panels)
+        with b.loop(*panels) as panel, b.loop(*tiles) as tile:
+            run, within = b.unravel(tile, (math.prod(self.outer), self.tiles_per_run))
+            x = b.min(within * self.rows, self.length - self.rows)
+            a = b.inputs[0].at(b.unravel(run, self.outer), strides[: len(self.outer)])
+            a, weights, stream = a + x * self.step, b.packed(2) + panel * chunk, None
+            if self.prefetch_panels:
+                paced = self.task_tiles or larger(self.tiles // self.tasks.rows, 1)
+                nth = b.min(tile - tiles[0], paced)
+                stream = weight_stream(weights + chunk, width, self.depth, nth, paced)
+            for _, start, widths in columns.variants(b, panel):
+                acc, apart = Tile(b, self.rows, widths, self.dot), (self.step, strides[3])
+                acc.multiply(a, apart, weights, width, self.elements, self.unroll, stream)
+                to = b.shared + ((run * self.length + x) * self.wide_pixel + start)
+                self._finish(b, acc, to, start)
+
+    def _finish(self, b: Builder, acc: Tile, to: Pointer, channel: Expr) -> None:
+        operands = Operands(b, self.kernel, self.kernel.prologue, (0, 0, 0, channel))
+
+        def store(value: Expr, offset: tuple[Expr, int], count: int) -> None:
+            b.store(to.at(offset, (self.wide_pixel, 1)), operands.apply(value, offset, count))
+
+        acc.finish(store, steps.vector_ops(self.kernel.prologue), b.local)
+
+    def _emit_windows(self, b: Builder) -> None:
+        slider, columns = self.slider, self.columns
+        row_task, panel_task = self.tasks.locate(b)
+        first, stop = b.share(panel_task, self.tasks.panels, columns.panels)
+        vectors = first * columns.vectors, b.min(stop * columns.vectors, columns.total_vectors)
+        row_floats = slider.x.inputs * self.wide_pixel
+        with b.loop(*b.share(row_task, self.tasks.rows, slider.lines)) as number:
+            image, line = b.unravel(number, self.kernel.output.shape[:2])
+            top = b.shared + image * (slider.y.inputs * row_floats)
+            source = WindowInput(lambda y: top + y * row_floats, self.wide_pixel, 1)
+            slider.emit_row(b, source, image, line, vectors)

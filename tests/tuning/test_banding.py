@@ -1,0 +1,43 @@
+import onnx
+import pytest
+
+import crosstune
+from crosstune.commands.info import info
+from crosstune.tuning import banding
+from crosstune.tuning.drafts import Drafts
+from tests.compiling import parse
+
+pytestmark = pytest.mark.usefixtures("without_workers")
+
+TEXT = """(float[1,64,8] x) => (float[1,64,8] y) {
+    a = MatMul(x, up)  b = Relu(a)  y = MatMul(b, down) }"""
+
+
+@pytest.fixture
+def calls(tmp_path, monkeypatch):
+    """It tunes a model whose usual bands are 16 rows, and gives the count of its calls."""
+    monkeypatch.setattr(banding, "usual_band_bytes", lambda device: 16 * 32 * 4)
+    onnx.save(parse(TEXT, up=(8, 32), down=(32, 8)), tmp_path / "m.onnx")
+
+    def tuned(**options):
+        result = crosstune.tune(tmp_path / "m.onnx", tmp_path / "m.ct", learn=False, **options)
+        assert result.checked
+        return info(result.path).calls
+
+    return tuned
+
+
+def test_with_no_trials_large_maps_get_the_usual_bands(calls):
+    assert calls(trials=0) == 2 * 4
+
+
+@pytest.mark.parametrize("fastest", [2, 2 * 16])
+def test_a_search_keeps_the_bands_that_win_their_race(fastest, calls, monkeypatch):
+    def race(self, old, new, feeds, seconds):
+        old_s, new_s = (1 + (len(x.variants[0].network.calls) != fastest) for x in (old, new))
+        return old_s / new_s
+
+    monkeypatch.setattr(Drafts, "race", race)
+    monkeypatch.setattr("crosstune.tuning.run._SHORTEST_SEARCH_S", 1e9)
+    monkeypatch.setattr("crosstune.tuning.run._FINALS_SHARE", 0)
+    assert calls() == fastest
