@@ -55,7 +55,7 @@ def _with_speeds(records: Sequence[Record]) -> Device:
     if device.speeds or device.kind != "cpu":
         return device
     valid = [record for record in records if record.status is Status.OK]
-    reference_s = np.quantile([record.reference_s for record in valid], 0.02)
+    reference_s = float(np.quantile([record.reference_s for record in valid], 0.02))
     speeds = typical_speeds(device.vector_bits, device.threads, REFERENCE_VECTOR_OPS / reference_s)
     streamed = (r for r in valid if r.kernel.op == "matmul")
     rate = max(operand_bytes(r.kernel, True) / r.latency_s for r in streamed) / device.threads

@@ -9,16 +9,18 @@ import numpy as np
 from benchmarks.corpus import files
 from crosstune.files import replacing
 from crosstune.knowledge.base import SHIPPED
-from crosstune.learn import evaluation, training, weights
+from crosstune.learn import evaluation, weights
 from crosstune.learn.lists import grouped
 from crosstune.learn.models.mamba import mamba
 from crosstune.learn.models.neural import NeuralCostModel
+from crosstune.learn.transfer import ckd
 from crosstune.learn.weights import TrainedModel
 from crosstune.records.speeds import Speeds
 from crosstune.records.types import Device, Exemplar, Record
 from crosstune.space.candidates import with_todays_features
 
-STEPS = {"cpu": 20_000, "gpu": 2000}
+STEPS = {"cpu": 9000, "gpu": 1000}
+_BATCH = 256  # A step of four times the usual takes twice as long.
 _JITTER = 0.15  # About as much as two probings of a shared machine differ.
 
 Platforms = Mapping[Device, Sequence[Record]]
@@ -47,7 +49,11 @@ def build(
     make: Callable[[], NeuralCostModel] = mamba,
 ) -> TrainedModel:
     """All the platforms are learnt at once, as their records are all at hand."""
-    model = training.train(make(), records, steps or STEPS[devices[0].kind])
+    model, steps = make(), steps or STEPS[devices[0].kind]
+    usual, model.recipe = model.recipe, dataclasses.replace(model.recipe, batch=_BATCH)
+    model.train(records, steps)
+    model.recipe = usual
+    ckd.consolidate(model, records, steps)
     model.devices = {device.key: device for device in devices}
     model.network.trunk.clamp_devices(devices)
     origin = weights.checksum(model.state()[1])

@@ -1,5 +1,6 @@
 """Lowered features that are kept on disk, for the parts in which their cost is not measured."""
 
+import functools
 import hashlib
 import sqlite3
 from collections.abc import Sequence
@@ -8,9 +9,14 @@ import numpy as np
 
 from benchmarks import results
 from crosstune.compiler.lowered import LoweredFeatures
-from crosstune.records.types import STORE_FEATURES, Features
+from crosstune.records.types import STORE_FEATURES, Candidate, Features
 
 _BATCH = 500
+
+
+@functools.cache
+def _key(group: tuple[str, str], candidate: Candidate) -> bytes:
+    return hashlib.sha1(repr((group, candidate)).encode()).digest()
 
 
 class KeptFeatures(LoweredFeatures):
@@ -22,7 +28,7 @@ class KeptFeatures(LoweredFeatures):
         self._kept = dict(self._file.execute("SELECT key, rows FROM kept"))
 
     def __call__(self, candidates: Sequence[Features]) -> list[np.ndarray]:
-        keys = [hashlib.sha1(repr((x.group, x.candidate)).encode()).digest() for x in candidates]
+        keys = [_key(x.group, x.candidate) for x in candidates]
         new = [pair for pair in zip(keys, candidates, strict=True) if pair[0] not in self._kept]
         for first in range(0, len(new), _BATCH):
             names, batch = zip(*new[first : first + _BATCH], strict=True)

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from benchmarks.corpus import files
 from benchmarks.tuning import arms, pools, replay, rivals
 from crosstune.knowledge.base import shipped
@@ -12,10 +10,11 @@ from crosstune.learn.models.mamba import mamba
 from crosstune.learn.models.random_model import RandomCostModel
 from crosstune.records.types import Record
 
+RANKED = *rivals.MAMBAS, *rivals.BASELINES, "estimate", "random", "shipped"
 SEEDS = range(5)
 TRIALS_PER_KERNEL = 24
 
-_TRAININGS = range(3)  # Of each form of the Mamba model, which differ by little.
+_TRAININGS = range(2)  # Of each form of the Mamba model, which differ by little.
 
 
 def accuracy(model, groups: Sequence[Sequence[Record]]) -> list[float]:
@@ -23,25 +22,20 @@ def accuracy(model, groups: Sequence[Sequence[Record]]) -> list[float]:
     return [result.top1, result.top5, result.pairwise]
 
 
-def ranking() -> dict:
-    stored = pools.load()
-    models = {x: [rivals.trained(x, "ours", n)[0] for n in _TRAININGS] for x in rivals.MAMBAS}
-    models |= {x: [rivals.trained(x, rivals.best_recipe(x))[0]] for x in rivals.BASELINES}
-    models |= {"estimate": [mamba()], "random": [RandomCostModel(n) for n in SEEDS]}
-    models["shipped"] = [shipped().model]
+def ranking(name: str) -> dict:
+    stored, about = pools.load(), {}
+    if name in rivals.MAMBAS:
+        models = [rivals.trained(name, "ours", seed)[0] for seed in _TRAININGS]
+    elif name in rivals.BASELINES:
+        models = [rivals.trained(name, rivals.best_recipe(name))[0]]
+        about["recipes"] = {x: rivals.trained(name, x)[1] for x in rivals.RECIPES}
+    elif name == "random":
+        models = [RandomCostModel(seed) for seed in SEEDS]
+    else:
+        models = [shipped().model if name == "shipped" else mamba()]
     drawn = list(stored.drawn.values())
-    return {
-        "platform": files.title(stored.device),
-        "kernels": len(drawn),
-        "models": {
-            name: np.mean([accuracy(model, drawn) for model in own], 0).tolist()
-            for name, own in models.items()
-        },
-        "recipes": {
-            name: {x: rivals.trained(name, x)[1] for x in rivals.RECIPES}
-            for name in rivals.BASELINES
-        },
-    }
+    found = [accuracy(model, drawn) for model in models]
+    return about | {"platform": files.title(stored.device), "kernels": len(drawn), "each": found}
 
 
 def curves(make: Callable[[int], arms.Arm]) -> dict:

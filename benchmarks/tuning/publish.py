@@ -3,9 +3,11 @@
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
+
 from benchmarks import pages
 from benchmarks.pages import table
-from benchmarks.tuning import arms
+from benchmarks.tuning import arms, offline, rivals
 from benchmarks.tuning.curves import Curve, Point, speedup
 from benchmarks.tuning.parts import read
 
@@ -50,27 +52,24 @@ def _timing_rate(runs: dict, cpu: str) -> str:
     )
 
 
-def _accuracies(models: Mapping[str, Sequence[float]]) -> str:
+def _ranking(parts: Mapping[str, dict]) -> str:
     rows = [
-        [_NAMES.get(name, f"`{name}`"), *(f"{x:.3f}" for x in own)] for name, own in models.items()
+        [_NAMES.get(name, f"`{name}`"), *(f"{x:.3f}" for x in np.mean(parts[name]["each"], 0))]
+        for name in offline.RANKED
+        if name in parts
     ]
-    return table(["Cost model", "Top-1 score", "Top-5 score", "Pairwise accuracy"], rows)
+    header = ["Cost model", "Top-1 score", "Top-5 score", "Pairwise accuracy"]
+    places = (f"{x['kernels']} kernels of {x['platform']}" for x in parts.values())
+    return _on(places, table(header, rows))
 
 
-def _ranking(part: dict) -> str:
-    return _on([f"{part['kernels']} kernels of {part['platform']}"], _accuracies(part["models"]))
-
-
-def _recipes(part: dict) -> str:
+def _recipes(parts: Mapping[str, dict]) -> str:
     rows = [
-        [
-            f"`{name}`",
-            *(f"**{x:.3f}**" if x == max(own.values()) else f"{x:.3f}" for x in own.values()),
-        ]
-        for name, own in part["recipes"].items()
+        [f"`{name}`", *(f"**{x:.3f}**" if x == max(own) else f"{x:.3f}" for x in own)]
+        for name in rivals.BASELINES
+        if name in parts and (own := list(parts[name]["recipes"].values()))
     ]
-    recipes = next(iter(part["recipes"].values()))
-    return table(["Baseline", *(name.capitalize() for name in recipes)], rows)
+    return table(["Baseline", *(name.capitalize() for name in rivals.RECIPES)], rows)
 
 
 def _replayed(runs: Mapping[str, Sequence]) -> list[Curve]:
@@ -142,8 +141,8 @@ def tables(parts: Mapping[str, dict], search: dict) -> dict[str, str]:
     sources = {
         "stock": (_stock, pages.by_network(parts, "stock")),
         "timing-rate": (_timing_rate, search["cases"].get("timing_rate"), search["cpu"]),
-        "ranking": (_ranking, parts.get("ranking")),
-        "recipes": (_recipes, parts.get("ranking")),
+        "ranking": (_ranking, pages.by_network(parts, "ranking")),
+        "recipes": (_recipes, pages.by_network(parts, "ranking")),
         "replay": (_replay, pages.by_network(parts, "replay")),
         "left-out": (_left_out, pages.by_network(parts, "left-out")),
         "new-platform": (_new_platform, parts.get("new-platform")),

@@ -1,5 +1,6 @@
 """The real search loop on stored timings, with no hardware and no noise."""
 
+import functools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,10 +28,10 @@ class StoredSpace(Space):
         self._members: dict[str, list[Candidate]] = {}
         for candidate in self._features:
             self._members.setdefault(candidate.sketch, []).append(candidate)
-        self.sketches = tuple(self._members)
+        self.sketches, self._closest = tuple(self._members), functools.cache(self._find_closest)
         self._places = {s: np.array(list(map(_place, x))) for s, x in self._members.items()}
 
-    def _closest(self, centre: Candidate) -> list[Candidate]:
+    def _find_closest(self, centre: Candidate) -> list[Candidate]:
         gaps = np.abs(self._places[centre.sketch] - _place(centre))
         order = np.argsort((gaps + (gaps > 0)).sum(1), kind="stable")
         return [self._members[centre.sketch][at] for at in order[: 1 + _NEIGHBOURS]]

@@ -8,7 +8,7 @@ from benchmarks import results
 from benchmarks.corpus import files, knowledge
 from benchmarks.tuning import offline, pools
 from crosstune.knowledge import adaptation
-from crosstune.learn import evaluation, sampling, training, weights
+from crosstune.learn import evaluation, sampling, weights
 from crosstune.learn.models.joint import joint
 from crosstune.learn.models.mamba import mamba
 from crosstune.learn.models.random_model import RandomCostModel
@@ -17,7 +17,7 @@ from crosstune.records.types import Record
 from crosstune.space.candidates import with_todays_features
 
 _SHARE = 0.1
-_STEPS = 8000
+_STEPS = 2500
 _MODELS = {"mamba": mamba, "joint": joint}
 _corpus = functools.cache(files.read)
 
@@ -77,7 +77,7 @@ def new_platform() -> dict:
         "unadapted": known.model,
         "all": adaptation.adapt(known, "ckd", whole).model,
         **{name: adaptation.adapt(known, name, setup).model for name in METHODS},
-        "joint": training.train(joint(), [*old, *tenth], _STEPS),
+        "joint": knowledge.build([*old, *tenth], [*earlier, device], _STEPS, joint).model,
     }
     held = files.described({x: files.split(_corpus()[x])[1] for x in earlier})
     tests = [evaluation.rankable(records) for records in held.values()]

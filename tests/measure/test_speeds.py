@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from crosstune.compiler.toolchain import probe_library
+from crosstune.graph.mixer import ladder
 from crosstune.kernel.types import Kernel, Operand
 from crosstune.learn.features import device_token
 from crosstune.measure.agent import Agent
@@ -115,3 +116,11 @@ def test_a_cost_model_sees_the_balance_of_the_speeds():
     assert np.count_nonzero(token(usual._replace(l3_bytes_per_s=1e9)) - token(None)) == 1
     twice = type(usual)(*(2 * x for x in usual[:-1]), usual.barrier_s / 2)
     assert np.count_nonzero(token(twice) - token(None)) == 1
+
+
+def test_int8_falls_back_on_bfloat16_only_where_that_is_no_slower_than_float32():
+    device = absent_device("x86-64-v4+bf16+vnni", 2)
+    slow = replace(device, speeds=SPEEDS._replace(bfloat16_ops_per_s=SPEEDS.float32_ops_per_s / 4))
+    assert ladder(device, "int8") == ["int8", "bfloat16", "float32"]
+    assert ladder(slow, "int8") == ["int8", "float32"]
+    assert ladder(slow, "bfloat16") == ["bfloat16", "float32"]

@@ -99,6 +99,11 @@ def _runtime_object(isa: str, names: tuple[str, ...]) -> bytes:
     return _compiled(isa, ["-fvisibility=hidden", *sources], {})
 
 
+def compile_runtime(isa: str) -> None:
+    """Ahead of the first `model_library`, which otherwise spends a second on it."""
+    _runtime_object(isa, tuple(_RUNTIME.split()))
+
+
 def model_library(isa: str, plan: str, objects: Sequence[bytes], embeds: bool = False) -> bytes:
     """The kernels, with the C source of their plan and the runtime that follows it."""
     runtime = _runtime_object(isa, (*_RUNTIME.split(), *["embedded"] * embeds))

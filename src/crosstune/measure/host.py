@@ -6,7 +6,7 @@ import platform
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from crosstune.errors import GpuError, UsageError
 from crosstune.records.types import Device
@@ -117,7 +117,8 @@ def this_machine(with_gpu: bool) -> Machine:
     try:
         if with_gpu:
             found = cuda.open_gpu()
-            gpu = Device(found.name, "gpu", found.architecture, **found.properties, extensions=())
+            properties: Mapping[str, Any] = found.properties
+            gpu = Device(found.name, "gpu", found.architecture, **properties)
             driver = found.driver
     except GpuError as error:
         why_no_gpu = str(error)

@@ -71,7 +71,9 @@ class Probes:
         whole, empty = self._launch("read", 1, memory), self._launch("arithmetic", 0)
         alone = self._launch("read", 1, memory, threads=1)
         return Speeds(
-            *map(self._ops_per_s, ("float32", "bfloat16", "int8")),
+            float32_ops_per_s=self._ops_per_s("float32"),
+            bfloat16_ops_per_s=self._ops_per_s("bfloat16"),
+            int8_ops_per_s=self._ops_per_s("int8"),
             l1_bytes_per_s=cache(device.l1_bytes // 2),
             l2_bytes_per_s=cache(device.l2_bytes // 2),
             l3_bytes_per_s=cache(3 * device.l2_bytes),

@@ -26,6 +26,11 @@ class Speeds(NamedTuple):
         rates = {"bfloat16": self.bfloat16_ops_per_s, "int8": self.int8_ops_per_s}
         return rates.get(precision, self.float32_ops_per_s)
 
+    @property
+    def bfloat16_is_slower(self) -> bool:
+        """Its instruction makes two products, yet on some Xeons takes as long as four."""
+        return 3 * self.bfloat16_ops_per_s < self.float32_ops_per_s
+
     def named(self) -> dict[str, float]:
         return {_PREFIX + name: value for name, value in self._asdict().items()}
 
@@ -33,7 +38,9 @@ class Speeds(NamedTuple):
 def typical_speeds(vector_bits: int, threads: int, ops_per_s: float = TYPICAL_OPS_PER_S) -> Speeds:
     """For a CPU that cannot be probed. Its threads share the way to memory."""
     return Speeds(
-        *[ops_per_s] * 3,
+        float32_ops_per_s=ops_per_s,
+        bfloat16_ops_per_s=ops_per_s,
+        int8_ops_per_s=ops_per_s,
         l1_bytes_per_s=ops_per_s * vector_bits / 8,
         l2_bytes_per_s=96e9,
         l3_bytes_per_s=48e9,

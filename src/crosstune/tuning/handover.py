@@ -149,7 +149,7 @@ class Handover:
             choosing, checking = checking[1::2], checking[::2]
         settings = replace(
             self._settings,
-            budget_s=max(seconds, 1e-3),
+            share_s=max(seconds, 1e-3),
             trials=self._trials_left(),
             precision=self._settings.precision if is_lowered else None,
             max_error=self._wanted.max_error if is_lowered else None,

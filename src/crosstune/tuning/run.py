@@ -6,9 +6,11 @@ import os
 import time
 import warnings
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from crosstune.check import reference
+from crosstune.compiler import toolchain
 from crosstune.compiler.lowered import LoweredFeatures
 from crosstune.destination import Destination
 from crosstune.frontend.decoder.finding import LanguageModel
@@ -103,10 +105,12 @@ class TuningRun:
             budget.deferring_interrupt(),
             LiveRunner(device, self._place.site) as runner,
             LoweredFeatures() as lowered,
+            ThreadPoolExecutor(1) as beside,
         ):
             self._report("importing")
             if settings.trials != 0:
                 runner.start_timer()
+            runtime = None if self._gpu else beside.submit(toolchain.compile_runtime, device.isa)
             # These load torch, while the workers start.
             from crosstune.knowledge import policy
             from crosstune.knowledge.base import KnowledgeBase, learning_seconds
@@ -121,6 +125,8 @@ class TuningRun:
             )
             cost_model, initialiser = policy.open_policy(name, base, budget.seconds, seed, lowered)
             self._learning_s = learning_seconds(budget.seconds) * base.learns
+            if runtime:
+                runtime.result()
             drafts = Drafts(self._place, runner, self._destination)
             first = FirstChoices(
                 initialiser, device, runner, store, budget, settings.trials is None
@@ -135,7 +141,7 @@ class TuningRun:
             # A model that makes no first choices is untrained, and would choose no better here.
             score = dispatching.by_estimate if initialiser is by_estimate else cost_model.score
             typical = ranges.typical if (ranges := main[0].source.ranges) else ()
-            ranged = ranges and RangedSearch(network, ranges, device, score)
+            ranged = RangedSearch(network, ranges, device, score) if ranges else None
             self._tuner = tuner = Tuner(
                 ranged.kernels() if ranged else network.kernels,
                 device,

@@ -35,6 +35,7 @@ def _are_shapes(shapes: Any) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     given_budget_s: float | None = None
+    share_s: float | None = None  # Of that, for one part of a model.
     trials: int | None = None
     shapes: Shapes | Sequence[Shapes] | None = None
     threads: int | None = None
@@ -54,7 +55,9 @@ class Settings:
 
     @property
     def budget_s(self) -> float:
-        return _USUAL_BUDGET_S if self.given_budget_s is None else self.given_budget_s
+        return self.share_s or (
+            _USUAL_BUDGET_S if self.given_budget_s is None else self.given_budget_s
+        )
 
     @property
     def ends_early(self) -> bool:

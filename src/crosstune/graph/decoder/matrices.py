@@ -137,9 +137,9 @@ def _format(matrices: Sequence[Matrix], precision: str, device: Device) -> Forma
         return Format(precision, math.gcd(depth, _BLOCK), lanes, dot, "bfloat16")
     block = math.gcd(depth, _FLOAT_BLOCK)
     if precision != "float32" and block > 1:
-        return Format(
-            "bfloat16", block, lanes, block_dot("bfloat16", device.isa, device.extensions)
-        )
+        dot = block_dot("bfloat16", device.isa, device.extensions)
+        is_slower = device.assumed_speeds.bfloat16_is_slower
+        return Format("bfloat16", block, lanes, FLOAT if is_slower else dot)
     # Most models are published in bfloat16. Half the bytes then hold them exactly.
     is_exact = block > 1 and all(
         _holds("bfloat16", x.numbers) for m in matrices for x in m.pieces()

@@ -212,9 +212,9 @@ class OnlineAttention(Sketch):
         kernel, width, strides = self.kernel, self.queries.width, self.kernel.inputs[2].strides
         scores, staged, fading = (b.local + at for at in (self.scores, self.staged, self.fading))
         with b.loop(0, self.values.panels) as vector:
-            for _, column, widths in self.values.variants(b, vector):
+            for _, column, lanes in self.values.variants(b, vector):
                 v, to = b.inputs[2].at((*head, first, column), strides), staged + column
-                stage_panel(b, to, self.value_floats, v, strides[-2:], keys, widths, self.dot)
+                stage_panel(b, to, self.value_floats, v, strides[-2:], keys, lanes, self.dot)
 
         def prefetch(key: Expr) -> None:
             for operand, pointer in zip(kernel.inputs[1:3], b.inputs[1:3], strict=True):

@@ -162,7 +162,7 @@ class SplitDepth(Sketch):
 
     def _sums(self, b: Builder, panel: Expr, tile: Expr) -> Pointer:
         """Those of the first part."""
-        return b.shared + (panel * self.tiles + tile) * (self.rows * self.columns.width)
+        return b.shared.at((panel * self.tiles + tile,), (self.rows * self.columns.width,))
 
     def _emit_parts(self, b: Builder) -> None:
         columns, width, strides = self.columns, self.columns.width, self.kernel.inputs[0].strides
