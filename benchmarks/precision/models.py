@@ -8,8 +8,8 @@ from onnx import helper, numpy_helper
 
 from benchmarks.cases import CASES, MINILM, Case
 from benchmarks.precision.inputs import real_inputs
-from crosstune.check import without_telemetry  # noqa: F401
 from crosstune.frontend.source import Source, open_model
+from crosstune.runtime import without_telemetry  # noqa: F401
 
 PRETRAINED = "resnet50-pretrained"
 CALIBRATION_FEEDS = 64

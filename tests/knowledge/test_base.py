@@ -179,7 +179,8 @@ def command(monkeypatch):
     """Runs a command on the made-up machine, with a knowledge base of a few products."""
     known = knowledge_base.shipped()
     products = tuple(x for x in known.exemplars if x.candidate.sketch == "matmul")
-    kernels = list(dict.fromkeys(x.kernel for x in products))[:8]
+    # With one row, there would be no tile for the made-up machine to favour.
+    kernels = list(dict.fromkeys(x.kernel for x in products if x.kernel.output.shape[-2] > 1))[:8]
     few = tuple(x for x in products if x.kernel in kernels)
     monkeypatch.setattr(knowledge_base, "shipped", lambda kind="cpu": replace(known, exemplars=few))
     monkeypatch.setattr(training, "STEPS", 80)

@@ -9,7 +9,7 @@ from crosstune.search.initialisers import WarmStart, by_estimate
 from crosstune.search.seeds import Seeds, sample_around
 from crosstune.space.candidates import Space
 from tests.search.machine import DEVICE, LARGE, SMALL, matmul
-from tests.space.kernels import MAKERS, SKETCH_NAMES, kernel_for
+from tests.space.kernels import MAKERS, SKETCH_NAMES, kernel_for, with_threads_for
 
 NARROW = replace(DEVICE, isa="x86-64-v2", vector_bits=128, registers=16, threads=1)
 
@@ -23,7 +23,8 @@ def test_a_winner_is_fitted_to_another_kernel_and_device_or_left_out(sketch):
     rng, fitted = random.Random(0), []
     while len(fitted) < 30:
         source, target = (
-            Space(kernel_for(sketch, device, rng), device) for device in (DEVICE, NARROW)
+            Space(kernel_for(sketch, device, rng), with_threads_for(sketch, device))
+            for device in (DEVICE, NARROW)
         )
         if sketch in source.sketches and sketch in target.sketches:
             winner = source.sample(rng, sketch)

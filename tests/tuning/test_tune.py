@@ -82,8 +82,9 @@ def test_a_mismatch_names_the_output_and_leaves_the_old_file(model, tmp_path, mo
 
 
 def test_a_model_too_sensitive_for_winograd_is_built_without_it(model, tmp_path, monkeypatch):
+    """The first choices are the estimate's, which no retraining moves."""
     out = tmp_path / "out.ct"
-    crosstune.tune(model, out, shapes=SHAPES, trials=0)
+    crosstune.tune(model, out, shapes=SHAPES, trials=0, cost_model="random")
     assert "winograd" in sketches(out)
     refusals = [verdict.Mismatch("output 'y' differs", None, None)]
 
@@ -93,7 +94,7 @@ def test_a_model_too_sensitive_for_winograd_is_built_without_it(model, tmp_path,
         return reference.RUNTIME
 
     monkeypatch.setattr(verdict, "judge_all", judge)
-    crosstune.tune(model, out, shapes=SHAPES, trials=0)
+    crosstune.tune(model, out, shapes=SHAPES, trials=0, cost_model="random")
     assert "winograd" not in sketches(out)
 
 
@@ -150,9 +151,9 @@ def test_the_faster_of_the_first_and_the_last_build_is_written(
             for kernel, task in tasks.items()
         }
 
-    def raced(self, variants, both, feeds, seconds):
-        builds[:] = both
-        assert race(self, variants, both, feeds, 0.01) > 0
+    def raced(self, old, new, feeds, seconds):
+        builds[:] = old.winners, new.winners
+        assert race(self, old, new, feeds, 0.01) > 0
         return ratio
 
     def tried(self, choose):

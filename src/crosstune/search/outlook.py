@@ -1,8 +1,8 @@
 """What more trials promise, by the cost model's predictions and by how far off those have been.
 
-A prediction is a candidate's score less its leader's. A line through the recent trials turns that
-into a gain, and their distances from the line are its uncertainty. Their spread is not taken to be
-normal: a candidate can be far slower than it seemed, but hardly far faster.
+A prediction is a candidate's score less its leader's. What it may bring is what the recent trials
+with the nearest predictions did bring, so its uncertainty has no assumed shape: a candidate can be
+far slower than it seemed, but hardly far faster.
 """
 
 from __future__ import annotations
@@ -18,10 +18,11 @@ from crosstune.learn.model import CostModel
 from crosstune.records.types import Candidate, Choice, Record
 from crosstune.search.task import Task
 
-_RECENT, _FEWEST = 144, 48  # Trials that the line goes through.
-_AHEAD = 12  # More trials of every kernel, whose gain is asked for.
+_RECENT, _FEWEST = 144, 48  # Trials that are drawn on.
+_NEAREST = 16
+_VISITS, _PER_VISIT = 16, 6  # The further trials whose gain is asked for.
+_MOST_VISITS = 4  # Of one kernel.
 _DRAWS = 400
-_WORST = -0.5  # A loss beyond this says nothing more of gains.
 
 
 class Promise(NamedTuple):
@@ -31,7 +32,7 @@ class Promise(NamedTuple):
 
 class Outlook:
     def __init__(self) -> None:
-        self._trials: deque[tuple[float, float]] = deque(maxlen=_RECENT)  # Predicted and measured.
+        self._trials: deque[tuple[float, float]] = deque(maxlen=_RECENT)  # Predicted, and saved.
         self._latest: dict[Task, list[float]] = {}
 
     def promised(
@@ -51,21 +52,22 @@ class Outlook:
     def note(self, promised: Mapping[Choice, Promise], records: Sequence[Record]) -> None:
         for record in records:
             if own := promised.get((record.kernel, record.candidate)):
-                self._trials.append(
-                    (own.advantage, math.log(max(own.best_cost / record.cost, math.exp(_WORST))))
-                )
+                self._trials.append((own.advantage, max(1 - record.cost / own.best_cost, 0)))
 
     def gain(self, tasks: Collection[Task]) -> float:
-        """As a share of the latency. A kernel's next candidates are taken to be like its last."""
+        """As a share of the latency, if the trials go where they promise most.
+
+        A kernel's next candidates are taken to be like its last.
+        """
         if len(self._trials) < _FEWEST:
             return math.inf
-        predicted, measured = np.array(self._trials).T
-        slope = max(np.cov(predicted, measured)[0, 1] / (predicted.var(ddof=1) or 1), 0)
-        rest, rng = measured - slope * predicted, np.random.default_rng(0)
-        saved = 0.0
+        (predicted, saved), rng = np.array(self._trials).T, np.random.default_rng(0)
+        visits = []  # What each further one of each kernel would save.
         for task in (x for x in tasks if x.best and not x.exhausted):
-            advantages = rng.choice(self._latest.get(task) or predicted, (_DRAWS, _AHEAD))
-            bests = (slope * advantages + rng.choice(rest, advantages.shape)).max(1)
-            bests = bests.clip(0, max(measured.max(), 0))
-            saved += task.calls * task.best_cost * min(np.mean(1 - np.exp(-bests)), task.headroom())
-        return float(saved / sum(x.calls * x.best_cost for x in tasks if x.best))
+            advantages = np.array(self._latest.get(task) or predicted)
+            nearest = np.abs(advantages[:, None] - predicted).argsort(1)[:, :_NEAREST]
+            draws = rng.choice(saved[nearest].ravel(), (_DRAWS, _MOST_VISITS, _PER_VISIT))
+            shares = np.maximum.accumulate(draws.max(2), 1).mean(0).clip(0, task.headroom())
+            visits += (task.calls * task.best_cost * np.diff(shares, prepend=0)).tolist()
+        total = sum(x.calls * x.best_cost for x in tasks if x.best)
+        return float(sum(sorted(visits)[-_VISITS:]) / total)

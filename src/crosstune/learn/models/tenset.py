@@ -5,7 +5,8 @@
 Each feature is divided by its largest magnitude in the first batch that the model is trained on.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -13,9 +14,9 @@ from torch import Tensor, nn
 from torch.nn.functional import relu
 
 from crosstune.learn.layers import TORCH_GAIN, Dense
-from crosstune.learn.model import Lowering
+from crosstune.learn.model import Floats, Lowering
 from crosstune.learn.models.neural import (
-    PUBLISHED,
+    PUBLISHED_IN_SMALL_BATCHES,
     Head,
     NeuralCostModel,
     Recipe,
@@ -35,6 +36,7 @@ class TensetTrunk(Trunk):
     def __init__(self, generator: torch.Generator, lowering: Lowering) -> None:
         super().__init__()
         self._lowering = lowering
+        self._stores: dict[object, tuple[Floats, Floats]] = {}
         self.register_buffer("scales", torch.zeros(STORE_FEATURES))
         self.first = Dense(generator, STORE_FEATURES, _WIDTH, TORCH_GAIN)
         self.second, *residuals = (Dense(generator, _WIDTH, _WIDTH, TORCH_GAIN) for _ in range(3))
@@ -45,11 +47,20 @@ class TensetTrunk(Trunk):
             largest = np.abs(np.vstack(self._lowering(candidates))).max(0, initial=1)
             self.scales = torch.from_numpy(largest)
 
+    def _distinct_stores(self, candidates: Sequence[Features]) -> Iterator[tuple[Floats, Floats]]:
+        """And how often each stands. Two thirds of an unrolled program's are repeats."""
+        for candidate, rows in zip(candidates, self._lowering(candidates), strict=True):
+            if (key := (candidate.group, candidate.candidate)) not in self._stores:
+                counts = Counter(map(bytes, rows))
+                distinct = np.frombuffer(b"".join(counts), np.float32).reshape(len(counts), -1)
+                self._stores[key] = distinct, np.array([*counts.values()], np.float32)[:, None]
+            yield self._stores[key]
+
     def forward(self, candidates: Sequence[Features]) -> TrunkOutput:
-        programs = self._lowering(candidates)
+        programs, counts = zip(*self._distinct_stores(candidates), strict=True)
         stores = torch.from_numpy(np.vstack(programs)) / self.scales.clamp(min=1)
         owners = torch.repeat_interleave(torch.tensor([len(program) for program in programs]))
-        encoded = relu(self.second(relu(self.first(stores))))
+        encoded = relu(self.second(relu(self.first(stores)))) * torch.from_numpy(np.vstack(counts))
         hidden = encoded.new_zeros(len(programs), _WIDTH).index_add(0, owners, encoded)
         for layer in self.residuals:
             hidden = hidden + relu(layer(hidden))
@@ -57,7 +68,11 @@ class TensetTrunk(Trunk):
 
 
 def tenset_mlp(
-    seed: int, lowering: Lowering, recipe: Recipe = PUBLISHED, *, use_estimate: bool = False
+    seed: int,
+    lowering: Lowering,
+    recipe: Recipe = PUBLISHED_IN_SMALL_BATCHES,
+    *,
+    use_estimate: bool = False,
 ) -> NeuralCostModel:
     def network(generator: torch.Generator) -> ScoreNet:
         trunk = TensetTrunk(generator, lowering)

@@ -22,7 +22,7 @@ from crosstune.learn.features import KINDS
 from crosstune.learn.layers import TORCH_GAIN, Dense
 from crosstune.learn.model import Floats
 from crosstune.learn.models.neural import (
-    PUBLISHED,
+    PUBLISHED_IN_SMALL_BATCHES,
     Head,
     NeuralCostModel,
     Recipe,
@@ -110,10 +110,10 @@ def _network(generator: torch.Generator) -> ScoreNet:
 
 
 def tlp(
-    seed: int = 0, recipe: Recipe = PUBLISHED, *, use_estimate: bool = False
+    seed: int = 0, recipe: Recipe = PUBLISHED_IN_SMALL_BATCHES, *, use_estimate: bool = False
 ) -> NeuralCostModel:
     return NeuralCostModel("tlp", _network, recipe, seed, use_estimate=use_estimate)
 
 
 def mtl_tlp(seed: int = 0) -> NeuralCostModel:
-    return NeuralCostModel("mtl-tlp", _network, PUBLISHED, seed, own_heads=True)
+    return NeuralCostModel("mtl-tlp", _network, PUBLISHED_IN_SMALL_BATCHES, seed, own_heads=True)
