@@ -3,9 +3,12 @@ import pytest
 
 import crosstune
 from crosstune.commands.info import info
+from crosstune.graph.mixer import ladder
+from crosstune.measure.host import host_device
 from crosstune.tuning import banding
 from crosstune.tuning.drafts import Drafts
 from tests.compiling import parse
+from tests.graph.test_bands import MODELS
 
 pytestmark = pytest.mark.usefixtures("without_workers")
 
@@ -41,3 +44,15 @@ def test_a_search_keeps_the_bands_that_win_their_race(fastest, calls, monkeypatc
     monkeypatch.setattr("crosstune.tuning.run._SHORTEST_SEARCH_S", 1e9)
     monkeypatch.setattr("crosstune.tuning.run._FINALS_SHARE", 0)
     assert calls() == fastest
+
+
+@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+@pytest.mark.parametrize("name", ["unet", "tokens"])
+def test_narrow_layers_run_in_bands_too(name, precision, tmp_path, monkeypatch):
+    if precision not in ladder(host_device(), precision):
+        pytest.skip(f"this CPU has no {precision}")
+    monkeypatch.setattr(banding, "usual_band_bytes", lambda device: 2000)
+    onnx.save(parse(MODELS[name][0], **MODELS[name][1]), tmp_path / "m.onnx")
+    options = {"trials": 0, "precision": precision, "max_error": 0.2}
+    result = crosstune.tune(tmp_path / "m.onnx", tmp_path / "m.ct", **options)
+    assert info(result.path).calls > 12 and 0 < result.error < 0.05

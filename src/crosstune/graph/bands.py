@@ -13,7 +13,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from crosstune.arithmetic import ceil_div, round_up
-from crosstune.dtypes import itemsize
 from crosstune.graph import ops
 from crosstune.graph.band_rules import band_of, read_by_rows, row_axis, row_count, whole_rows
 from crosstune.graph.fusion import fuse
@@ -66,7 +65,8 @@ def in_bands(graph: Graph, band_bytes: int) -> Graph:
 
 
 def _bytes(node: Node) -> int:
-    return node.size * itemsize(node.dtype)
+    """In float32, so that a model has the same chains in every precision."""
+    return 4 * node.size
 
 
 def _maps(node: Node, fused: Collection[Node]) -> list[Node]:

@@ -20,7 +20,6 @@ REFERENCE_VECTOR_OPS = _CHAINS * _REFERENCE_PASSES  # On each thread.
 
 _PROBE_S = 0.04  # For each speed.
 _READ_BYTES = 8 << 20  # By one thread in one run, from a cache.
-_MOST_MEMORY_BYTES = 384 << 20
 _BARRIERS = 200
 
 
@@ -59,7 +58,9 @@ class Probes:
     def speeds(self) -> Speeds:
         """The best of several runs of each, since a neighbour only ever slows one."""
         device, threads = self._device, self._device.threads
-        size = min(4 * device.l3_bytes, _MOST_MEMORY_BYTES) // threads // 4096 * 4096
+        # A CPU of many cores has several L3 caches, and tells the size of one.
+        total = max(min(4 * device.l3_bytes, 384 << 20), min(threads << 24, 1 << 30))
+        size = total // threads // 4096 * 4096
         memory = allocate(size * threads)
         memory[::4096] = 1
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 
@@ -11,6 +12,7 @@ import numpy as np
 from crosstune.frontend.ranges import Point, Ranges
 from crosstune.graph.network import Network
 from crosstune.kernel.types import Kernel
+from crosstune.learn.model import CostModel
 from crosstune.records.types import Candidate, Device
 from crosstune.search.dispatching import Dispatcher, Scorer, changed
 from crosstune.search.initialisers import best_by
@@ -25,6 +27,7 @@ _POINTS = 400
 _TIMED_AT = 0.12, 0.85  # Beside the typical sizes, as shares of the points by their work.
 _MOST_TIMED_FLOPS = 2e10
 _MOST_PACKINGS, _STARTS = 3, 3
+_OPEN_SHARE = 0.4  # Of the search, before the packings are settled.
 
 _Packing = tuple[str, tuple[tuple[str, int], ...]]  # A sketch, and the decisions that it follows.
 
@@ -109,6 +112,21 @@ class RangedSearch:
                 costs = self._log_costs(task, [x.get(task) for x in own.values()])
                 losses += np.minimum(costs - costs.min(), 1) if np.isfinite(costs).any() else 0
             self._packings[kernel] = list(own)[int(losses.argmin())]
+
+    def settle_packings(
+        self,
+        tuner: Tuner,
+        model: CostModel,
+        deadline: float,
+        stop: Callable[[], bool],
+        least_gain: float,
+    ) -> None:
+        """The first part of the search, in which any size may try any packing."""
+        if any(decisions for _, decisions in self._packings.values()):
+            now = time.monotonic()
+            tuner.search(model, now + _OPEN_SHARE * (deadline - now), stop, least_gain, _OPEN_SHARE)
+            self.choose_packings(tuner, lambda: stop() or time.monotonic() > deadline)
+        self.keep_to_packings(tuner)
 
     def keep_to_packings(self, tuner: Tuner) -> None:
         """From now on, only programs that have the chosen packings are tried."""

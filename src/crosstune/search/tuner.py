@@ -50,7 +50,7 @@ class Tuner:
         """`kernels` gives how often the model calls each. `on_record` runs between timings."""
         self._runner, self._store, self._on_record = runner, store, on_record
         self._most_trials, self._rng = most_trials, random.Random(seed)
-        self._is_warm = False
+        self._is_warm, self._outlook = False, Outlook()
         self.records: list[Record] = []
         self.tasks: dict[Kernel, Task] = {}
         for kernel, calls in kernels.items():
@@ -123,7 +123,7 @@ class Tuner:
         those of evolution, and then those of coordinate descent. Of a cap on trials, it takes
         that `share`.
         """
-        start, outlook, is_closing = time.monotonic(), Outlook(), False
+        start, outlook, is_closing = time.monotonic(), self._outlook, False
 
         def over() -> bool:
             return stop() or time.monotonic() > deadline

@@ -32,10 +32,14 @@ def _kept(device: Device) -> Speeds | None:
 
 
 def with_speeds(device: Device, site: Site | None) -> Device:
-    """A CPU that has not been probed yet is probed at the `site`, if it is at one."""
+    """A CPU that has not been probed yet is probed at the `site`, if it is at one.
+
+    Threads that have to share a core would say nothing of it.
+    """
     if device.kind != "cpu":
         return device
-    if (speeds := _kept(device)) is None and site:
+    speeds = _kept(device) or device.speeds
+    if not speeds and site and device.threads <= device.cores:
         (speeds,) = site.ask(device, "probe", [[TimerSetup(device, probe_library(device))]], bool)
         with contextlib.suppress(OSError):  # The next run probes it again.
             _path(device).parent.mkdir(parents=True, exist_ok=True)

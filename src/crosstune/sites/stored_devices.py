@@ -41,7 +41,10 @@ def stored_device(name: str, target: str | None, threads: int | None) -> Device:
             limits = device.registers, device.lanes, device.threads, own in INSTRUCTION_SETS
             fits = target in (None, own) and threads in (None, device.threads)
         if fits and all(limits) and device.l1_bytes and device.l2_bytes:
-            return replace(device, extensions=extensions)
+            with Store() as store:
+                probed = (record.device.speeds for record in store.device_records(device))
+                speeds = next(filter(None, probed), None)
+            return replace(device, extensions=extensions, speeds=speeds)
     raise UsageError(
         f"crosstune has not measured {name!r} with this target and these threads. "
         "`crosstune data stats` lists what it has, and `crosstune bundle --target` starts anew."

@@ -5,9 +5,11 @@ What a band saves shows only between kernels, so whole builds race.
 
 from __future__ import annotations
 
+import contextlib
 import time
 
 from crosstune.compiler.assemble import Variant
+from crosstune.errors import CrosstuneError
 from crosstune.graph.mixer import Mixer
 from crosstune.records.types import Device
 from crosstune.tuning.drafts import Build, Drafts
@@ -40,7 +42,9 @@ def with_fastest_bands(
     ]:
         if (start := time.monotonic()) + race_s > deadline or first.stopped():
             break
-        if drafts.race(build(best), build(rival), [variant.samples], _RACE_S) > _CLEARLY_FASTER:
-            best = rival
+        # Made-up inputs may hold a bad index. Any other fault is the check's to report.
+        with contextlib.suppress(CrosstuneError):
+            if drafts.race(build(best), build(rival), [variant.samples], _RACE_S) > _CLEARLY_FASTER:
+                best = rival
         race_s = time.monotonic() - start
     return best

@@ -55,7 +55,6 @@ _LONGEST_FINALS_S = 40.0
 _RACE_SHARE, _LONGEST_RACE_S = 0.03, 4.0
 _LEAST_GAIN = 0.01  # That a run with no budget goes on for.
 _RANGED_SHARE = 0.4  # That the first timings leave, for choosing and building many programs.
-_OPEN_SHARE = 0.4  # Of a search for ranges, in which any size may try any packing.
 _SHORTEST_SEARCH_S = 2.0  # About one batch.
 _EXIT_S = 0.7
 _USUAL_COMPARISON_S = 5.0
@@ -275,14 +274,10 @@ class TuningRun:
 
         if tuner.trials_left() and end - time.monotonic() > _SHORTEST_SEARCH_S + finals_s:
             self._report("searching")
-            least_gain = _LEAST_GAIN * self._settings.ends_early
-            if ranged:  # A weight's packing is open at first, and then settled for all sizes.
-                now, stop = time.monotonic(), budget.was_interrupted
-                open_s = _OPEN_SHARE * (end - finals_s - now)
-                tuner.search(cost_model, now + open_s, stop, least_gain, _OPEN_SHARE)
-                ranged.choose_packings(tuner, lambda: stop() or time.monotonic() > end - finals_s)
-                ranged.keep_to_packings(tuner)
-            tuner.search(cost_model, end - finals_s, budget.was_interrupted, least_gain)
+            least_gain, stop = _LEAST_GAIN * self._settings.ends_early, budget.was_interrupted
+            if ranged:
+                ranged.settle_packings(tuner, cost_model, end - finals_s, stop, least_gain)
+            tuner.search(cost_model, end - finals_s, stop, least_gain)
         elif ranged:
             ranged.keep_to_packings(tuner)
         if self._settings.ends_early:  # The last steps keep their shares, of a shorter run.
