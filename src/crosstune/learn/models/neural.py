@@ -153,8 +153,6 @@ PUBLISHED = Recipe(
     mixes_kernels=True,
     batch=512,
 )
-# For a search, and for the few records that a user has.
-PUBLISHED_IN_SMALL_BATCHES = replace(PUBLISHED, batch=64)
 
 
 class NeuralCostModel:

@@ -16,7 +16,7 @@ from torch.nn.functional import relu
 from crosstune.learn.layers import TORCH_GAIN, Dense
 from crosstune.learn.model import Floats, Lowering
 from crosstune.learn.models.neural import (
-    PUBLISHED_IN_SMALL_BATCHES,
+    PUBLISHED,
     Head,
     NeuralCostModel,
     Recipe,
@@ -27,6 +27,7 @@ from crosstune.learn.models.neural import (
 from crosstune.records.types import STORE_FEATURES, Features
 
 _WIDTH = 256
+_RECIPE = Recipe(learning_rate=PUBLISHED.learning_rate)  # It ranks far better than by its own.
 
 
 class TensetTrunk(Trunk):
@@ -70,7 +71,7 @@ class TensetTrunk(Trunk):
 def tenset_mlp(
     seed: int,
     lowering: Lowering,
-    recipe: Recipe = PUBLISHED_IN_SMALL_BATCHES,
+    recipe: Recipe = _RECIPE,
     *,
     use_estimate: bool = False,
 ) -> NeuralCostModel:

@@ -12,6 +12,7 @@ import functools
 import itertools
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from crosstune.learn.features import KINDS
 from crosstune.learn.layers import TORCH_GAIN, Dense
 from crosstune.learn.model import Floats
 from crosstune.learn.models.neural import (
-    PUBLISHED_IN_SMALL_BATCHES,
+    PUBLISHED,
     Head,
     NeuralCostModel,
     Recipe,
@@ -38,6 +39,7 @@ _TOKENS = 61  # Names are hashed to this many, since no vocabulary is known in a
 ENCODER_WIDTHS = (64, 128, 256, 256)
 WIDTH, _HEADS = 256, 8
 HEAD_WIDTHS = (WIDTH, 256, 128, 64)
+_RECIPE = replace(PUBLISHED, batch=64)  # A search has too few records for more.
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -109,11 +111,9 @@ def _network(generator: torch.Generator) -> ScoreNet:
     return ScoreNet(TlpTrunk(generator), Head(generator, HEAD_WIDTHS, relu, TORCH_GAIN))
 
 
-def tlp(
-    seed: int = 0, recipe: Recipe = PUBLISHED_IN_SMALL_BATCHES, *, use_estimate: bool = False
-) -> NeuralCostModel:
+def tlp(seed: int = 0, recipe: Recipe = _RECIPE, *, use_estimate: bool = False) -> NeuralCostModel:
     return NeuralCostModel("tlp", _network, recipe, seed, use_estimate=use_estimate)
 
 
 def mtl_tlp(seed: int = 0) -> NeuralCostModel:
-    return NeuralCostModel("mtl-tlp", _network, PUBLISHED_IN_SMALL_BATCHES, seed, own_heads=True)
+    return NeuralCostModel("mtl-tlp", _network, _RECIPE, seed, own_heads=True)

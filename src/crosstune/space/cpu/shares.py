@@ -23,7 +23,7 @@ def divisors(n: int) -> tuple[int, ...]:
 
 
 def fewer_threads(device: Device) -> set[int]:
-    return {max(device.threads * share // 16, 1) for share in (1, 2, 4, 6, 8, 12)}
+    return {1, *(max(device.threads * share // 16, 1) for share in (1, 2, 4, 6, 8, 12))}
 
 
 def task_counts(units: int, device: Device) -> tuple[int, ...]:
