@@ -33,3 +33,13 @@ def test_runs_go_where_the_order_is_in_doubt():
 def test_luck_seldom_takes_the_lead():
     leads = [duel(Machine(1.0, seed), 1e-4)[1] < 1 for seed in range(200)]
     assert np.mean(leads) < 0.15
+
+
+def test_a_long_kernel_gets_two_pairs():
+    asked = []
+
+    def race(pairs):
+        asked.append(pairs)
+        return np.tile([0.33, 0.3], (pairs, 1))
+
+    assert duel(race, 0.3)[1] == pytest.approx(1.1) and asked == [2]

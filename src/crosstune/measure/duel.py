@@ -18,6 +18,7 @@ Race = Callable[[int], Array]  # It runs so many pairs, and gives their times as
 
 _ROUND_S, _LONGEST_S = 0.008, 0.05  # The first round's pairs take about that, and all of them.
 _FEWEST_PAIRS, _MOST_PAIRS = 6, 256  # Where the order is in doubt.
+_EVENS_OUT_S = 0.5  # Runs that take so long together are enough, however few they are.
 _TELLING_PAIRS = 16  # Fewer do not show their own error.
 _CLEARLY_SLOW = math.log(1.3)
 _FINEST, _OF_THE_GAP = 0.004, 0.05  # The standard error that will do: at least, and as a share.
@@ -52,7 +53,8 @@ def _settled(race: Race, run_s: float, seconds: float) -> Outcome:
         enough = max(_FINEST, _OF_THE_GAP * abs(found.log_ratio))
         is_precise = len(logs) >= _TELLING_PAIRS and found.error < enough
         is_spent = times_s.sum() > seconds or len(logs) >= _MOST_PAIRS
-        if logs.min() > _CLEARLY_SLOW or (len(logs) >= _FEWEST_PAIRS and (is_precise or is_spent)):
+        has_fewest = len(logs) >= _FEWEST_PAIRS or times_s.sum() > _EVENS_OUT_S
+        if logs.min() > _CLEARLY_SLOW or (has_fewest and (is_precise or is_spent)):
             return found
         times_s = np.vstack([times_s, race(2 * max(len(logs) // 4, 1))])
 
