@@ -13,6 +13,7 @@ from crosstune.learn import weights
 from crosstune.learn.evaluation import evaluate, rankable
 from crosstune.learn.models.mamba import mamba
 from crosstune.learn.models.random_model import RandomCostModel
+from crosstune.records import parquet
 from crosstune.space.candidates import with_todays_features
 
 BASELINE = [Point(0, 1, 20.0), Point(100, 60, 10.2), Point(1000, 600, 10.0)]
@@ -47,13 +48,17 @@ def excess(arm, own, trials, seed=0):
 
 
 def test_in_replay_the_learning_search_ends_near_the_best_and_ahead_of_random_picks():
-    """From nothing. It catches a loop that gets worse."""
-    own = validation_pools("25-model-17")
+    """From nothing, since the shipped model knows the corpus. It catches a loop that gets worse."""
+    records = parquet.read(files.path_for("AMD EPYC (family 25, model 17)"))
+    groups = rankable(r for r in records if (r.device.vector_bits, r.device.threads) == (512, 2))
+    own = {g[0].kernel: g for g in groups if len(g) > 55 and g[0].kernel.flops > 5e7}
+    kernels = dict.fromkeys(sorted(own, key=lambda kernel: kernel.key)[:12], 1)
 
-    def last(make):
-        return np.mean([excess(Arm(make(seed)), own, 12, seed)[1] for seed in range(2)])
+    def excess(make):
+        runs = [replay.curve(Arm(make(seed)), kernels, own, 144, seed) for seed in range(3)]
+        return np.mean([run[-1].latency_s for run in runs]) - 1
 
-    assert last(mamba) < min(0.05, 0.75 * last(RandomCostModel))
+    assert excess(mamba) < min(0.05, 0.75 * excess(RandomCostModel))
 
 
 @pytest.mark.parametrize("cpu", ["25-model-17", "23-model-49", "xeon"])

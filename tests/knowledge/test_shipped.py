@@ -30,7 +30,7 @@ def corpus(kind):
 def test_it_is_small_and_made_from_this_corpus(kind, corpus):
     shipped = knowledge_base.shipped(kind)
     assert knowledge_base.SHIPPED[kind].stat().st_size < 1e6
-    assert sum(path.stat().st_size for path in files.FOLDER.rglob("*")) < 30e6
+    assert sum(path.stat().st_size for path in files.FOLDER.rglob("*")) < 20e6
     assert set(shipped.model.devices.values()) == set(corpus)
     keys = {record.kernel.key for records in corpus.values() for record in files.split(records)[0]}
     assert shipped.kernels | {x.kernel.key for x in shipped.exemplars} == keys
@@ -44,7 +44,13 @@ def test_every_winner_can_be_built_by_todays_sketches(kind):
 
 def test_todays_sketches_can_describe_the_corpus(corpus):
     for device, records in corpus.items():
-        assert all(r.candidate in Space(r.kernel, device) for r in records[::97])
+        for record in records[::97]:
+            space = Space(record.kernel, device)
+            assert record.candidate in space
+            today = space.features(record.candidate)
+            assert today.primitives == record.features.primitives
+            if device.kind == "gpu" or record.device.speeds:  # The others predate the speeds.
+                assert today.derived == pytest.approx(record.features.derived)
 
 
 @pytest.mark.parametrize("name", [*ZOO, "minilm"])

@@ -150,10 +150,9 @@ def _of_native(
             continue
         weights, activations = entry["weight_bytes"], entry["activation_bytes"]
         near = min(activations, device.l2_bytes * device.threads)
-        far, dot = activations - near + weights, dot_of(kernel)
+        far = activations - near + weights
         floors_s = {
-            "arithmetic": entry["vector_ops"]
-            / peaks.ops_per_s(dot.precision if dot.extension else ""),
+            "arithmetic": entry["vector_ops"] / peaks.ops_per_s(dot_of(kernel)),
             "memory": 0 if weights_cached else weights / peaks.memory_bytes_per_s,
             "cache": near / peaks.l2_bytes_per_s + far / peaks.l3_bytes_per_s,
         }

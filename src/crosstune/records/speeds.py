@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from crosstune.kernel.dots import Dot
+
 _PREFIX = "speed."  # Of their names among a stored record's derived features.
 TYPICAL_OPS_PER_S = 6e9  # Two pipes at 3 GHz.
 
@@ -22,9 +24,10 @@ class Speeds(NamedTuple):
     lone_memory_bytes_per_s: float  # While the other threads rest.
     barrier_s: float  # From the end of one step to the end of an empty one on every thread.
 
-    def ops_per_s(self, precision: str) -> float:
+    def ops_per_s(self, dot: Dot) -> float:
+        """Without an extension, a narrow product is made of ordinary vector operations."""
         rates = {"bfloat16": self.bfloat16_ops_per_s, "int8": self.int8_ops_per_s}
-        return rates.get(precision, self.float32_ops_per_s)
+        return rates[dot.precision] if dot.extension else self.float32_ops_per_s
 
     @property
     def bfloat16_is_slower(self) -> bool:

@@ -50,8 +50,8 @@ class Work:
 
     def floor_s(self, device: Device, weight_bytes: float) -> float:
         """No program of the same arithmetic, which reads so many weights, could be faster."""
-        speeds, dot = device.assumed_speeds, self.dot
-        arithmetic = self.useful_ops / speeds.ops_per_s(dot.precision if dot.extension else "")
+        speeds = device.assumed_speeds
+        arithmetic = self.useful_ops / speeds.ops_per_s(self.dot)
         memory = min(weight_bytes, self.weight_bytes) / speeds.memory_bytes_per_s
         return max(arithmetic, memory) / device.threads
 
@@ -71,7 +71,7 @@ def _derived_features(work: Work, device: Device) -> dict[str, float]:
     waves += _UNEVEN_CORES * (active > 1)
     balance = work.tasks / (waves * device.threads)
 
-    slower = _PIPES * hertz / speeds.ops_per_s(work.dot.precision) if work.dot.extension else 1
+    slower = speeds.float32_ops_per_s / speeds.ops_per_s(work.dot)
     ops = work.vector_ops + work.dot_ops * (slower - 1)
     arithmetic = ops / min(_PIPES, work.chains / _FMA_LATENCY)
     if work.registers >= device.registers - 1:
