@@ -174,6 +174,17 @@ def test_a_newer_releases_file_is_left_as_it_is(store, monkeypatch):
     assert knowledge_base.own_path().read_bytes() == before
 
 
+def test_only_a_file_that_is_in_order_is_scored_with_as_it_is(store, monkeypatch):
+    assert base(store).frozen().exemplars == knowledge_base.shipped().exemplars
+    whole = write_own(monkeypatch)
+    assert base(store).frozen().exemplars == (WINNER,)
+    for age in ({"feature_version": 0}, {"feature_version": 99}, {"origin": "an earlier one"}):
+        write_own(monkeypatch, **age)
+        assert base(store).frozen() is None
+    knowledge_base.own_path().write_bytes(whole[:-9])
+    assert base(store).frozen() is None
+
+
 @pytest.fixture
 def command(monkeypatch):
     """Runs a command on the made-up machine, with a knowledge base of a few products."""

@@ -5,6 +5,7 @@ A run never fails for it. What goes wrong is a warning, and the shipped one stan
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import warnings
 from collections import deque
@@ -14,7 +15,6 @@ from pathlib import Path
 
 from crosstune.errors import UsageError
 from crosstune.files import replacing
-from crosstune.knowledge import adaptation
 from crosstune.learn import weights
 from crosstune.learn.lists import grouped
 from crosstune.learn.weights import TrainedModel
@@ -80,6 +80,15 @@ class KnowledgeBase:
             return self._migrated(base, own.exemplars, budget_s)
         return own
 
+    def frozen(self) -> weights.FrozenModel | None:
+        """What `open` gives, for scoring alone. None if that has anything to mend or to warn of."""
+        if not self.path.exists():
+            return weights.load_frozen(SHIPPED[self.kind])
+        with contextlib.suppress(UsageError):
+            if weights.origin_of(self.path) in ("", weights.origin_of(SHIPPED[self.kind])):
+                return weights.load_frozen(self.path)
+        return None
+
     def learn(
         self,
         earlier: Sequence[Record],
@@ -90,6 +99,8 @@ class KnowledgeBase:
         """Keeps the winners. Returns whether the weights have changed too."""
         if not self.learns or not fresh:
             return False
+        from crosstune.knowledge import adaptation  # It loads torch.
+
         known = self.open(0)  # Anew, since another run may have changed it.
         better = adaptation.adapt_if_better(
             known, earlier=earlier, fresh=fresh, seconds=seconds, seed=self._seed, stop=self._stop
@@ -111,6 +122,8 @@ class KnowledgeBase:
         self, base: TrainedModel, exemplars: Sequence[Exemplar], budget_s: float
     ) -> TrainedModel:
         """For a file that grew from an earlier release's knowledge base."""
+        from crosstune.knowledge import adaptation
+
         base = adaptation.with_winners(replace(base, exemplars=tuple(exemplars)), base.exemplars)
         if not self.learns:
             _warn(f"{self.path} is from an earlier release. A run that learns will retrain it.")

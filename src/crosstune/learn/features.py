@@ -42,6 +42,10 @@ DEVICE_WIDTH = len(_DEVICE_PROPERTIES) + 2 + len(Speeds._fields)
 LOOP_WIDTH = len(_LOOP_KINDS) + 14
 DERIVED_WIDTH = 7
 
+PATCH = 4  # Rows of primitives in one row of a network's sequence, whose length sets its cost.
+
+Bounds = Sequence[tuple[int, float, float]]  # Columns of the device's token, with their ranges.
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -223,6 +227,25 @@ def _kernel_token(kernel: Kernel) -> Floats:
 def device_token(device: Device) -> Floats:
     logs = [_log(getattr(device, name)) / 8 for name in _DEVICE_PROPERTIES]
     return np.array([device.kind == "cpu", device.kind == "gpu", *logs, *_speeds(device)], "f")
+
+
+def clamped(tokens: Floats, bounds: Bounds) -> Floats:
+    """Devices' tokens, changed in place."""
+    for column, low, high in bounds:
+        tokens[..., column] = tokens[..., column].clip(low, high)
+    return tokens
+
+
+def device_differences(tokens: Floats, origin: Floats, bounds: Bounds) -> Floats:
+    """Between devices of one kind, they come to about 1."""
+    differences: Floats = np.tanh(4 * (clamped(tokens, bounds) - origin))
+    return differences
+
+
+def log_estimates(candidates: Sequence[Features]) -> Floats:
+    estimates_us = np.array([c.derived.get("estimate_us", 1) for c in candidates], np.float32)
+    logs: Floats = np.log(np.nan_to_num(estimates_us, nan=1).clip(1e-6, 1e12))
+    return logs
 
 
 def _speeds(device: Device) -> list[float]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 from crosstune.errors import CrosstuneError, UsageError
 from crosstune.learn.features import FEATURE_VERSION, OLDEST_FEATURE_VERSION
 from crosstune.learn.model import Learner, Lowering
-from crosstune.learn.models import catalogue
+from crosstune.learn.models.frozen import FrozenMamba
 from crosstune.records import codec
 from crosstune.records.types import Exemplar, Record
 
@@ -55,6 +56,11 @@ class TrainedModel:
         return replace(self, model=model, devices=devices, kernels=kernels)
 
 
+class FrozenModel(NamedTuple):
+    model: FrozenMamba
+    exemplars: tuple[Exemplar, ...]
+
+
 def checksum(arrays: Mapping[str, NDArray[Any]]) -> str:
     digest = hashlib.blake2b(digest_size=8)
     for name in sorted(arrays):
@@ -80,31 +86,10 @@ def to_bytes(trained: TrainedModel) -> bytes:
     return safetensors.numpy.save(arrays, {_KEY: json.dumps(description)})
 
 
-def load(path: Path, seed: int = 0, lowering: Lowering | None = None) -> TrainedModel:
-    """`seed` is for any further training, and `lowering` for the models that need one."""
+@contextlib.contextmanager
+def _refusing(path: Path) -> Iterator[None]:
     try:
-        with safetensors.safe_open(path, "np") as file:
-            about = json.loads(file.metadata()[_KEY])
-            if about["version"] > VERSION or about["feature_version"] > FEATURE_VERSION:
-                raise NewerWeights(f"{path}: it was written by a newer release. Upgrade crosstune.")
-            names = file.keys()
-            arrays = {name: file.get_tensor(name) for name in names}
-        finite = all(np.isfinite(array).all() for array in arrays.values())
-        if not finite or checksum(arrays) != about["checksum"]:
-            raise ValueError("the weights are not as they were written")
-        exemplars = _unpacked(arrays.pop(_EXEMPLARS)) if _EXEMPLARS in arrays else ()
-        if (version := about["feature_version"]) < OLDEST_FEATURE_VERSION:
-            old = OutdatedWeights(
-                f"{path}: it reads features of version {version}. Train it again."
-            )
-            old.exemplars = exemplars
-            raise old
-        model = catalogue.create(about["cost_model"], seed, lowering)
-        model.restore(about["layout"], arrays)
-        devices, kernels = tuple(about["devices"]), frozenset(about["kernels"])
-        return TrainedModel(
-            model, devices=devices, kernels=kernels, exemplars=exemplars, origin=about["origin"]
-        )
+        yield
     except CrosstuneError:
         raise
     except _MISFITS as error:
@@ -112,6 +97,53 @@ def load(path: Path, seed: int = 0, lowering: Lowering | None = None) -> Trained
             "it is damaged, or is not a cost model" if path.is_file() else "there is no such file"
         )
         raise UsageError(f"{path}: {reason}. Name a file that `crosstune train` wrote.") from error
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, NDArray[Any]], tuple[Exemplar, ...]]:
+    """The description, the model's arrays and the exemplars."""
+    with safetensors.safe_open(path, "np") as file:
+        about = json.loads(file.metadata()[_KEY])
+        if about["version"] > VERSION or about["feature_version"] > FEATURE_VERSION:
+            raise NewerWeights(f"{path}: it was written by a newer release. Upgrade crosstune.")
+        names = file.keys()
+        arrays = {name: file.get_tensor(name) for name in names}
+    finite = all(np.isfinite(array).all() for array in arrays.values())
+    if not finite or checksum(arrays) != about["checksum"]:
+        raise ValueError("the weights are not as they were written")
+    exemplars = _unpacked(arrays.pop(_EXEMPLARS)) if _EXEMPLARS in arrays else ()
+    if (version := about["feature_version"]) < OLDEST_FEATURE_VERSION:
+        old = OutdatedWeights(f"{path}: it reads features of version {version}. Train it again.")
+        old.exemplars = exemplars
+        raise old
+    return about, arrays, exemplars
+
+
+def load(path: Path, seed: int = 0, lowering: Lowering | None = None) -> TrainedModel:
+    """`seed` is for any further training, and `lowering` for the models that need one."""
+    from crosstune.learn.models import catalogue  # It loads torch.
+
+    with _refusing(path):
+        about, arrays, exemplars = _read(path)
+        model = catalogue.create(about["cost_model"], seed, lowering)
+        model.restore(about["layout"], arrays)
+        devices, kernels = tuple(about["devices"]), frozenset(about["kernels"])
+        return TrainedModel(
+            model, devices=devices, kernels=kernels, exemplars=exemplars, origin=about["origin"]
+        )
+
+
+def load_frozen(path: Path) -> FrozenModel | None:
+    """Without torch. None if it is not a model that can do without."""
+    with _refusing(path):
+        about, arrays, exemplars = _read(path)
+        if not FrozenMamba.reads(about["cost_model"], about["layout"]):
+            return None
+        return FrozenModel(FrozenMamba(about["layout"], arrays), exemplars)
+
+
+def origin_of(path: Path) -> str:
+    with _refusing(path), safetensors.safe_open(path, "np") as file:
+        return str(json.loads(file.metadata()[_KEY])["origin"])
 
 
 def _unpacked(packed: NDArray[np.uint8]) -> tuple[Exemplar, ...]:

@@ -19,6 +19,8 @@ from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import Source
 from crosstune.graph.network import Network
 from crosstune.kernel.labels import layer_list
+from crosstune.knowledge.base import KnowledgeBase, learning_seconds
+from crosstune.knowledge.policy import open_policy
 from crosstune.learn.model import CostModel
 from crosstune.measure.agent import Feed
 from crosstune.measure.compare import (
@@ -110,10 +112,6 @@ class TuningRun:
             if settings.trials != 0:
                 runner.start_timer()
             runtime = None if self._gpu else beside.submit(toolchain.compile_runtime, device.isa)
-            # These load torch, while the workers start.
-            from crosstune.knowledge import policy
-            from crosstune.knowledge.base import KnowledgeBase, learning_seconds
-
             seed, name = settings.seed, os.fspath(settings.cost_model)
             base = KnowledgeBase(
                 store,
@@ -122,7 +120,10 @@ class TuningRun:
                 stop=budget.was_interrupted,
                 kind=device.kind,
             )
-            cost_model, initialiser = policy.open_policy(name, base, budget.seconds, seed, lowered)
+            # A search loads torch here, while the workers start.
+            cost_model, initialiser = open_policy(
+                name, base, budget.seconds, seed, lowered, searches=settings.trials != 0
+            )
             self._learning_s = learning_seconds(budget.seconds) * base.learns
             if runtime:
                 runtime.result()

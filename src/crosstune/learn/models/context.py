@@ -17,9 +17,6 @@ from crosstune.records.types import Device, Features
 TOKENS = 3
 SUMMARY_WIDTH = _HIDDEN = 96
 
-_PATCH = 4  # Rows of primitives in one row of the sequence, whose length sets a network's cost.
-_DEVICE_GAIN = 4.0  # Brings the differences between devices of one kind to about 1.
-
 
 class Sequences(NamedTuple):
     rows: Tensor  # [candidate, row, width]: the three tokens, primitives, loops, and padding.
@@ -42,7 +39,7 @@ class ContextTrunk(Trunk):
     def __init__(self, generator: torch.Generator, width: int) -> None:
         super().__init__()
         self.slots = features.Slots()
-        self._bounds: list[tuple[int, float, float]] = []  # Columns of the device's token.
+        self._bounds: features.Bounds = []
         self.register_buffer("origin", torch.zeros(features.DEVICE_WIDTH))
         self.embed_device = nn.Parameter(torch.zeros(features.DEVICE_WIDTH, 3 * _HIDDEN + width))
         self.embed_kernel = Dense(generator, features.KERNEL_WIDTH, _HIDDEN + width, gain=0.5)
@@ -50,7 +47,7 @@ class ContextTrunk(Trunk):
         self.mix_first = Dense(generator, _HIDDEN, _HIDDEN)
         self.mix_second = Dense(generator, _HIDDEN, _HIDDEN)
         self.derived_token = Dense(generator, _HIDDEN, width)
-        self.embed_primitive = Dense(generator, _PATCH * features.PRIMITIVE_WIDTH, width)
+        self.embed_primitive = Dense(generator, features.PATCH * features.PRIMITIVE_WIDTH, width)
         self.embed_loop = Dense(generator, features.LOOP_WIDTH, width)
         self.reads_loops = True
 
@@ -88,18 +85,12 @@ class ContextTrunk(Trunk):
         self._bounds = [(column, low, high) for column, (low, high) in ranges if low < high]
 
     def device_token(self, device: Device) -> Floats:
-        return self._clamped(features.device_token(device))
-
-    def _clamped(self, tokens: Floats) -> Floats:
-        for column, low, high in self._bounds:
-            tokens[..., column] = tokens[..., column].clip(low, high)
-        return tokens
+        return features.clamped(features.device_token(device), self._bounds)
 
     def sequences(self, candidates: Sequence[Features]) -> Sequences:
-        batch = features.encode(candidates, self.slots, _PATCH)
-        clamped = torch.from_numpy(self._clamped(batch.device))
-        difference = torch.tanh(_DEVICE_GAIN * (clamped - self.origin))
-        device = difference @ self.embed_device
+        batch = features.encode(candidates, self.slots, features.PATCH)
+        differences = features.device_differences(batch.device, self.origin.numpy(), self._bounds)
+        device = torch.from_numpy(differences) @ self.embed_device
         shift, first_scale, second_scale, device_token = device.tensor_split(
             [_HIDDEN, 2 * _HIDDEN, 3 * _HIDDEN], dim=1
         )

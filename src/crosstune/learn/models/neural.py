@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from crosstune.learn.features import device_token
+from crosstune.learn.features import device_token, log_estimates
 from crosstune.learn.layers import Dense
 from crosstune.learn.lists import KernelLists, Lists, ListSource, MixedLists
 from crosstune.learn.losses import Loss, lambda_rank, squared_pairwise
@@ -207,8 +207,7 @@ class NeuralCostModel:
         scores: Tensor = self.network(candidates)
         if not self._use_estimate:
             return scores
-        estimates_us = torch.tensor([float(c.derived.get("estimate_us", 1)) for c in candidates])
-        return scores - estimates_us.nan_to_num(1.0).clamp(1e-6, 1e12).log()
+        return scores - torch.from_numpy(log_estimates(candidates))
 
     def score(self, candidates: Sequence[Features]) -> Floats:
         return in_batches(self.outputs, candidates)
