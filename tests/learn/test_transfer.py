@@ -74,6 +74,23 @@ def test_the_products_retention_keeps_a_device_that_differs_in_one_cache_alone()
     assert accuracy(firm, old) > accuracy(known, old) - 0.02 > accuracy(loose, old)
 
 
+def test_an_ancestor_brings_back_what_an_earlier_transfer_lost(source, adapted):
+    forgetful = adapted["finetune"]
+    plain, held = (
+        training.transfer(forgetful, "ckd", TransferSetup(NEW[:200], steps=200, retention=x))
+        for x in (ckd.Retention(), ckd.Retention(ancestor=source))
+    )
+    assert accuracy(held, OLD) > accuracy(source, OLD) - 0.05 > accuracy(plain, OLD)
+
+
+def test_shrinking_keeps_a_share_of_each_change(source, adapted):
+    model = adapted["finetune"].copy(0)
+    model.shrink_towards(source, 0.25)
+    old, new, between = (x.state()[1] for x in (source, adapted["finetune"], model))
+    for name in (x for x in old if x.startswith("network.")):
+        assert between[name] == pytest.approx(0.75 * old[name] + 0.25 * new[name], abs=1e-6)
+
+
 @pytest.mark.parametrize(
     ("new", "nearest", "confined", "expected"),
     [

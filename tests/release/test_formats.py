@@ -105,6 +105,20 @@ def test_every_command_takes_an_artifact(tmp_path):
     assert "matmul" in (tmp_path / "r.html").read_text() and (tmp_path / "cpp/model.hpp").exists()
 
 
+@X86
+@pytest.mark.parametrize("kind", ["targets", "ranged", "int8", "parts", "language"])
+def test_each_kind_of_artifact_of_version_2_runs_and_says_what_it_is(kind):
+    path = FIXTURES / "artifact-2" / f"{kind}.ct"
+    feed, expected = (np.load(path.with_suffix(f".{x}.npz")) for x in ("inputs", "outputs"))
+    outputs = crosstune.load(path).run(None, dict(feed))
+    for output, wanted in zip(outputs, expected.values(), strict=True):
+        # The target that is picked, and ONNX Runtime's part, may round otherwise on this CPU.
+        np.testing.assert_allclose(output, wanted, rtol=1e-5, atol=1e-5, strict=True)
+    assert (
+        command("info", path).items() >= json.loads(path.with_suffix(".json").read_text()).items()
+    )
+
+
 def test_a_store_has_its_records_and_winners(old_home, contents):
     records, found = stored()
     assert found == contents["records.sqlite"]

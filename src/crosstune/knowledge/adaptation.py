@@ -30,6 +30,11 @@ _STEP_COST, _RECORD_COST = 3.5, 0.02
 _FEWEST_STEPS = 20
 _RECORDS_PER_STEP = 4  # More steps than this allows would learn the records by heart.
 _REHEARSED = 16  # Candidates of one kernel.
+_FEWEST_REHEARSED_KERNELS = 64
+# Of the way to the weights that one run's records lead to. Those are few, and nearly all of good
+# programs. Over many runs, what they have in common adds up and their noise does not. The first
+# run on a device has more to teach.
+_RUN_SHARE, _FIRST_RUN_SHARE = 0.25, 0.5
 # Two CPUs may differ in one cache's size alone, and yet rank programs differently. To keep one
 # while the other is learnt takes all three of these.
 RETENTION = Retention(mu=4, nearest=2, device_lr_scale=30)
@@ -68,9 +73,12 @@ def rehearsal(
 
 
 def adapt(known: TrainedModel, method: str, setup: TransferSetup) -> TrainedModel:
+    """Of the setup's retention, only the ancestor counts."""
     assert isinstance(known.model, NeuralCostModel)
-    pools = rehearsal(known, setup.sample, setup.steps // 4, random.Random(setup.seed))
-    setup = dataclasses.replace(setup, retention=dataclasses.replace(RETENTION, rehearsal=pools))
+    count = max(setup.steps // 4, _FEWEST_REHEARSED_KERNELS)
+    pools = rehearsal(known, setup.sample, count, random.Random(setup.seed))
+    retention = dataclasses.replace(RETENTION, rehearsal=pools, ancestor=setup.retention.ancestor)
+    setup = dataclasses.replace(setup, retention=retention)
     model = training.transfer(known.model.copy(setup.seed, LR_SCALE), method, setup)
     return known.updated(model, setup.sample)
 
@@ -88,6 +96,7 @@ def adapt_within(
     seconds: float,
     seed: int,
     stop: Callable[[], bool] = lambda: False,
+    ancestor: NeuralCostModel | None = None,
 ) -> TrainedModel | None:
     """None if there is nothing to learn, the time is too short, or `stop` says so."""
     assert isinstance(known.model, NeuralCostModel)
@@ -108,16 +117,18 @@ def adapt_within(
         if stop() or time.monotonic() > deadline:
             raise _Stopped
 
+    setup = TransferSetup(
+        sample, steps=steps, seed=seed, on_progress=watch, retention=Retention(ancestor=ancestor)
+    )
     try:
-        return adapt(
-            known, method, TransferSetup(sample, steps=steps, seed=seed, on_progress=watch)
-        )
+        return adapt(known, method, setup)
     except _Stopped:
         return None
 
 
 def adapt_if_better(
     known: TrainedModel,
+    shipped: TrainedModel,
     *,
     earlier: Sequence[Record],
     fresh: Sequence[Record],
@@ -125,7 +136,8 @@ def adapt_if_better(
     seed: int,
     stop: Callable[[], bool],
 ) -> TrainedModel | None:
-    """CKD's result, if it ranks a held-back part of the `fresh` records no worse."""
+    """A step towards CKD's result, if it ranks a held-back part of the `fresh` records no worse."""
+    assert isinstance(known.model, NeuralCostModel) and isinstance(shipped.model, NeuralCostModel)
     held = random.Random(seed).sample(fresh, round(_HELD_BACK * len(fresh)))
     if not (groups := rankable(held)):
         return None
@@ -134,8 +146,15 @@ def adapt_if_better(
     start = time.monotonic()
     before = _accuracy(known.model, groups)
     left_s = seconds - 2 * (time.monotonic() - start)
-    result = adapt_within(known, "ckd", sample, seconds=left_s, seed=seed, stop=stop)
-    return result if result and _accuracy(result.model, groups) >= before else None
+    result = adapt_within(
+        known, "ckd", sample, seconds=left_s, seed=seed, stop=stop, ancestor=shipped.model
+    )
+    if result is None:
+        return None
+    assert isinstance(result.model, NeuralCostModel)
+    is_first = fresh[0].device.key not in known.model.devices
+    result.model.shrink_towards(known.model, _FIRST_RUN_SHARE if is_first else _RUN_SHARE)
+    return result if _accuracy(result.model, groups) >= before else None
 
 
 def _accuracy(model: CostModel, groups: Sequence[Sequence[Record]]) -> float:

@@ -103,7 +103,13 @@ class KnowledgeBase:
 
         known = self.open(0)  # Anew, since another run may have changed it.
         better = adaptation.adapt_if_better(
-            known, earlier=earlier, fresh=fresh, seconds=seconds, seed=self._seed, stop=self._stop
+            known,
+            shipped(self.kind),
+            earlier=earlier,
+            fresh=fresh,
+            seconds=seconds,
+            seed=self._seed,
+            stop=self._stop,
         )
         return self.save(adaptation.with_winners(better or known, winners)) and better is not None
 

@@ -84,7 +84,7 @@ def run(path: Path, out: Path) -> None:
         plan, batches = json.loads(archive.read(bundle.PLAN)), bundle.read_batches(archive)
         device = _device(agent, codec.decode_device(plan["device"]))
         setup, earlier = TimerSetup(device, archive.read(bundle.PROBES)), _earlier(out)
-        if device.kind == "cpu":
+        if device.kind == "cpu" and device.threads <= device.cores:
             device = replace(device, speeds=agent.probe(setup))
         costs: dict[Kernel, dict[Candidate, float]] = {k: {} for batch in batches for k, _ in batch}
         for record in earlier:

@@ -27,24 +27,26 @@ def stored_records(store: Store, names: Sequence[str]) -> list[Record]:
     return [record for device in devices for record in store.device_records(device)]
 
 
+def _fits(device: Device, target: str | None, threads: int | None) -> bool:
+    own = target_of(device)
+    if is_gpu(own):
+        limits = device.registers, device.cores, device.threads, device.shared_bytes
+        fits = target in (None, "cuda", own) and threads is None
+    else:
+        limits = device.registers, device.lanes, device.threads, own in INSTRUCTION_SETS
+        fits = target in (None, own) and threads in (None, device.threads)
+    return fits and all((*limits, device.l1_bytes, device.l2_bytes))
+
+
 def stored_device(name: str, target: str | None, threads: int | None) -> Device:
     """Of those that fit, the one with the most records."""
     target, extensions = split_target(target) if target else (None, ())
     with Store() as store:
-        named = sorted(_named(store.summaries(), name), key=lambda summary: -summary.records)
-    for device in (summary.device for summary in named):
-        own = target_of(device)
-        if is_gpu(own):
-            limits = device.registers, device.cores, device.threads, device.shared_bytes
-            fits = target in (None, "cuda", own) and threads is None
-        else:
-            limits = device.registers, device.lanes, device.threads, own in INSTRUCTION_SETS
-            fits = target in (None, own) and threads in (None, device.threads)
-        if fits and all(limits) and device.l1_bytes and device.l2_bytes:
-            with Store() as store:
+        for summary in sorted(_named(store.summaries(), name), key=lambda x: -x.records):
+            if _fits(device := summary.device, target, threads):
                 probed = (record.device.speeds for record in store.device_records(device))
                 speeds = next(filter(None, probed), None)
-            return replace(device, extensions=extensions, speeds=speeds)
+                return replace(device, extensions=extensions, speeds=speeds)
     raise UsageError(
         f"crosstune has not measured {name!r} with this target and these threads. "
         "`crosstune data stats` lists what it has, and `crosstune bundle --target` starts anew."

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from crosstune.kernel.dots import block_dot
 from crosstune.kernel.types import Kernel, Operand, Step
 from crosstune.measure import testbed
-from crosstune.measure.host import host_device
+from crosstune.measure.host import absent_device, host_device
 from crosstune.runtime import cpu
 from crosstune.space.candidates import SKETCHES, Space, plan_for
 from tests.space import decoding, narrow
@@ -152,3 +152,18 @@ def test_work_done_once_for_a_row_is_not_counted_for_each_element():
     kernel = Kernel("rows", (x,), x, (("axes", (1,)), ("shape", x.shape)), steps)
     candidate = Space(kernel, device).sample(random.Random(0))
     assert plan_for(kernel, device, candidate).work().vector_ops == 3 * 10 * 64 / 4
+
+
+@pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v4", "aarch64"])
+@pytest.mark.parametrize(
+    ("queries", "threads", "fewest"), [(4096, 2, 384), (4096, 64, 192), (1, 2, 0)]
+)
+def test_keys_that_fit_no_cache_are_read_for_many_queries_at_once(target, queries, threads, fewest):
+    q, k = Operand.dense((12, queries, 64)), Operand.dense((12, 8192, 64))
+    space, rng = (
+        Space(Kernel("attention", (q, k, k), q), absent_device(target, threads)),
+        random.Random(0),
+    )
+    for _ in range(30):
+        d = dict(space.sample(rng, "online_attention").decisions)
+        assert d["group"] * d["vectors"] * space.device.lanes > fewest

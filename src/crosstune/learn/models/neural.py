@@ -261,6 +261,13 @@ class NeuralCostModel:
         outputs = self.outputs(lists.candidates) if outputs is None else outputs
         return _loss(self.recipe.loss, lists, outputs)
 
+    def shrink_towards(self, earlier: NeuralCostModel, share: float) -> None:
+        """Keeps that share of each weight's change since it was the `earlier` model."""
+        before = dict(earlier.network.named_parameters())
+        with one_thread(), torch.no_grad():
+            for name, weight in self.network.named_parameters():
+                weight.lerp_(zero_padded(before.get(name), weight), 1 - share)
+
     # Saving.
 
     def state(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:

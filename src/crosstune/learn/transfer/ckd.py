@@ -56,6 +56,9 @@ class Retention:
     nearest: int = 0  # So many devices, the closest to the new one, get every second turn.
     device_lr_scale: float = 1.0  # Multiplies the steps of the weights that tell devices apart.
     rehearsal: Sequence[Sequence[Features]] = ()  # Unmeasured candidates, by kernel.
+    # An ancestor of the KB. The devices that it knows are held to its scores, and not to the KB's,
+    # so that what each of many transfers loses does not add up.
+    ancestor: NeuralCostModel | None = None
 
 
 class _Link(nn.Module):
@@ -183,8 +186,7 @@ def _compress(
             device = earlier[(step // 2 if rehearsal else step) % len(earlier)]
             recalled = [dataclasses.replace(c, device=device) for c in lists.candidates]
         if recalled:
-            with torch.no_grad():
-                remembered = old.outputs(recalled)
+            remembered = _remembered(recalled, old, retention.ancestor or old)
             loss = loss + retention.mu * _distance(base.outputs(recalled) - remembered, sizes)
         gradients = compute_gradients(base.network, loss)
         for name, weight in base.network.named_parameters():
@@ -192,6 +194,18 @@ def _compress(
                 drift = weight.detach() - anchors[name]
                 gradients[name] = gradients[name].addcmul(importance[name], drift, value=_LAMBDA)
         optimiser.apply(gradients, factor, scales)
+
+
+def _remembered(
+    candidates: Sequence[Features], old: NeuralCostModel, ancestor: NeuralCostModel
+) -> Tensor:
+    sources = [ancestor if c.device.key in ancestor.devices else old for c in candidates]
+    scores = torch.empty(len(candidates))
+    with torch.no_grad():
+        for model in dict.fromkeys(sources):
+            own = [source is model for source in sources]
+            scores[torch.tensor(own)] = model.outputs(list(itertools.compress(candidates, own)))
+    return scores
 
 
 def _distance(errors: Tensor, sizes: list[int]) -> Tensor:

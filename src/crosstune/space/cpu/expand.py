@@ -16,34 +16,29 @@ from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
-from crosstune.kernel.dots import dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Loop, Primitive
-from crosstune.space.cpu.elementwise import Operands
-from crosstune.space.cpu.packing import PanelPacking
-from crosstune.space.cpu.shares import TaskGrid, largest_share, task_counts
+from crosstune.space.cpu.expanding import Expanding, expanding_choices
+from crosstune.space.cpu.shares import largest_share
 from crosstune.space.cpu.tile import (
     LINE_FLOATS,
-    Columns,
     Stream,
     Tile,
-    panel_task_counts,
-    tile_choices,
     tile_is_plausible,
     tile_loops,
     tile_primitives,
     tile_registers,
 )
-from crosstune.space.cpu.window import Slider, WindowInput, pixel_choices
+from crosstune.space.cpu.window import WindowInput
 from crosstune.space.cpu.work import Work, overflow
-from crosstune.space.scaling import TASK_TILES, Scaling
+from crosstune.space.scaling import Scaling
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr, Pointer
 
 
-class ExpandDepthwise(Sketch):
+class ExpandDepthwise(Expanding, Sketch):
     name = "expand"
     version = 1
 
@@ -51,26 +46,10 @@ class ExpandDepthwise(Sketch):
     def choices(kernel: Kernel, device: Device) -> Choices | None:
         if kernel.op != "expand":
             return None
-        images, height, _, channels = kernel.output.shape
-        choices = tile_choices(kernel.inputs[0].shape[2], channels, device)
-        return {
-            **choices,
-            "pixels": pixel_choices(kernel, device),
-            "row_tasks": task_counts(ceil_div(images * height, 4), device),
-            "panel_tasks": panel_task_counts(1, channels, choices["vectors"], device),
-            "threads_split_panels": (0, 1),
-            "prefetch_panels": (0, 1),
-        }
+        return expanding_choices(kernel, device, kernel.inputs[0].shape[2], 4)
 
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
-        self.kernel, self.device = kernel, device
-        self.slider = Slider(kernel, device, d["pixels"])
-        self.dot, (elements, channels) = dot_of(kernel), kernel.inputs[2].shape
-        self.depth = self.dot.words(elements)
-        self.rows, self.unroll = d["rows"], d["unroll"]
-        self.columns = Columns(1, channels, d["vectors"], device.lanes)
-        self.tasks = TaskGrid(d["row_tasks"], d["panel_tasks"], d["threads_split_panels"])
-        self.prefetch_panels, self.task_tiles = d["prefetch_panels"], d.get(TASK_TILES)
+        super().__init__(kernel, device, d)
         self.task_panels = ceil_div(self.columns.panels, self.tasks.panels)
         self.tiles = ceil_div(self.slider.x.inputs, self.rows)
         self.ring_rows = self.slider.y.reach(1)
@@ -145,9 +124,6 @@ class ExpandDepthwise(Sketch):
             ),
         )
 
-    def _packing(self) -> PanelPacking:
-        return PanelPacking(self.columns, 1, self.depth)
-
     def scaling(self) -> Scaling:
         slider = self.slider
         products = self.kernel.output.shape[0] * slider.y.inputs * self.tiles
@@ -190,7 +166,7 @@ class ExpandDepthwise(Sketch):
         self, b: Builder, to: Pointer, image: Expr, row: Expr, panels: tuple[Expr, Expr], nth: Expr
     ) -> None:
         kernel, width, strides = self.kernel, self.columns.width, self.kernel.inputs[0].strides
-        chunk, packed, elements = self.depth * width, b.packed(2), kernel.inputs[2].shape[0]
+        chunk, packed = self.depth * width, b.packed(2)
         with b.loop(*panels) as panel, b.loop(0, self.tiles) as tile:
             x = b.min(tile * self.rows, self.slider.x.inputs - self.rows)
             weights, stream = packed + panel * chunk, None
@@ -202,14 +178,9 @@ class ExpandDepthwise(Sketch):
             for _, start, widths in self.columns.variants(b, panel):
                 acc = Tile(b, self.rows, widths, self.dot)
                 a = b.inputs[0].at((image, row, x, 0), strides)
-                acc.multiply(a, strides[2:], weights, width, elements, self.unroll, stream)
-                self._finish(b, acc, to + (x * self.ring_pixel + start), (image, row, x, start))
-
-    def _finish(self, b: Builder, acc: Tile, to: Pointer, corner: tuple[Expr, ...]) -> None:
-        operands = Operands(b, self.kernel, self.kernel.prologue, corner)
-
-        def store(value: Expr, offset: tuple[Expr, int], count: int) -> None:
-            b.store(to.at(offset, (self.ring_pixel, 1)), operands.apply(value, offset, count))
-
-        spare = b.local + self.ring_rows * self.ring_row
-        acc.finish(store, steps.vector_ops(self.kernel.prologue), spare)
+                acc.multiply(a, strides[2:], weights, width, self.elements, self.unroll, stream)
+                at, spare = (
+                    to + (x * self.ring_pixel + start),
+                    b.local + self.ring_rows * self.ring_row,
+                )
+                self._finish(b, acc, (image, row, x, start), at, self.ring_pixel, spare)

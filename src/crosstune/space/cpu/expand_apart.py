@@ -16,31 +16,26 @@ from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
-from crosstune.kernel.dots import dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Loop, Primitive
 from crosstune.sizes import larger
-from crosstune.space.cpu.elementwise import Operands
-from crosstune.space.cpu.packing import PanelPacking
-from crosstune.space.cpu.shares import TaskGrid, largest_share, task_counts
+from crosstune.space.cpu.expanding import Expanding, expanding_choices
+from crosstune.space.cpu.shares import largest_share
 from crosstune.space.cpu.tile import (
-    Columns,
     Tile,
-    panel_task_counts,
-    tile_choices,
     tile_is_plausible,
     tile_loops,
     tile_primitives,
     tile_registers,
     weight_stream,
 )
-from crosstune.space.cpu.window import Slider, WindowInput, pixel_choices
+from crosstune.space.cpu.window import WindowInput
 from crosstune.space.cpu.work import Work, overflow
-from crosstune.space.scaling import TASK_TILES, Scaling
+from crosstune.space.scaling import Scaling
 from crosstune.space.sketch import Choices, Decisions, Phase, Program, Sketch
 
 if TYPE_CHECKING:
-    from crosstune.space.cpu.builder import Builder, Expr, Pointer
+    from crosstune.space.cpu.builder import Builder
 
 
 def _runs(kernel: Kernel) -> tuple[tuple[int, ...], int, int]:
@@ -52,7 +47,7 @@ def _runs(kernel: Kernel) -> tuple[tuple[int, ...], int, int]:
     return tuple(outer), length, step
 
 
-class ExpandApart(Sketch):
+class ExpandApart(Expanding, Sketch):
     name = "expand_apart"
     version = 1
 
@@ -60,26 +55,10 @@ class ExpandApart(Sketch):
     def choices(kernel: Kernel, device: Device) -> Choices | None:
         if kernel.op != "expand":
             return None
-        images, height, _, channels = kernel.output.shape
-        choices = tile_choices(_runs(kernel)[1], channels, device)
-        return {
-            **choices,
-            "pixels": pixel_choices(kernel, device),
-            "row_tasks": task_counts(ceil_div(images * height, 2), device),
-            "panel_tasks": panel_task_counts(1, channels, choices["vectors"], device),
-            "threads_split_panels": (0, 1),
-            "prefetch_panels": (0, 1),
-        }
+        return expanding_choices(kernel, device, _runs(kernel)[1], 2)
 
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
-        self.kernel, self.device = kernel, device
-        self.slider = Slider(kernel, device, d["pixels"])
-        self.dot, (self.elements, channels) = dot_of(kernel), kernel.inputs[2].shape
-        self.depth = self.dot.words(self.elements)
-        self.rows, self.unroll = d["rows"], d["unroll"]
-        self.columns = Columns(1, channels, d["vectors"], device.lanes)
-        self.tasks = TaskGrid(d["row_tasks"], d["panel_tasks"], d["threads_split_panels"])
-        self.prefetch_panels, self.task_tiles = d["prefetch_panels"], d.get(TASK_TILES)
+        super().__init__(kernel, device, d)
         self.outer, self.length, self.step = _runs(kernel)
         self.tiles_per_run = ceil_div(self.length, self.rows)
         self.tiles = math.prod(self.outer) * self.tiles_per_run
@@ -156,9 +135,6 @@ class ExpandApart(Sketch):
             ),
         )
 
-    def _packing(self) -> PanelPacking:
-        return PanelPacking(self.columns, 1, self.depth)
-
     def scaling(self) -> Scaling:
         slider = self.slider
         products = self.tiles * self.rows * self.depth * slider.vectors.panels
@@ -196,15 +172,7 @@ class ExpandApart(Sketch):
                 acc, apart = Tile(b, self.rows, widths, self.dot), (self.step, strides[3])
                 acc.multiply(a, apart, weights, width, self.elements, self.unroll, stream)
                 to = b.shared + ((run * self.length + x) * self.wide_pixel + start)
-                self._finish(b, acc, to, start)
-
-    def _finish(self, b: Builder, acc: Tile, to: Pointer, channel: Expr) -> None:
-        operands = Operands(b, self.kernel, self.kernel.prologue, (0, 0, 0, channel))
-
-        def store(value: Expr, offset: tuple[Expr, int], count: int) -> None:
-            b.store(to.at(offset, (self.wide_pixel, 1)), operands.apply(value, offset, count))
-
-        acc.finish(store, steps.vector_ops(self.kernel.prologue), b.local)
+                self._finish(b, acc, (0, 0, 0, start), to, self.wide_pixel, b.local)
 
     def _emit_windows(self, b: Builder) -> None:
         slider, columns = self.slider, self.columns

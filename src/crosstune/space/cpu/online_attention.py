@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr, Pointer
 
 _FEWEST_KEYS = 256
+_GROUPED_QUERIES = 768  # That are enough to hide the reading of k and v from memory.
 _LOWEST = float(np.finfo(np.float32).min)  # Less -inf, which a mask may give, it is no NaN.
 
 
@@ -68,7 +69,7 @@ class OnlineAttention(Sketch):
             **tile_choices(kernel.inputs[1].shape[-2], queries, device),
             "value_rows": row_choices(width),
             "block": (32, 48, 64, 96, 128, 192, 256),
-            "group": (1, 2, 4, 8, 16),
+            "group": (1, 2, 4, 8, 16, 32),
             "prefetch_keys": (0, 1),
             "tasks": task_counts(math.prod(heads) * ceil_div(queries, device.lanes), device),
         }
@@ -103,6 +104,17 @@ class OnlineAttention(Sketch):
             )
             and self.group < 2 * queries.panels
             and self.tasks <= self.items
+            and self._hides_its_reads()
+        )
+
+    def _hides_its_reads(self) -> bool:
+        """Each group reads all of k and v. Beyond L2, every row of theirs is a stall."""
+        head_bytes = 4 * self.keys * (self.depth + self.values.count / self.dot.depth)
+        if head_bytes <= self.device.l2_bytes / 2:
+            return True
+        share = math.prod(self.heads) * self.queries.count / (2 * self.device.threads)
+        return 2 * self.group * self.queries.width > min(
+            _GROUPED_QUERIES, self.queries.count, share
         )
 
     def primitives(self) -> list[Primitive]:
