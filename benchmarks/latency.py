@@ -60,9 +60,21 @@ def resident_bytes(process: psutil.Process) -> int:
         return 0
 
 
-def tune(case: Case, spec: str, artifact: Path, budget: str | None, *options: str) -> dict:
+def tune(
+    case: Case,
+    spec: str,
+    artifact: Path,
+    budget: str | None,
+    *options: str,
+    exports: Path | None = None,
+) -> dict:
+    """With nothing stored, but for any `exports` of models that are kept in that folder."""
     home = results.WORK / "home"
     shutil.rmtree(home, ignore_errors=True)
+    if exports:
+        exports.mkdir(exist_ok=True)
+        (home / "cache").mkdir(parents=True)
+        (home / "cache" / "hub").symlink_to(exports)
     command = [sys.executable, "-m", "crosstune", "tune", spec, "-o", artifact, "--json"]
     command += [*(("--budget", budget) if budget else ()), "--threads", str(case.threads), *options]
     for name, shape in case.shapes.items():

@@ -45,7 +45,8 @@ def measure_as_asked(
     parser = argparse.ArgumentParser(description=about)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(known)}")
     parser.add_argument("--budget", default=budget)
+    parser.add_argument("--output", type=Path, default=FOLDER / file)
     arguments = parser.parse_args()
-    for name in to_run(FOLDER / file, arguments.cases, known):
-        update(FOLDER / file, name, row := measure(name, arguments.budget))
+    for name in to_run(arguments.output, arguments.cases, known):
+        update(arguments.output, name, row := measure(name, arguments.budget))
         print(name, row, flush=True)

@@ -47,7 +47,9 @@ def measure(name: str) -> dict:
     (case, options, call_of), runs, calls = _case(name), {}, {}
     for label, (budget, *more) in RUNS.items():
         artifact = results.WORK / f"{name} {label}.ct"
-        runs[label] = latency.tune(case, case.model, artifact, budget, *options, *more)
+        runs[label] = latency.tune(
+            case, case.model, artifact, budget, *options, *more, exports=results.WORK / "exports"
+        )
         calls[label] = call_of(crosstune.load(artifact))
     comparison = compare(calls, 2 * latency.ROUNDS)
     return {"runs": {x: run | {"speed": comparison.speedup(x, "10m")} for x, run in runs.items()}}

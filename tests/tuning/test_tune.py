@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -54,6 +57,13 @@ def test_a_model_is_tuned_and_then_rebuilt_from_the_store(model, tmp_path):
     assert other.trials_reused == 0
     assert crosstune.tune(model, out, trials=6, learn=False, **options).trials == 6
     assert own_path().read_bytes() == taught
+
+
+def test_a_run_with_no_trials_does_without_torch(model, tmp_path):
+    script = f"""import sys, crosstune
+crosstune.tune(*sys.argv[1:], trials=0, shapes={SHAPES})
+sys.exit("torch" in sys.modules)"""
+    subprocess.run([sys.executable, "-c", script, model, tmp_path / "out.ct"], check=True)
 
 
 @pytest.mark.parametrize("name", ["tenset-mlp", "xgb"])
