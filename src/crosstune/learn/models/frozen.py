@@ -5,7 +5,7 @@ Importing torch takes seconds, which a run that trains nothing can save. This fo
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ _BATCH = 128
 
 def _silu(x: Floats) -> Floats:
     half = x / 2
-    return half + half * np.tanh(half)
+    return cast(Floats, half + half * np.tanh(half))
 
 
 class FrozenMamba:
@@ -86,7 +86,7 @@ class FrozenMamba:
         centred = x - x.mean(-1, keepdims=True)
         normal = centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + 1e-5)
         past = np.pad(self._dense("trunk.block.w_u", normal), [(len(taps) - 1, 0), (0, 0), (0, 0)])
-        u = _silu(sum(past[at : at + len(x)] * tap for at, tap in enumerate(taps)))
+        u = _silu(np.sum([past[at : at + len(x)] * tap for at, tap in enumerate(taps)], axis=0))
         a = -np.exp(a).reshape(-1, 1, x.shape[-1])
         q, b, c = np.split(self._dense("trunk.block.w_x", u), [-2 * len(a), -len(a)], axis=-1)
         delta = self._dense("trunk.block.w_d", q)
