@@ -55,7 +55,7 @@ def weigh_keys(
         for v, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
             first = scores + word * (dot.depth * width) + v * b.lanes
             gaps = (b.let(b.load(first + n * width) - peak.value) for n in range(members))
-            weights = [transcendental.exp(b, gap) for gap in gaps]
+            weights = [transcendental.softmax_weight(b, gap) for gap in gaps]
             total.set(total.value + sum(weights[1:], weights[0]))
             value = weights[0] if dot is FLOAT else _as_bfloat16_word(b, weights)
             b.store(scores + word * width + v * b.lanes, value)

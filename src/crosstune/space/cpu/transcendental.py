@@ -37,6 +37,7 @@ _LARGEST_ANGLE = 25_000.0
 TO_INTEGER = 1.5 * 2**23  # Adding this rounds to an integer, and leaves that in the low bits.
 _ROOT_HALF_BITS = 0x3F3504F3
 
+_EXP_UNDERFLOW = -87.3
 _LN2_HIGH = 0.693359375  # Few enough bits that its product with the exponent is exact.
 # Adding this rounds to an integer n and leaves n - 1, biased as an exponent, in the low bits.
 _ROUNDER = 1.5 * 2**23 + 126
@@ -68,12 +69,20 @@ def _ratio(b: Builder, x: Expr, p: Sequence[float], q: Sequence[float]) -> Expr:
 
 
 def exp(b: Builder, x: Expr) -> Expr:
+    return _exp(b, _clamp(b, x, _EXP_UNDERFLOW, 89.0), (_LN2_HIGH, math.log(2) - _LN2_HIGH))
+
+
+def softmax_weight(b: Builder, gap: Expr) -> Expr:
+    """exp of a score less the largest, in fewer steps. Its error is under 1e-6 of the total."""
+    return _exp(b, b.maximum(gap, b.constant(_EXP_UNDERFLOW)), (math.log(2),))
+
+
+def _exp(b: Builder, x: Expr, ln2_parts: Sequence[float]) -> Expr:
     """2^(n-1) * 2 exp(r): 2^n alone would overflow before the result does."""
-    x = _clamp(b, x, -87.3, 89.0)
     shifted = b.let(b.fma(x, b.constant(1 / math.log(2)), b.constant(_ROUNDER)))
-    n = b.let(shifted - b.constant(_ROUNDER))
-    r = b.fma(n, b.constant(-_LN2_HIGH), x)
-    r = b.let(b.fma(n, b.constant(_LN2_HIGH - math.log(2)), r))
+    n, r = b.let(shifted - b.constant(_ROUNDER)), x
+    for part in ln2_parts:
+        r = b.let(b.fma(n, b.constant(-part), r))
     power = b.reinterpret(b.reinterpret(shifted, "uint32") << b.constant(23, "uint32"), "float32")
     return b.let(_polynomial(b, [2 * c for c in _EXP], r) * power)
 
