@@ -28,7 +28,8 @@ def main() -> None:
         done = dict(map(json.loads, log))
         names = [n for n in every if (re.search(pattern, n) if pattern else n not in done)]
         workers = [Worker(Judge) for _ in range(usable_cores())]
-        for name, outcome in share_out(workers, _LIMIT_S, "judge", {n: (every[n],) for n in names}):
+        jobs = ((name, (every[name],)) for name in names)
+        for name, outcome in share_out(workers, _LIMIT_S, "judge", jobs):
             if isinstance(outcome, Exception):
                 outcome = Verdict(CRASHED, repr(outcome), False, every[name].passes_in_onnxruntime)
             done[name] = outcome

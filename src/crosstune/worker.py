@@ -12,7 +12,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
@@ -116,17 +116,20 @@ def share_out(
     workers: Sequence[Worker],
     limit_s: float,
     method: str,
-    jobs: Mapping[_Key, tuple[Any, ...]],
+    jobs: Iterable[tuple[_Key, tuple[Any, ...]]],
     stop: Callable[[], bool] = lambda: False,
 ) -> Iterator[tuple[_Key, Any]]:
-    """Calls `method` with each job's arguments. Yields its key, and its result or its exception."""
-    waiting = list(reversed(list(jobs)))
+    """Calls `method` with each job's arguments. Yields its key, and its result or its exception.
+
+    A job is drawn only when a worker is free for it, so making one overlaps with the others' work.
+    """
+    waiting = iter(jobs)
     busy: dict[Worker, _Key] = {}
     while True:
         for worker in workers:
-            if waiting and worker not in busy and not stop():
-                busy[worker] = waiting.pop()
-                worker.submit(limit_s, method, *jobs[busy[worker]])
+            if worker not in busy and not stop() and (job := next(waiting, None)):
+                busy[worker], arguments = job
+                worker.submit(limit_s, method, *arguments)
         if not busy:
             return
         left_s = min(worker.deadline for worker in busy) - time.monotonic()

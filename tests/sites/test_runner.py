@@ -12,6 +12,7 @@ from crosstune.measure.host import host_device
 from crosstune.records.types import Candidate, Status
 from crosstune.sites.runner import LiveRunner, Trial
 from crosstune.space.candidates import Space
+from crosstune.worker import Worker
 from tests.sites.contract import planted
 
 A, B, OUT = (
@@ -42,6 +43,22 @@ def test_a_good_candidate_is_timed_beside_the_reference(runner):
     (record,) = measure(runner, trial())
     assert (record.status, len(record.times_s)) == (Status.OK, 5)
     assert min(record.times_s) > 0 and record.reference_s > 0
+
+
+def test_a_program_is_built_while_the_next_is_chosen(runner, monkeypatch):
+    programs = list({(SPACE.kernel, SPACE.sample(RNG)) for _ in range(3)} - set(runner._objects))
+    submitted, under_way, submit = [], [], Worker.submit
+    monkeypatch.setattr(Worker, "submit", lambda *job: submitted.append(submit(*job)))
+
+    def chosen():
+        for program in programs:
+            under_way.append(len(submitted))
+            yield program
+
+    runner.build_ahead(chosen())
+    assert len(programs) > 1 and under_way == list(range(len(programs)))
+    assert all(runner.objects(dict([program])) for program in programs)
+    assert len(submitted) == len(programs)
 
 
 def test_a_clearly_slow_candidate_is_cut_short(runner):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from crosstune.compiler.backends import BACKENDS
@@ -16,7 +16,7 @@ Built = tuple[Choice, bytes | Failure]
 
 
 class Builders(Protocol):
-    def build(self, programs: Sequence[Choice], stop: Callable[[], bool]) -> Iterator[Built]:
+    def build(self, programs: Iterable[Choice], stop: Callable[[], bool]) -> Iterator[Built]:
         """Each program's object code, in any order, until `stop` says otherwise."""
         ...
 
@@ -32,8 +32,8 @@ class LocalBuilders(Builders):
         count = min(cores or usable_cores(), backend.most_builders)
         self._workers = [Worker(backend.compiler, device) for _ in range(count)]
 
-    def build(self, programs: Sequence[Choice], stop: Callable[[], bool]) -> Iterator[Built]:
-        jobs = {program: program for program in programs}
+    def build(self, programs: Iterable[Choice], stop: Callable[[], bool]) -> Iterator[Built]:
+        jobs = ((program, program) for program in programs)
         for program, outcome in share_out(self._workers, _BUILD_LIMIT_S, "build", jobs, stop):
             failed = isinstance(outcome, Exception)
             yield program, Failure(Status.BUILD_ERROR, str(outcome)) if failed else outcome

@@ -64,7 +64,7 @@ class LoweredFeatures:
         jobs = {k: (x.kernel, x.device, x.candidate) for k, x in new.items() if self.can_lower(x)}
         if jobs and not self._workers:
             self._workers = [Worker(Extractor) for _ in range(min(usable_cores(), _MOST_WORKERS))]
-        found = dict(share_out(self._workers, _LIMIT_S, "extract", jobs))
+        found = dict(share_out(self._workers, _LIMIT_S, "extract", jobs.items()))
         for key in new:
             rows = found.get(key)
             self._rows[key] = rows if isinstance(rows, np.ndarray) and len(rows) else _NO_PROGRAM

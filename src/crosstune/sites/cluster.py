@@ -11,7 +11,7 @@ import logging
 import socket
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -226,11 +226,11 @@ class _ClusterBuilders(Builders):
         self._ready = False
         self._spare: Builders | None = None  # This machine's, once no node is left to build.
 
-    def build(self, programs: Sequence[Choice], stop: Callable[[], bool]) -> Iterator[Built]:
+    def build(self, programs: Iterable[Choice], stop: Callable[[], bool]) -> Iterator[Built]:
         left = dict.fromkeys(programs)
         for own, outcomes in self._site.spread(
             self._members,
-            programs,
+            list(left),
             lambda member, own: member.actor.answer.remote("build", [own]),
             stop,
             lambda member: _BUILDS_PER_CORE * member.cores,

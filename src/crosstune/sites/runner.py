@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from crosstune.compiler.backends import BACKENDS
@@ -77,6 +77,12 @@ class LiveRunner:
             else:
                 self._objects[program] = outcome
         return failures
+
+    def build_ahead(self, programs: Iterable[Choice]) -> None:
+        """Builds each while the next is being chosen. A failure is left for `objects` to report."""
+        new = (program for program in programs if program not in self._objects)
+        built = self._builders.build(new, _never)
+        self._objects |= {x: code for x, code in built if not isinstance(code, Failure)}
 
     def objects(self, winners: Mapping[Kernel, dispatch.Choice]) -> list[bytes]:
         """The object code of programs that a model cannot do without."""

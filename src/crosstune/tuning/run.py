@@ -170,6 +170,8 @@ class TuningRun:
                     network, points, runner, builder, choose, tuner, cost_model, peer_s, ranged
                 )
             self._report("building")
+            if not tuner.trials and not ranged:
+                runner.build_ahead((kernel, x.leader()) for kernel, x in tuner.tasks.items())
             checked_against, accuracy, model, latency_s, rates = builder.publish(choose)
             kernels, blind_spot = len(network.kernels), builder.blind_spot
             layers = layer_list(call.kernel.at(typical) for call in network.calls)
