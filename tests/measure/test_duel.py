@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from crosstune.measure.duel import duel
+from crosstune.measure.duel import confirmed, duel
 
 
 class Machine:
@@ -33,6 +33,21 @@ def test_runs_go_where_the_order_is_in_doubt():
 def test_luck_seldom_takes_the_lead():
     leads = [duel(Machine(1.0, seed), 1e-4)[1] < 1 for seed in range(200)]
     assert np.mean(leads) < 0.15
+
+
+def test_lucky_leads_do_not_add_up():
+    chained = anchored = 1.0
+    for seed in range(600):
+        machine = Machine(1.0, seed)
+        if (lead := duel(machine, 1e-4)[1]) < 1:
+            chained *= lead
+            anchored *= min(confirmed(lead, machine, 1e-4, anchored), 1)
+    assert chained < 0.8 and anchored > 0.98
+
+
+def test_a_true_lead_holds_against_the_anchor():
+    found = [confirmed(0.95, Machine(0.9 * 0.95, seed), 1e-4, 0.9) for seed in range(40)]
+    assert min(found) >= 0.95 and np.quantile(found, 0.9) < 0.975
 
 
 def test_a_long_kernel_gets_two_pairs():

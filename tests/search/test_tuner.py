@@ -1,3 +1,4 @@
+import random
 import time
 
 import pytest
@@ -51,6 +52,17 @@ def test_it_ends_when_little_is_left_to_gain(store):
     task = tuner.tasks[LARGE]
     assert tuner.trials < 600 and task.best_cost < 0.8 * task.valid[task.first_choices()[0]].cost
     assert search(store, 100, mamba()).tasks[LARGE].best_cost > 0.97 * task.best_cost
+
+
+def test_the_first_leader_is_the_anchor_until_one_is_far_faster(store):
+    task = search(store, 1).tasks[LARGE]
+    first = task.anchor()
+    rng, anchors = random.Random(1), []
+    for share in (0.9, 0.85, 0.7, 0.65):
+        features = task.space.features(task.space.sample(rng))
+        task.add(Record(features, Status.OK, (share * first.cost,), 1))
+        anchors.append(task.anchor().cost / first.cost)
+    assert anchors == pytest.approx([1, 1, 0.7, 0.7])
 
 
 def test_trials_go_where_the_time_is(store):

@@ -61,6 +61,15 @@ def test_a_program_is_built_while_the_next_is_chosen(runner, monkeypatch):
     assert len(submitted) == len(programs)
 
 
+def test_a_lead_counts_only_if_the_anchor_bears_it_out(runner):
+    timed = sorted(measure(runner, *(trial() for _ in range(12))), key=lambda x: x.cost)
+    fast, anchor, slow = timed[0], timed[-2], timed[-1]
+    # The leader is the slowest, but luck has given it a hundredth of its cost.
+    lucky = Trial(fast.features, slow.cost / 100, slow.candidate)
+    alone, anchored = measure(runner, lucky, lucky._replace(anchor=anchor))
+    assert alone.cost < lucky.best_cost < anchored.cost
+
+
 def test_a_clearly_slow_candidate_is_cut_short(runner):
     (record,) = measure(runner, trial(best_cost=1e-9))
     assert record.status is Status.OK and len(record.times_s) <= 3

@@ -102,12 +102,12 @@ class Agent:
         kernel: Kernel,
         candidate: Candidate,
         best_cost: float,
-        *leader: Candidate,
+        *rivals: Candidate | float,
     ) -> Timing | Failure:
-        """A CPU's timer may be given the kernel's leader, to time it against."""
+        """A CPU's timer may be given the kernel's leader, its anchor and the anchor's cost."""
         limit_s = _TIMING_LIMIT_S + kernel.flops / _SLOWEST_FLOPS
         timing: Timing | Failure = self._call(
-            setup, limit_s, "time", library, kernel, candidate, best_cost, *leader
+            setup, limit_s, "time", library, kernel, candidate, best_cost, *rivals
         )
         if isinstance(timing, Timing) and timing.fault:
             return Failure(Status.WRONG, timing.fault)

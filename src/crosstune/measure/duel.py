@@ -45,6 +45,17 @@ def duel(race: Race, run_s: float) -> tuple[Array, float]:
     return second.times_s, max(math.exp(second.log_ratio), least)
 
 
+def confirmed(lead: float, race: Race, run_s: float, leader_over_anchor: float) -> float:
+    """As much of a challenger's `lead` as its `race` against the anchor bears out.
+
+    Each leader's cost comes from the last one's, so their luck would add up. So would the turns of
+    two programs that are each faster in one state of the machine. The anchor's cost stays put.
+    """
+    found = _settled(race, run_s, 2 * _LONGEST_S)
+    ratio = math.exp(found.log_ratio + found.error) / leader_over_anchor
+    return max(lead, ratio) if ratio < 1 else _NO_LEAD
+
+
 def _settled(race: Race, run_s: float, seconds: float) -> Outcome:
     times_s = race(2 * min(max(int(_ROUND_S / (4 * run_s)), 1), 8))
     while True:

@@ -11,7 +11,7 @@ import numpy as np
 from crosstune.arrays import Array
 from crosstune.dtypes import itemsize
 from crosstune.kernel.types import Kernel
-from crosstune.measure.duel import duel
+from crosstune.measure.duel import Race, confirmed, duel
 from crosstune.measure.harness import Harness
 from crosstune.measure.network_timer import PlacedCall, is_cold, time_networks
 from crosstune.measure.probes import at
@@ -53,11 +53,14 @@ class Timer:
         candidate: Candidate,
         best_cost: float,
         leader: Candidate | None = None,
+        anchor: Candidate | None = None,
+        anchor_cost: float = 0.0,
     ) -> Timing:
         """Checks the output, then times it with cold weights and freshly written inputs.
 
         The `leader` has the `best_cost`, and is in the code too. The result's reference then makes
-        the two costs differ as the two programs do in alternation.
+        the two costs differ as the two programs do in alternation. A lead has to hold against the
+        `anchor` as well, which is an earlier leader.
         """
         harness, testbed = self._harness, self._testbeds[kernel]
         harness.load(code)
@@ -70,19 +73,22 @@ class Timer:
         if fault := testbed.fault():
             return Timing(fault=fault)
 
-        # So that the ring does not move later.
-        harness.cold(max((x.nbytes for each in entrants for x in each.inputs), default=0))
         if not leader:
             return self._alone(kernel, own, first_s, best_cost)
+        times_s, ratio = duel(self._race(kernel, entrants), first_s)
+        if anchor and ratio < 1:
+            race = self._race(kernel, [own, self._entrant(kernel, anchor)])
+            ratio = confirmed(ratio, race, first_s, best_cost / anchor_cost)
+        kept = _summary(times_s.tolist())
+        return Timing(kept, statistics.median(kept) / (ratio * best_cost))
 
+    def _race(self, kernel: Kernel, entrants: Sequence[_Entrant]) -> Race:
         def race(pairs: int) -> Array:
             """Each goes first as often as the other."""
             times_s = self._runs(kernel, [*entrants, *entrants[::-1]] * (pairs // 2), False)[0]
             return np.reshape(times_s, (-1, 4))[:, [0, 1, 3, 2]].reshape(-1, 2)
 
-        times_s, ratio = duel(race, first_s)
-        kept = _summary(times_s.tolist())
-        return Timing(kept, statistics.median(kept) / (ratio * best_cost))
+        return race
 
     def _entrant(self, kernel: Kernel, candidate: Candidate) -> _Entrant:
         testbed, program = (
@@ -119,6 +125,8 @@ class Timer:
             self._harness.probes,
             self._outputs(kernel, entrants),
         )
+        # So that the ring does not move later.
+        harness.cold(max((x.nbytes for each in entrants for x in each.inputs), default=0))
         cold = [
             is_cold(kernel, number) and (x.dtype == "float32" or itemsize(x.dtype) < 4)
             for number, x in enumerate(kernel.inputs)

@@ -18,7 +18,7 @@ from crosstune.space.gpu.work import GpuWork
 
 _RECENT_TRIALS = 24
 _LEAST_HEADROOM = 0.08
-_CLEARLY_FASTER = 0.9
+_CLEARLY_FASTER, _FAR = 0.9, 0.8
 _MOST_FAILURES = 18
 # Its output is checked only as part of the whole model, so its decisions are not searched.
 _UNSEARCHED = "generic"
@@ -37,6 +37,7 @@ class Task:
         self.valid: dict[Candidate, Record] = {}
         self.failed: set[Candidate] = set()
         self.best: Record | None = None
+        self._anchor: Record | None = None
         self.winner: Winner | None = None
         self.exhausted = self.kernel.op == _UNSEARCHED
         self._best_costs: list[float] = []  # After each trial.
@@ -66,6 +67,13 @@ class Task:
         inside = (record for candidate, record in self.valid.items() if candidate in space)
         self.best = min(inside, key=lambda record: record.cost, default=None)
         self.valid = {c: record for c, record in self.valid.items() if c in space}
+
+    def anchor(self) -> Record | None:
+        """This run's first leader, until one is too much faster to be measured by it."""
+        anchor = self._anchor
+        if not anchor or anchor.candidate in self.failed or self.best_cost < _FAR * anchor.cost:
+            self._anchor = self.best
+        return self._anchor
 
     def is_new(self, candidate: Candidate) -> bool:
         return candidate not in self.valid and candidate not in self.failed

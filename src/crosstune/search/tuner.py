@@ -203,6 +203,7 @@ class Tuner:
                 task.space.features(candidate),
                 task.best_cost,
                 task.best.candidate if task.best else None,
+                task.anchor(),
             )
             for task, candidate in picks[: self.trials_left()]
         ]

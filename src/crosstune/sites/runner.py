@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from crosstune.compiler.backends import BACKENDS
@@ -24,6 +24,7 @@ class Trial(NamedTuple):
     features: Features
     best_cost: float  # Its kernel's best so far, against which it may be cut short.
     leader: Candidate | None = None  # Which has that cost. On a CPU, the two are timed in turn.
+    anchor: Record | None = None  # An earlier leader, against which a lead is timed too.
 
 
 class Runner(Protocol):
@@ -34,6 +35,16 @@ class Runner(Protocol):
 
 def _never() -> bool:
     return False
+
+
+def _rivals_of(trial: Trial, built: Collection[Choice]) -> tuple[Candidate | float, ...]:
+    """The last arguments of `Agent.time`."""
+    kernel, leader, anchor = trial.features.kernel, trial.leader, trial.anchor
+    if not leader or (kernel, leader) not in built:
+        return ()
+    if not anchor or anchor.candidate == leader or (kernel, anchor.candidate) not in built:
+        return (leader,)
+    return leader, anchor.candidate, anchor.cost
 
 
 class LiveRunner:
@@ -105,20 +116,21 @@ class LiveRunner:
 
     def measure(self, trials: Sequence[Trial], stop: Callable[[], bool]) -> Iterator[Record]:
         programs = [(trial.features.kernel, trial.features.candidate) for trial in trials]
-        leaders = [
-            (x.features.kernel, x.leader) for x in trials if x.leader and self._device.kind == "cpu"
+        rivals = [
+            (x.features.kernel, rival)
+            for x in trials
+            for rival in (x.leader, x.anchor.candidate if x.anchor else None)
+            if rival and self._device.kind == "cpu"
         ]
-        failures = self._build([*programs, *leaders], stop)
+        failures = self._build([*programs, *rivals], stop)
         if stop():
             return
-        built = [
-            self._objects[x] for x in dict.fromkeys([*programs, *leaders]) if x not in failures
-        ]
-        rivals = {kernel: [x] for kernel, x in leaders if (kernel, x) not in failures}
+        built = [self._objects[x] for x in dict.fromkeys([*programs, *rivals]) if x not in failures]
+        at_hand = set(rivals) - set(failures)
         library, setup = self._backend.link(self._device, built) if built else b"", self.setup
         pairs = list(zip(trials, programs, strict=True))
         jobs = [
-            (setup, library, *x, trial.best_cost, *rivals.get(x[0], ()))
+            (setup, library, *x, trial.best_cost, *_rivals_of(trial, at_hand))
             for trial, x in pairs
             if x not in failures
         ]
