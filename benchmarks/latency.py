@@ -10,8 +10,8 @@ import json
 import os
 import shutil
 import statistics
-import subprocess
 import sys
+import tempfile
 import time
 from functools import partial
 from importlib.metadata import version
@@ -81,13 +81,18 @@ def tune(
         command += ["--shape", f"{name}={'x'.join(map(str, shape))}"]
     start, peak_bytes = time.monotonic(), 0
     environment = {**os.environ, "CROSSTUNE_HOME": str(home)}
-    with psutil.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+    # A pipe would fill up, since it is read only at the end.
+    with (
+        tempfile.TemporaryFile() as output,
+        psutil.Popen(command, stdout=output, env=environment) as process,
+    ):
         while process.poll() is None:
             peak_bytes = max(peak_bytes, resident_bytes(process))
             time.sleep(0.2)
         if process.returncode:
             sys.exit(f"Tuning {spec} failed.")
-        trials = json.load(process.stdout)["trials"]
+        output.seek(0)
+        trials = json.load(output)["trials"]
     wall_s = time.monotonic() - start
     return {"budget": budget, "wall_s": wall_s, "trials": trials, "peak_bytes": peak_bytes}
 

@@ -18,7 +18,7 @@ from crosstune.space.gpu.work import GpuWork
 
 _RECENT_TRIALS = 24
 _LEAST_HEADROOM = 0.08
-_CLEARLY_FASTER, _FAR = 0.9, 0.8
+_CLEARLY_FASTER, _FAR_FASTER = 0.9, 0.8
 _MOST_FAILURES = 18
 # Its output is checked only as part of the whole model, so its decisions are not searched.
 _UNSEARCHED = "generic"
@@ -70,8 +70,8 @@ class Task:
 
     def anchor(self) -> Record | None:
         """This run's first leader, until one is too much faster to be measured by it."""
-        anchor = self._anchor
-        if not anchor or anchor.candidate in self.failed or self.best_cost < _FAR * anchor.cost:
+        old = self._anchor
+        if not old or old.candidate in self.failed or self.best_cost < _FAR_FASTER * old.cost:
             self._anchor = self.best
         return self._anchor
 
