@@ -11,6 +11,7 @@ from crosstune.commands.info import info
 from crosstune.frontend.source import open_model
 from crosstune.measure.host import host_device
 from crosstune.runtime import cpu
+from crosstune.tuning.mix_trials import MixTrials
 from tests.compiling import Built, parse
 from tests.tuning.quantizing import feeds, float_model
 
@@ -43,7 +44,12 @@ def rows(count, seed=0):
 
 
 @pytest.mark.parametrize("name", ["convnet", "encoder"])
-def test_int8_reports_its_error_on_the_inputs_that_chose_nothing(name, tmp_path):
+def test_int8_reports_its_error_on_the_inputs_that_chose_nothing(name, tmp_path, monkeypatch):
+    def latencies_s(trials, precision):
+        """With no dot product, float32 could be the faster for such small layers."""
+        return dict.fromkeys(trials.layers, 1 if precision == "int8" else 2)
+
+    monkeypatch.setattr(MixTrials, "latencies_s", latencies_s)
     result = tuned(float_model(name), tmp_path, precision="int8", calibrate=feeds(name))
     assert (result.max_error, result.error_inputs) == (0.1, "real")
     assert result.error == pytest.approx(error_on(result, feeds(name)[1::2]))
