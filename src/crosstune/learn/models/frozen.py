@@ -86,7 +86,7 @@ class FrozenMamba:
         centred = x - x.mean(-1, keepdims=True)
         normal = centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + 1e-5)
         past = np.pad(self._dense("trunk.block.w_u", normal), [(len(taps) - 1, 0), (0, 0), (0, 0)])
-        u = _silu(np.sum([past[at : at + len(x)] * tap for at, tap in enumerate(taps)], axis=0))
+        u = _silu(cast(Floats, sum(past[at : at + len(x)] * tap for at, tap in enumerate(taps))))
         a = -np.exp(a).reshape(-1, 1, x.shape[-1])
         q, b, c = np.split(self._dense("trunk.block.w_x", u), [-2 * len(a), -len(a)], axis=-1)
         delta = self._dense("trunk.block.w_d", q)
