@@ -20,8 +20,9 @@ from crosstune.errors import ModelError
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source
 from crosstune.frontend.walks import nodes_behind
-from crosstune.frontend.weights import load_tensor, stored_tensors
+from crosstune.frontend.weights import load_tensor, stored_tensors, unshare_signed_bytes
 from crosstune.runtime.cpu import usable_cores
+from crosstune.runtime.exact_session import exact_session
 from crosstune.runtime.parts import brief
 from crosstune.runtime.without_telemetry import onnxruntime
 
@@ -46,22 +47,30 @@ def open_session(
 ) -> Run:
     """`model` is a path or a file's bytes. `weights` stand in for its external data.
 
-    Without VNNI its sums of bytes saturate. `exact` prevents that, by a rewrite of the optimiser's.
+    If it is `exact`, no sum of bytes saturates, and quantised tensors are rounded as written.
     """
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
-    if not optimised:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if exact:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-        for name in ("x64quantprecision", "disable_quant_qdq", "disable_double_qdq_remover"):
-            options.add_session_config_entry(f"session.{name}", "1")
+    levels = onnxruntime.GraphOptimizationLevel
     held = {
         name: onnxruntime.OrtValue.ortvalue_from_numpy(x) for name, x in (weights or {}).items()
     }
-    if held:
-        options.add_external_initializers(list(held), list(held.values()))
-    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+    def new_options() -> Any:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 4
+        if exact:
+            options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED
+            for name in ("disable_quant_qdq", "disable_double_qdq_remover"):
+                options.add_session_config_entry(f"session.{name}", "1")
+        elif not optimised:
+            options.graph_optimization_level = levels.ORT_DISABLE_ALL
+        if held:
+            options.add_external_initializers(list(held), list(held.values()))
+        return options
+
+    if exact:
+        session = exact_session(model, new_options)
+    else:
+        session = onnxruntime.InferenceSession(model, new_options(), ["CPUExecutionProvider"])
     session.weights = held  # It does not copy them.
     return lambda feed: session.run(None, feed)
 
@@ -133,6 +142,7 @@ def open_part(source: Source, part: onnx.ModelProto, by: str) -> Run:
     model.CopyFrom(part)
     if source.precision == "bfloat16":
         widen(model, source.path.parent)
+    unshare_signed_bytes(model.graph)
     initializers = {tensor.name for tensor in model.graph.initializer}
     for tensor in stored_tensors(model.graph):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:

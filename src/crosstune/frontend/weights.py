@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from onnx import helper, numpy_helper
 from crosstune.arithmetic import ceil_div
 from crosstune.errors import ModelError
 from crosstune.frontend.skeleton import is_lfs_pointer
-from crosstune.frontend.walks import subgraphs
+from crosstune.frontend.walks import nested_nodes, subgraphs
 
 _MOST_READ = 1 << 21  # Elements. Each mapping holds a file open.
 
@@ -36,6 +37,22 @@ def stored_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
         yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
         for inner in subgraphs(node):
             yield from stored_tensors(inner)
+
+
+def unshare_signed_bytes(graph: onnx.GraphProto) -> None:
+    """Gives each reader of an int8 constant one of its own, as `exact_session` needs."""
+    tensors = {x.name: x for x in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant" and node.attribute[0].HasField("t"):
+            tensors[node.output[0]] = node.attribute[0].t
+    readers = Counter[str]()
+    for node in nested_nodes(graph.node):
+        for place, name in enumerate(node.input):
+            if name in tensors and tensors[name].data_type == onnx.TensorProto.INT8:
+                if earlier := readers[name]:
+                    graph.initializer.append(tensors[name])
+                    graph.initializer[-1].name = node.input[place] = f"{name}:crosstune:{earlier}"
+                readers[name] += 1
 
 
 def external_files(model: onnx.ModelProto, label: str) -> list[str]:

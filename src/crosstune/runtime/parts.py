@@ -31,22 +31,28 @@ class GraphRunner:
 
     def open(self) -> Any:
         try:
+            from .exact_session import exact_session
             from .without_telemetry import onnxruntime
         except ImportError:
             raise ArtifactError(
                 "a part of it runs in ONNX Runtime, which is not installed. Run `pip install "
                 "onnxruntime`"
             ) from None
-        options, graph, data = onnxruntime.SessionOptions(), bytes(self._graph()), self._data()
-        options.intra_op_num_threads, options.log_severity_level = self.threads, 4
-        if not self._is_alone:
-            options.add_session_config_entry("session.force_spinning_stop", "1")
-        if data:
-            options.add_external_initializers_from_files_in_memory(
-                [GRAPH_DATA], [data], [len(data)]
-            )
+        graph, data = bytes(self._graph()), self._data()
+
+        def new_options() -> Any:
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads, options.log_severity_level = self.threads, 4
+            if not self._is_alone:
+                options.add_session_config_entry("session.force_spinning_stop", "1")
+            if data:
+                options.add_external_initializers_from_files_in_memory(
+                    [GRAPH_DATA], [data], [len(data)]
+                )
+            return options
+
         try:
-            session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+            session = exact_session(graph, new_options)
         except Exception as error:  # Its exceptions have no common base.
             raise ArtifactError(
                 f"ONNX Runtime {onnxruntime.__version__} cannot open its part ({brief(error)}). "
