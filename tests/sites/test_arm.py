@@ -63,7 +63,9 @@ def test_any_candidate_is_right(sketch, runner):
     assert_right([space_for(sketch, device, rng) for _ in range(EXAMPLES)], sketch, rng, runner)
 
 
-@pytest.mark.parametrize(("sketch", "precision"), [x for x in narrow.CASES if x[1] != "bfloat16"])
+@pytest.mark.parametrize(
+    ("sketch", "precision"), [x for x in narrow.CASES if x[1] in ("int8", "halves")]
+)
 def test_any_narrow_candidate_is_right(sketch, precision, runner):
     """Bytes are multiplied both with the dot product and without."""
     rng, device = random.Random(sketch), runner.setup.device

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from crosstune.dtypes import BYTES, HALVES
-from crosstune.kernel.dots import best_dot
+from crosstune.kernel.dots import PAIRED, best_dot
 from crosstune.kernel.geometry import factors, is_window
 from crosstune.kernel.types import Step
 from crosstune.space.candidates import Space
@@ -12,6 +12,7 @@ from tests.space.kernels import MAKERS, operand, per_channel, with_threads_for
 PRODUCTS = ("matmul", "batched", "direct", "line", "expand", "split_depth", "expand_apart")
 CASES = [
     *((sketch, "int8") for sketch in (*PRODUCTS, "window")),
+    *((sketch, "paired") for sketch in PRODUCTS),
     *((sketch, "bfloat16") for sketch in (*PRODUCTS, "attention", "online_attention")),
     *((sketch, "halves") for sketch in MAKERS),
 ]
@@ -81,8 +82,9 @@ def _in_halves(kernel, dot, rng):
 
 def space_for(sketch, precision, device, rng):
     device = with_threads_for(sketch, device)
-    dot = best_dot(precision, device.isa, device.extensions)
+    dot = PAIRED if precision == "paired" else best_dot(precision, device.isa, device.extensions)
+    narrowed = _in_int8 if precision in ("int8", "paired") else _in_halves
     while True:
-        kernel = (_in_int8 if precision == "int8" else _in_halves)(MAKERS[sketch](rng), dot, rng)
+        kernel = narrowed(MAKERS[sketch](rng), dot, rng)
         if sketch in (space := Space(kernel, device)).sketches:
             return space

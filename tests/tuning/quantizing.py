@@ -40,11 +40,12 @@ def feeds(name, count=8):
     return [{"x": rng.standard_normal((1, 3, 14, 18), np.float32)} for _ in range(count)]
 
 
-def quantized(folder, name, form, types, per_channel):
+def quantized(folder, name, form, types, per_channel, reduce_range=False):
     """`types` has a letter for the activations and one for the weights."""
     source, path, remaining = folder / "float.onnx", folder / "int8.onnx", iter(feeds(name))
     onnx.save(float_model(name), source)
     options = {"per_channel": per_channel, "weight_type": TYPES[types[1]]}
+    options["reduce_range"] = reduce_range
     if form == "dynamic":
         quantization.quantize_dynamic(source, path, **options)
         return onnx.load(path)

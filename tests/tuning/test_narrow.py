@@ -1,5 +1,7 @@
 """`--precision` and files in a half type, on a CPU."""
 
+import platform
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -8,7 +10,10 @@ import pytest
 import crosstune
 from crosstune.check import accuracy, reference
 from crosstune.commands.info import info
+from crosstune.frontend.importer import import_mixer
 from crosstune.frontend.source import open_model
+from crosstune.graph.quantization import Sample
+from crosstune.kernel.dots import PAIRED, dot_of
 from crosstune.measure.host import host_device
 from crosstune.runtime import cpu
 from crosstune.tuning.mix_trials import MixTrials
@@ -56,6 +61,18 @@ def test_int8_reports_its_error_on_the_inputs_that_chose_nothing(name, tmp_path,
     assert 1e-3 < result.error < 0.1
     assert sum(layer.precision == "int8" for layer in result.layers) >= 3
     assert info(result.path).layers == result.layers
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction is x86's")
+@pytest.mark.parametrize("name", ["convnet", "encoder"])
+def test_without_vnni_weights_are_quantised_to_fit_the_quicker_instruction(name, tmp_path):
+    onnx.save(float_model(name), tmp_path / "model.onnx")
+    mixer = import_mixer(open_model(tmp_path / "model.onnx"), host_device("x86-64-v2"))
+    for source, label in mixer._sources.items():
+        own = np.random.default_rng(0).standard_normal((50, source.shape[-1]))
+        mixer.samples[label] = Sample(own.min(0), own.max(0), own)
+    kernels = [x for x in mixer.uniform("int8").kernels.elements() if x.precision == "int8"]
+    assert len(kernels) >= 3 and set(map(dot_of, kernels)) == {PAIRED}
 
 
 def test_a_tight_bound_widens_the_layer_that_loses_most(tmp_path):

@@ -1,5 +1,7 @@
 """Files that are quantised already, and the check that follows them layer by layer."""
 
+import platform
+
 import numpy as np
 import onnx
 import pytest
@@ -11,13 +13,21 @@ from crosstune.check.cases import given_cases
 from crosstune.commands.bench import bench
 from crosstune.commands.info import info
 from crosstune.frontend.source import open_model
+from crosstune.kernel.dots import PAIRED, WIDENED, dot_of
 from crosstune.kernel.geometry import factors
 from crosstune.measure import testbed
+from crosstune.measure.compare import Comparison
+from crosstune.measure.host import host_device
 from crosstune.runtime import cpu
+from crosstune.tuning import outrun
 from tests.compiling import Built, parse
 from tests.tuning.quantizing import feeds, quantized
 
-pytestmark = pytest.mark.usefixtures("without_workers")
+pytestmark = [
+    pytest.mark.usefixtures("without_workers"),
+    pytest.mark.filterwarnings("ignore:.*no dot product"),
+    pytest.mark.filterwarnings("error:.*may saturate"),
+]
 
 
 def check(built, source, inputs):
@@ -33,9 +43,11 @@ def check(built, source, inputs):
         ("convnet", "QDQ", "uu", False),
         ("convnet", "QOperator", "us", True),
         ("convnet", "QOperator", "uu", False),
+        ("convnet", "QOperator", "ss", True),
         ("convnet", "dynamic", "uu", False),
         ("encoder", "QDQ", "ss", True),
         ("encoder", "QOperator", "uu", False),
+        ("encoder", "QOperator", "ss", False),
         ("encoder", "dynamic", "us", True),
         ("encoder", "dynamic", "uu", False),
     ],
@@ -116,6 +128,55 @@ def test_sums_of_extreme_bytes_are_exact(target, tmp_path):
     assert np.abs(y).max() > 2**24
     np.testing.assert_array_equal(y, (a.astype(int) - 1) @ w.astype(int))
     np.testing.assert_array_equal(z, (a.astype(int) - 1) @ (w.astype(int) + 3))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction is x86's")
+@pytest.mark.parametrize(
+    ("pair", "dot"),
+    [
+        ((64, 64), PAIRED),
+        ((-128, 0), PAIRED),
+        ((127, -128), PAIRED),
+        ((127, 2), WIDENED),
+        ((-1, -128), WIDENED),
+    ],
+)
+def test_one_pair_of_weights_that_could_saturate_rules_the_instruction_out(pair, dot, tmp_path):
+    text = "(uint8[3,41] a) => (int32[3,5] y) { y = MatMulInteger(a, w) }"
+    a, w = np.full((3, 41), 255, np.uint8), np.zeros((41, 5), np.int8)
+    w[38:40, 4], w[1:3, 0], w[40] = pair, 127, -128  # The last two are in no pair of their own.
+    built = Built(parse(text, w=w), tmp_path, target=host_device().isa)
+    assert [dot_of(kernel) for kernel in built.network.kernels if factors(kernel)] == [dot]
+    np.testing.assert_array_equal(built.model.run(None, {"a": a})[0], a.astype(int) @ w)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction is x86's")
+@pytest.mark.parametrize("reduce_range", [False, True])
+def test_only_a_file_with_large_weights_is_warned_of(reduce_range, tmp_path, recwarn):
+    quantized(tmp_path, "convnet", "QDQ", "us", True, reduce_range)
+    options = {"trials": 0, "target": host_device().isa}
+    assert crosstune.tune(tmp_path / "int8.onnx", tmp_path / "out.ct", **options).checked
+    assert any("with reduce_range" in str(x.message) for x in recwarn) != reduce_range
+
+
+@pytest.mark.parametrize("rest", ["Identity", "NonZero"])
+@pytest.mark.parametrize("runs", ["natively", "in ONNX Runtime"])
+def test_no_sum_saturates_with_shared_weights_and_zero_points(runs, rest, tmp_path, monkeypatch):
+    """With NonZero the model is in parts, and otherwise it is handed over whole or not at all."""
+    last = "int32[3,5]" if rest == "Identity" else "int64[2,n]"
+    text = f"""(uint8[3,40] a, uint8[3,40] b) => (int32[3,5] x, int32[3,5] y, int32[3,5] z,
+        {last} r) {{ none = Constant<value = int8 {{0}}>()
+        x = MatMulInteger(a, w, zero, none)  y = MatMulInteger(b, w, zero, none)
+        z = MatMulInteger(a, v, zero, none)  r = {rest}(z) }}"""
+    a, w = np.full((3, 40), 255, np.uint8), np.full((40, 5), 127, np.int8)
+    onnx.save(parse(text, w=w, v=-w, zero=np.uint8(0)), tmp_path / "model.onnx")
+    if runs == "in ONNX Runtime":
+        monkeypatch.setattr(outrun, "_loses", lambda *_: True)
+        monkeypatch.setattr(Comparison, "speedup", lambda *_: 0.5)
+    result = crosstune.tune(tmp_path / "model.onnx", tmp_path / "out.ct", trials=0)
+    assert runs == "natively" or not result.native_share
+    outputs = crosstune.load(result.path).run(["x", "y", "z"], {"a": a, "b": a - 1})
+    assert [np.unique(x).tolist() for x in outputs] == [[40 * 127 * n] for n in (255, 254, -255)]
 
 
 def test_an_input_is_rounded_half_to_even_before_its_zero_point(tmp_path):

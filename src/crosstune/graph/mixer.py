@@ -10,6 +10,7 @@ from functools import cached_property
 from crosstune.graph import quantization
 from crosstune.graph.attention import find_attention
 from crosstune.graph.bands import in_bands
+from crosstune.graph.byte_pairs import with_paired_bytes
 from crosstune.graph.integer import with_integer_layers
 from crosstune.graph.lowering import lower
 from crosstune.graph.network import Network
@@ -17,7 +18,7 @@ from crosstune.graph.nodes import Graph, Node, is_depthwise, is_float_product
 from crosstune.graph.precision import Narrower, Precisions
 from crosstune.graph.row_merging import with_merged_rows
 from crosstune.graph.simplify import simplify
-from crosstune.kernel.dots import Dot, best_dot
+from crosstune.kernel.dots import WIDENED, Dot, best_dot
 from crosstune.records.types import Device
 
 _WIDEST_GPU_HEAD = 256  # Of an attention that is one kernel, whose sums are in registers.
@@ -99,7 +100,9 @@ class Mixer:
 
     def _finished(self, network: Network) -> Network:
         is_narrow = any(kernel.precision != "float32" for kernel in network.kernels)
-        return with_merged_rows(network) if is_narrow and not self._gpu else network
+        if self._gpu or not is_narrow:
+            return network
+        return with_paired_bytes(with_merged_rows(network))
 
     def probed(self) -> Network:
         """`plain`, with a probe on each tensor that int8 needs `samples` of."""
@@ -118,7 +121,7 @@ class Mixer:
         }
         able = (x for x in wanted if quantization.may_quantize(x))
         layers = dict.fromkeys(x for x in able if quantization.source_of(x) in samples)
-        graph = quantization.quantized(self._graph, samples, layers)
+        graph = quantization.quantized(self._graph, samples, layers, self._integer_dot is WIDENED)
         network = self._lowered(with_integer_layers(graph, self._integer_dot))
         above = ladder(self._device, "int8")[1]
         rest = {n: x for n, x in precisions.items() if self._layers[n] not in layers}

@@ -20,6 +20,7 @@ from crosstune.arrays import Array
 from crosstune.graph import ops
 from crosstune.graph.affine import multiply_add
 from crosstune.graph.nodes import VIEWS, Graph, Node, has_weights
+from crosstune.kernel.dots import LARGEST_PAIR, pair_sums
 
 _CLIPPINGS = (1.0, 0.85, 0.7, 0.55, 0.4)  # Shares of the sampled range that are tried.
 _QUIETEST = 0.02  # A channel counts as at least this share of the largest.
@@ -48,8 +49,10 @@ def may_quantize(layer: Node) -> bool:
     return has_weights(layer) and source_of(layer).op != "const"
 
 
-def quantized(graph: Graph, samples: Mapping[Node, Sample], layers: Collection[Node]) -> Graph:
-    """`samples` are by `source_of`."""
+def quantized(
+    graph: Graph, samples: Mapping[Node, Sample], layers: Collection[Node], in_pairs: bool
+) -> Graph:
+    """`samples` are by `source_of`. `in_pairs` keeps the weights fit for `byte_pairs`."""
     readers: dict[Node, list[Node]] = {}
     for layer in layers:
         readers.setdefault(source_of(layer), []).append(layer)
@@ -60,7 +63,7 @@ def quantized(graph: Graph, samples: Mapping[Node, Sample], layers: Collection[N
         if node.op == "gather" and _is_large_table(node.args[0]):
             result = _gathered_from_bytes(result)
         elif node in layers:
-            result = inputs[source_of(node)].layer(node)
+            result = inputs[source_of(node)].layer(node, in_pairs)
         if node not in readers:
             return result
         own, is_private = readers[node], _is_private(graph, node, layers)
@@ -108,14 +111,17 @@ class _Input(NamedTuple):
     offset: float
     mean: Array  # Of the values, in their own steps.
 
-    def layer(self, old: Node) -> Node:
+    def layer(self, old: Node, in_pairs: bool) -> Node:
         def sliced(x: Node) -> Node:
             return self.values if x is source_of(old) else ops.viewed_as(x, sliced(x.args[0]))
 
         original = old.args[1].attrs["value"]
         depth, groups = tuple(range(original.ndim - 1)), old.attrs.get("groups", 1)
         weights = original * _by_filter(self.factors, original, groups)
-        steps = np.maximum(np.abs(weights).max(depth, keepdims=True), _SMALLEST_RANGE) / 127
+        steps = np.abs(weights).max(depth, keepdims=True, initial=_SMALLEST_RANGE) / 127
+        if in_pairs:  # Rounding may add one to a pair.
+            pairs = np.abs(pair_sums(weights)).max(depth, keepdims=True, initial=0)
+            steps = np.maximum(steps, pairs / (LARGEST_PAIR - 1))
         rounded = np.rint(weights / steps) * steps
         # What the rounding loses on the mean input is known, and is added back to the sums.
         lost = ((weights - rounded) * _by_filter(self.mean, original, groups)).sum(depth)

@@ -9,7 +9,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NamedTuple
 
+import numpy as np
+
 from crosstune.arithmetic import ceil_div
+from crosstune.arrays import Array
 from crosstune.kernel.types import Kernel
 
 
@@ -22,8 +25,9 @@ class Dot(NamedTuple):
     sums: str
     depth: int  # Elements in a word.
     extension: str = ""  # What it needs beyond the target's own instructions.
-    instructions: int = 1
+    cost: int = 1  # Without an extension, about as many multiply-adds of float32 take as long.
     parts: int = 1  # Registers that a word is spread over.
+    spare: int = 0  # Registers for its constants and its products.
 
     def words(self, elements: int) -> int:
         return ceil_div(elements, self.depth)
@@ -34,15 +38,24 @@ _DOTS = (
     Dot("dpbf16ps", "bfloat16", "bfloat16", "float32", 2, "bf16"),
     Dot("dpbusd", "int8", "uint8", "int32", 4, "vnni"),
     Dot("sdot", "int8", "int8", "int32", 4, "dotprod"),
-    # These widen to 16 bits first. `pmaddubsw` would be quicker, but it saturates.
-    Dot("pmaddwd", "int8", "uint8", "int32", 4, instructions=4, parts=2),
-    Dot("sadalp", "int8", "int8", "int32", 4, instructions=4, parts=2),
+    # These widen to 16 bits first.
+    Dot("pmaddwd", "int8", "uint8", "int32", 4, cost=3, parts=2, spare=2),
+    Dot("sadalp", "int8", "int8", "int32", 4, cost=4, parts=2, spare=2),
+    # It saturates unless the weights' `pair_sums` are within `LARGEST_PAIR`.
+    Dot("pmaddubsw32", "int8", "uint8", "int32", 4, cost=2, spare=2),
     # For weights in blocks. With 4 bits, a whole block's products fit into sums of 16.
-    Dot("pmaddubsw", "int4", "int8", "int16", 4, instructions=2),
-    Dot("pmaddwd16", "int8", "int16", "int32", 2, instructions=2),
+    Dot("pmaddubsw", "int4", "int8", "int16", 4, cost=2),
+    Dot("pmaddwd16", "int8", "int16", "int32", 2, cost=2),
 )
 DOTS = {dot.name: dot for dot in _DOTS}
-FLOAT = DOTS["fma"]
+FLOAT, WIDENED, PAIRED = DOTS["fma"], DOTS["pmaddwd"], DOTS["pmaddubsw32"]
+LARGEST_PAIR = 128  # 255 times that fits into 16 bits.
+
+
+def pair_sums(weights: Array) -> Array:
+    """Of [..., depth, columns]: the first and second of the depth, the third and fourth, and on."""
+    wide = np.result_type(weights, np.int16)
+    return np.asarray(np.add(weights[..., :-1:2, :], weights[..., 1::2, :], dtype=wide))
 
 
 def dot_of(kernel: Kernel) -> Dot:
@@ -54,9 +67,8 @@ def best_dot(precision: str, isa: str, extensions: Collection[str]) -> Dot | Non
     for dot in _DOTS:
         if dot.precision == precision and dot.extension in extensions:
             return dot
-    return {"float32": FLOAT, "int8": DOTS["sadalp" if isa == "aarch64" else "pmaddwd"]}.get(
-        precision
-    )
+    plain = {"float32": FLOAT, "int8": DOTS["sadalp"] if isa == "aarch64" else WIDENED}
+    return plain.get(precision)
 
 
 def block_dot(precision: str, isa: str, extensions: Collection[str]) -> Dot:

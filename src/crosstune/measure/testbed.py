@@ -11,6 +11,8 @@ from crosstune.arrays import Array
 from crosstune.dtypes import BYTES, HALVES, ROUNDING, itemsize
 from crosstune.kernel import decoding, reference
 from crosstune.kernel.blocks import Blocks, Format
+from crosstune.kernel.dots import LARGEST_PAIR, PAIRED, dot_of, pair_sums
+from crosstune.kernel.geometry import factors
 from crosstune.kernel.steps import evaluate, stores
 from crosstune.kernel.types import Kernel, Operand
 from crosstune.rounding import numpy_type, stored, widened
@@ -55,6 +57,12 @@ def _scale(kernel: Kernel, views: Sequence[Array], memory: Sequence[Array]) -> N
         for x, number in pairs:
             size = np.abs(evaluate(steps[: x + 1], inputs, anchor, axes)).mean(dtype=float)
             memory[number][:] *= _BYTE_SPREAD / size if 0 < size < np.inf else 1
+
+
+def _limit_pairs(weights: Array) -> None:
+    """Many end right at the limit, so a program that pairs other weights is wrong."""
+    sums = pair_sums(weights).clip(-LARGEST_PAIR, LARGEST_PAIR)
+    weights[..., 1::2, :] = sums - weights[..., :-1:2, :]
 
 
 def _packed_weights(kernel: Kernel, operand: Operand, rng: np.random.Generator) -> Array:
@@ -120,6 +128,8 @@ class Testbed:
         self.kernel = kernel
         self.inputs = [_fill(kernel, number, rng) for number in range(len(kernel.inputs))]
         self._views = [_view(*pair) for pair in zip(self.inputs, kernel.inputs, strict=True)]
+        if dot_of(kernel) is PAIRED:
+            _limit_pairs(self._views[factors(kernel)[1]])
         _scale(kernel, self._views, self.inputs)
         dtype = kernel.output.dtype
         self._expected = widened(np.array(reference.compute(kernel, self._views)), dtype)

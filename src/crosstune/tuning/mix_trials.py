@@ -44,7 +44,7 @@ class MixTrials:
         self.ladder: Sequence[str] = ladder(device, lowest)
         dot = best_dot(lowest, device.isa, device.extensions)
         # At twice the rate or less, float32 may win by Winograd's algorithm.
-        self.lowest_is_fastest = not dot or dot.depth > 2 * dot.instructions
+        self.lowest_is_fastest = not dot or dot.depth > 2 * dot.cost
         if lowest == "int8":
             mixer.samples = self._samples(cases)
 

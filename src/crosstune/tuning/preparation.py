@@ -15,7 +15,9 @@ from crosstune.compiler.assemble import Variant
 from crosstune.errors import UsageError
 from crosstune.frontend.importer import import_mixer, lowest_precision
 from crosstune.frontend.source import Source
+from crosstune.graph.byte_pairs import widens_weights
 from crosstune.graph.mixer import ladder
+from crosstune.graph.network import Network
 from crosstune.kernel.dots import best_dot
 from crosstune.measure.host import full_target_of
 from crosstune.records.types import Device
@@ -65,6 +67,7 @@ class Preparation:
             mixer = with_fastest_bands(mixer, variant, first, drafts, _CHOOSING_SHARE * seconds)
             variant, timed = variant._replace(network=mixer.plain), first.latencies_s
             if wanted.max_error is None:
+                _warn_of_large_weights(variant.network, self._place.device)
                 cases = self._cases(source, given, _CHECKING_SHARE * seconds)
             else:
                 choosing, cases = calibration.split(source, feeds, given, seed, self._threads)
@@ -112,12 +115,23 @@ def wanted_accuracy(settings: Settings, source: Source, place: Placement) -> Acc
     return Accuracy(precision, bound if is_bounded else None)
 
 
+def _warn_of_large_weights(network: Network, device: Device) -> None:
+    if count := sum(widens_weights(call.kernel) for call in network.calls):
+        warnings.warn(
+            f"{full_target_of(device)} has no dot product for int8, and in {count} of the layers "
+            "the next best instruction could saturate, as ONNX Runtime lets it. Those are exact, "
+            "but slower. For more speed, quantise with reduce_range, or tune the float32 model "
+            "with --precision int8.",
+            stacklevel=1,
+        )
+
+
 def _lack(device: Device, precision: str, asked: bool) -> str | None:
     """Why a CPU has nothing to gain from the precision, if so."""
     dot = best_dot(precision, device.isa, device.extensions)
     cpu = f"{device.name}, as {full_target_of(device)},"
     if device.kind != "gpu" and dot is None and asked:
         return f"{cpu} has nothing to gain from {precision}. Every layer stays in float32."
-    if device.kind != "gpu" and dot and dot.instructions >= dot.depth > 1:
+    if device.kind != "gpu" and dot and dot.cost >= dot.depth > 1:
         return f"{cpu} has no dot product for int8, so it gains little but smaller weights."
     return None

@@ -46,6 +46,7 @@ def narrow_cases():
     for target in (x for x in (*TARGETS, *extended) if not cpu.missing_instructions(x)):
         extension = target.partition("+")[2]
         own = {"": ("int8", "halves"), "bf16": ("bfloat16",)}.get(extension, ("int8",))
+        own += ("paired",) * (target.startswith("x86") and not extension)
         yield from ((*case, target) for case in narrow.CASES if case[1] in own)
 
 

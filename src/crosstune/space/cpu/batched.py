@@ -92,8 +92,7 @@ class BatchedMatmul(Sketch):
         panel = 4 * self.depth * columns.width
         misses = overflow(panel, self.device.l1_bytes)
         return Work(
-            vector_ops=cells
-            * (self.depth * self.dot.instructions + steps.vector_ops(self.kernel.epilogue))
+            vector_ops=cells * (self.depth * self.dot.cost + steps.vector_ops(self.kernel.epilogue))
             + 4 * staged,
             loads=tiles * self.depth * (self.rows * columns.panels + columns.total_vectors),
             stores=cells + staged,

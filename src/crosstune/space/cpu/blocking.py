@@ -154,8 +154,7 @@ class Blocking:
         inner = Loop("serial", self.task_panels, "wo"), Loop("serial", task_tiles, "io")
         run = self.taps * self.block // runs
         return Work(
-            vector_ops=cells
-            * (k_steps * self.dot.instructions + steps.vector_ops(self.kernel.epilogue)),
+            vector_ops=cells * (k_steps * self.dot.cost + steps.vector_ops(self.kernel.epilogue)),
             loads=tiles * k_steps * (rows * columns.panels + columns.total_vectors) + resumed,
             stores=cells + resumed,
             tasks=self.tasks.count,

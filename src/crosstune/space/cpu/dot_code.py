@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from crosstune.kernel.dots import Dot
+from crosstune.kernel.dots import PAIRED, Dot
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr
@@ -43,17 +43,26 @@ def accumulate(
     if dot.name in ("pmaddubsw", "pmaddwd16"):
         names, kind = (_PMADDUBSW, "int8") if dot.sums == "int16" else (_PMADDWD, "int16")
         factors = (b.reinterpret(x[0], kind, dot.depth * b.lanes) for x in (left, right))
-        return sums + b.intrinsic(names[b.lanes], *factors, like=sums)
+        return _plus(b, dot, sums, b.intrinsic(names[b.lanes], *factors, like=sums))
     if dot.parts == 1:
         factors = (b.reinterpret(x[0], "int8", 4 * b.lanes) for x in (left, right))
+        if dot is PAIRED:
+            pairs = b.intrinsic(_PMADDUBSW[b.lanes], *factors, like=_ones(b))
+            return _plus(b, dot, sums, _added_in_pairs(b, pairs))
         name = _VNNI[b.lanes] if dot.name == "dpbusd" else "aarch64.neon.sdot"
         return b.intrinsic(name, sums, *factors)
     for x, y in zip(left, right, strict=True):
         if dot.name == "pmaddwd":
-            sums += b.intrinsic(_PMADDWD[b.lanes], x, y, like=sums)
+            sums = _plus(b, dot, sums, b.intrinsic(_PMADDWD[b.lanes], x, y, like=sums))
         else:
             sums += b.intrinsic("aarch64.neon.saddlp", x * y, like=sums)
     return sums
+
+
+def _plus(b: Builder, dot: Dot, sums: Expr, products: Expr) -> Expr:
+    """Without the fence, LLVM regroups an unrolled loop's integer sums, and spills the tile."""
+    words = b.reinterpret(sums + products, "float32", b.lanes)
+    return as_sums(b, dot, b.intrinsic("arithmetic.fence", words))
 
 
 def as_sums(b: Builder, dot: Dot, words: Expr) -> Expr:
@@ -62,7 +71,12 @@ def as_sums(b: Builder, dot: Dot, words: Expr) -> Expr:
 
 def as_floats(b: Builder, dot: Dot, sums: Expr) -> Expr:
     """Integer sums, of which those of 16 bits are two to a lane."""
-    if dot.sums == "int16":
-        ones, like = b.constant(1, "int16", 2 * b.lanes), b.constant(0, "int32")
-        sums = b.intrinsic(_PMADDWD[b.lanes], sums, ones, like=like)
-    return b.cast(sums, "float32")
+    return b.cast(_added_in_pairs(b, sums) if dot.sums == "int16" else sums, "float32")
+
+
+def _ones(b: Builder) -> Expr:
+    return b.constant(1, "int16", 2 * b.lanes)
+
+
+def _added_in_pairs(b: Builder, shorts: Expr) -> Expr:
+    return b.intrinsic(_PMADDWD[b.lanes], shorts, _ones(b), like=b.constant(0, "int32"))

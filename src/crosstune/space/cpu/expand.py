@@ -92,8 +92,7 @@ class ExpandDepthwise(Expanding, Sketch):
         spilled = weights * tiles / self.tiles + 4 * cells * columns.lanes * (1 + y.taps)
         rereads = inputs * (self.tasks.panels - 1)
         return Work(
-            vector_ops=cells
-            * (self.depth * self.dot.instructions + steps.vector_ops(self.kernel.prologue))
+            vector_ops=cells * (self.depth * self.dot.cost + steps.vector_ops(self.kernel.prologue))
             + slider.vector_ops,
             loads=tiles * self.depth * (self.rows * columns.panels + columns.total_vectors)
             + slider.loads,

@@ -102,8 +102,7 @@ class ExpandApart(Expanding, Sketch):
         l1 = 4 * self.depth * columns.width + inputs / tasks.rows
         l2 = l1 + wide / min(tasks.count, device.threads)
         return Work(
-            vector_ops=cells
-            * (self.depth * self.dot.instructions + steps.vector_ops(self.kernel.prologue))
+            vector_ops=cells * (self.depth * self.dot.cost + steps.vector_ops(self.kernel.prologue))
             + slider.vector_ops,
             loads=self.tiles * self.depth * (self.rows * columns.panels + columns.total_vectors)
             + slider.loads,

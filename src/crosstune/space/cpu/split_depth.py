@@ -112,7 +112,7 @@ class SplitDepth(Sketch):
         idle = device.threads / self.sum_tasks  # The others wait while the parts are added up.
         sums = 4 * self.parts * self.part_floats
         return Work(
-            vector_ops=cells * words * self.dot.instructions
+            vector_ops=cells * words * self.dot.cost
             + cells * (self.parts + steps.vector_ops(self.kernel.epilogue)) * idle,
             loads=self.tiles * words * (self.rows * columns.panels + columns.total_vectors),
             stores=cells * (self.parts + 1),

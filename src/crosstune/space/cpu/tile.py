@@ -43,7 +43,7 @@ def tile_choices(rows: int, columns: int, device: Device) -> Choices:
 def tile_registers(rows: int, vectors: int, device: Device, dot: Dot = FLOAT) -> int:
     """Accumulators, the shorter side of the outer product, and a few to work in."""
     working = 2 if device.isa == "x86-64-v2" else 1
-    return rows * vectors + dot.parts * (min(rows, vectors) + working) + 2 * (dot.parts - 1)
+    return rows * vectors + dot.parts * (min(rows, vectors) + working) + dot.spare
 
 
 def tile_is_plausible(

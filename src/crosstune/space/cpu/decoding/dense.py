@@ -81,7 +81,7 @@ class Dense(Sketch):
         self.row_words = self.blocks * activations.record_words(form)
         self.task_rows = smaller(ceil_div(self.tiles, self.tasks.rows) * self.rows, self.height)
         cells = self.rows * self.streams
-        self.registers = cells + min(self.rows, self.streams) + form.dot.instructions
+        self.registers = cells + min(self.rows, self.streams) + form.dot.cost
         self.registers += (min(self.streams, self.rows) + 1) * (form.parts > 1 and not self.staged)
         # Integer sums last for one block. Their totals wait in scratch if there is no more room.
         self.totals_fit = not form.is_integer or self.registers + cells <= device.registers
