@@ -1,13 +1,12 @@
 """Tunes each case from an empty store, and times it beside its peers with each side's error.
 
-Cases that the results already hold for this CPU are skipped unless they are named.
+Cases that the results already hold for this CPU are skipped unless they are named. A CPU without
+VNNI has results of its own, with files whose weights have a `reduced` range.
 """
 
-import argparse
 import shutil
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from crosstune.check import reference
 from crosstune.check.accuracy import relative_error
 from crosstune.commands.info import info
 from crosstune.measure.compare import compare
+from crosstune.measure.host import host_device
 
 NETWORKS = (
     "resnet18",
@@ -29,12 +29,16 @@ NETWORKS = (
     "efficientnet",
     "odd-resnet",
 )
+HAS_VNNI = "vnni" in host_device().extensions
+RESULTS = "precision.json" if HAS_VNNI else "precision-avx2.json"
 CASES = [
-    *(f"{kind}:{name}" for kind in ("file", "bfloat16") for name in NETWORKS),
+    *(f"file:{name}" for name in NETWORKS),
+    *(f"bfloat16:{name}" for name in NETWORKS if HAS_VNNI),
+    *(f"reduced:{name}" for name in NETWORKS if not HAS_VNNI and name != "minilm"),
     *(f"int8:{name}" for name in ("minilm", models.PRETRAINED)),
 ]
 THREADS, ROUNDS = 2, 15
-_TEST_FEEDS = {"file": 16, "bfloat16": 16, "int8": 200}
+_TEST_FEEDS = {"file": 16, "reduced": 16, "bfloat16": 16, "int8": 200}
 
 
 def _embeddings(outputs: list, feeds: list[dict]) -> list:
@@ -54,17 +58,21 @@ def _quality(run, exact: list, feeds: list[dict]) -> dict:
     return found | {"agreement": float(np.mean(agrees))}
 
 
-def measure(kind: str, name: str, budget: str, *options: str) -> dict:
+def measure(label: str, budget: str) -> dict:
+    (kind, name), options = label.split(":"), ()
     case, source = models.float_model(name, results.WORK)
-    theirs = source if kind == "bfloat16" else models.int8_file(name, results.WORK)
+    is_file = kind in ("file", "reduced")
+    theirs = source
+    if kind != "bfloat16":
+        theirs = models.int8_file(name, results.WORK, kind != "file" and not HAS_VNNI)
     artifact, samples = results.WORK / f"{name}-{kind}.ct", results.WORK / "samples"
-    if kind != "file":
+    if not is_file:
         shutil.rmtree(samples, ignore_errors=True)
         samples.mkdir()
         for number, feed in enumerate(real_inputs(source, models.CALIBRATION_FEEDS, test=False)):
             np.savez(samples / f"{number:03}.npz", **feed)
-        options = "--precision", kind, "--calibrate", str(samples), *options
-    tuned = theirs if kind == "file" else source
+        options = "--precision", kind, "--calibrate", str(samples)
+    tuned = theirs if is_file else source
     row = latency.tune(case, str(tuned.path), artifact, budget, *options)
 
     feeds = real_inputs(source, _TEST_FEEDS[kind], test=True)
@@ -89,15 +97,7 @@ def measure(kind: str, name: str, budget: str, *options: str) -> dict:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
-    parser.add_argument("--budget", default="1m")
-    parser.add_argument("--output", type=Path, default=results.FOLDER / "precision.json")
-    arguments = parser.parse_args()
-    for name in results.to_run(arguments.output, arguments.cases, CASES):
-        row = measure(*name.split(":"), arguments.budget)
-        results.update(arguments.output, name, row)
-        print(name, row, flush=True)
+    results.measure_as_asked(__doc__, RESULTS, CASES, measure, "1m")
 
 
 if __name__ == "__main__":

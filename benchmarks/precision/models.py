@@ -61,17 +61,18 @@ def float_model(name: str, folder: Path) -> tuple[Case, Source]:
     return Case("main", str(path)), open_model(path)
 
 
-def int8_file(name: str, folder: Path) -> Source:
+def int8_file(name: str, folder: Path, reduce_range: bool = False) -> Source:
     """A convolutional network's is static, per channel and in QDQ form. An encoder's is dynamic."""
     from onnxruntime import quantization
 
     case, source = float_model(name, folder)
     if case.model == MINILM:
         return open_model(f"{MINILM}/onnx/model_quantized.onnx", case.shapes)
-    if not (path := folder / f"{name}-int8.onnx").exists():
+    if not (path := folder / f"{name}-int{8 - reduce_range}.onnx").exists():
+        options = {"per_channel": True, "reduce_range": reduce_range}
         logging.disable(logging.WARNING)
         if source.inputs[0].dtype != "float32":
-            quantization.quantize_dynamic(source.path, path, per_channel=True)
+            quantization.quantize_dynamic(source.path, path, **options)
             return open_model(path)
         feeds = iter(real_inputs(source, CALIBRATION_FEEDS, test=False))
 
@@ -82,7 +83,5 @@ def int8_file(name: str, folder: Path) -> Source:
         folded = folder / "folded.onnx"
         quantization.quant_pre_process(source.path, folded, skip_symbolic_shape=True)
         unsigned = quantization.QuantType.QUInt8
-        quantization.quantize_static(
-            folded, path, Reader(), per_channel=True, activation_type=unsigned
-        )
+        quantization.quantize_static(folded, path, Reader(), activation_type=unsigned, **options)
     return open_model(path)

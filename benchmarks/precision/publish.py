@@ -51,12 +51,11 @@ def _quality_table(cases: dict) -> str:
     return table(["Model", "crosstune's layers", "Measure", *_SIDES.values()], rows, 3)
 
 
-def page_text() -> str:
-    results = pages.stored("precision")
-    kinds = {
-        kind: {x.split(":")[1]: case for x, case in results["cases"].items() if x.startswith(kind)}
-        for kind in ("file", "bfloat16", "int8")
-    }
+def _tables(results: dict) -> dict[str, str]:
+    kinds: dict[str, dict] = {}
+    for label, case in results["cases"].items():
+        kind, name = label.split(":")
+        kinds.setdefault(kind, {})[name] = case
     first = next(iter(results["cases"].values()))
     peers = " and ".join(f"{title} {first['versions'][name]}" for name, title in PEERS.items())
     tables = {kind: _speed_table(cases, kind != "bfloat16") for kind, cases in kinds.items()}
@@ -65,7 +64,12 @@ def page_text() -> str:
         f"These are at batch 1, on two threads of {results['cpu']}, after `--budget "
         f"{first['budget']}`, beside {peers}."
     )
-    return pages.filled(PAGE, tables)
+    return tables
+
+
+def page_text() -> str:
+    avx2 = {f"avx2-{name}": x for name, x in _tables(pages.stored("precision-avx2")).items()}
+    return pages.filled(PAGE, _tables(pages.stored("precision")) | avx2)
 
 
 if __name__ == "__main__":
