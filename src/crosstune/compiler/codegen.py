@@ -11,6 +11,7 @@ from crosstune.kernel.dots import extensions_of
 from crosstune.kernel.types import Kernel
 from crosstune.records.types import Device
 from crosstune.runtime.cpu import EXTENSIONS
+from crosstune.runtime.native import memory_file
 from crosstune.space.cpu.builder import Builder
 from crosstune.space.sketch import Program
 
@@ -50,6 +51,6 @@ def compile_program(
         module = lower(module)
     compiled = tvm.get_global_func("target.build.llvm")(module, target)
     # In memory, so that a killed worker leaves nothing and a full disk fails no candidate.
-    with os.fdopen(os.memfd_create("object"), "rb") as file:
+    with os.fdopen(memory_file(), "rb") as file:
         compiled.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
         return file.read()

@@ -19,6 +19,7 @@ from ..arithmetic import round_up
 from ..errors import ArtifactError
 
 _HUGE_PAGE = 2 << 20
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC.
 
 
 class Address(NamedTuple):
@@ -77,17 +78,31 @@ def allocate(size_bytes: int) -> NDArray[np.uint8]:
     return array[start : start + size_bytes]
 
 
+def memory_file() -> int:
+    """Opens an empty file that lives in memory, and returns its descriptor.
+
+    This is `os.memfd_create`, which a Python that was built against an old glibc lacks, as
+    conda-forge's does.
+    """
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"crosstune", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 class Library:
     """A shared library, loaded from memory so that no file has to outlive this call."""
 
     def __init__(self, code: bytes) -> None:
-        descriptor = os.memfd_create("crosstune")
         try:
-            with os.fdopen(descriptor, "wb", closefd=False) as file:
-                file.write(code)
-            self.symbols = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+            with contextlib.ExitStack() as on_failure:
+                descriptor = memory_file()
+                on_failure.callback(os.close, descriptor)
+                with os.fdopen(descriptor, "wb", closefd=False) as file:
+                    file.write(code)
+                self.symbols = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+                on_failure.pop_all()
         except OSError as error:
-            os.close(descriptor)
             raise ArtifactError(f"its native code cannot be loaded here: {error}") from error
         # The loader knows a library by its path, so the descriptor is not reused while it lives.
         weakref.finalize(self, _unload, self.symbols._handle, descriptor).atexit = False

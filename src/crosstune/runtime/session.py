@@ -12,6 +12,7 @@ from ..arrays import array_type
 from ..errors import UsageError
 from .loading import load
 from .model import Model
+from .native import memory_file
 
 _ONNX_TYPES = {"float32": "float", "float64": "double", "object": "string"}  # Or NumPy's name.
 
@@ -53,7 +54,7 @@ class InferenceSession:
         if threads is None:
             threads = getattr(sess_options, "intra_op_num_threads", 0) or None
         if isinstance(path_or_bytes, bytes):
-            with os.fdopen(os.memfd_create("crosstune"), "wb") as file:
+            with os.fdopen(memory_file(), "wb") as file:
                 file.write(path_or_bytes)
                 file.flush()
                 path = f"/proc/self/fd/{file.fileno()}"
