@@ -188,14 +188,12 @@ def page_text() -> str:
         "That, over two processes of one thread": "{over_processes:.2f}x",
         "That, over ONNX Runtime's best setting": "{over_onnxruntime:.2f}x",
         "That setting": "{best_setting}",
-        "One caller's speed with mapped weights, over that with `shared=False`": (
-            "{shared_speed:.3f}x"
-        ),
+        "One caller's speed with `shared=True`, over that without": "{shared_speed:.3f}x",
         "Weights": lambda x: f"{x['weight_bytes'] / 1e6:.0f} MB",
-        "A second process's private memory": memory("shared"),
+        "A second process's private memory, with `shared=True`": memory("shared"),
         "The same in ONNX Runtime": memory("onnxruntime"),
-        "From the start of Python to the first result": "{start_s[shared]:.2f} s",
-        "The same with `shared=False`": "{start_s[crosstune]:.2f} s",
+        "From the start of Python to the first result": "{start_s[crosstune]:.2f} s",
+        "The same with `shared=True`": "{start_s[shared]:.2f} s",
         "The same for ONNX Runtime": "{start_s[onnxruntime]:.2f} s",
     }
     lines = [

@@ -162,12 +162,68 @@ def test_a_pickle_reopens_the_file_and_refuses_another(path, tmp_path, monkeypat
         pickle.loads(pickled)
 
 
-@pytest.mark.parametrize("shared", [None, False])
+@X86
+def test_a_loaded_model_does_not_change_with_its_file(tmp_path):
+    """These files hold released runtimes. A forked child opens ONNX Runtime's parts anew."""
+    text = """
+from pathlib import Path
+live = Path(sys.argv[1])
+for path in map(Path, sys.argv[2:]):
+    size = live.write_bytes(path.read_bytes())
+    model, inputs = crosstune.load(live), path.with_suffix(".inputs.npz")
+    feed = dict(np.load(inputs)) if inputs.exists() else feed_of(model)
+    expected = model.run(None, feed)
+    def is_right():
+        return all(map(np.array_equal, model.run(None, feed), expected))
+    for content in (bytes(size), b""):
+        live.write_bytes(content)
+        if not (child := os.fork()):
+            os._exit(int(not is_right()))
+        assert is_right() and os.waitpid(child, 0)[1] == 0, path
+"""
+    kinds = "int8", "language", "parts", "ranged", "targets"
+    released = (RELEASED.parent / "artifact-2" / f"{kind}.ct" for kind in kinds)
+    script(text, tmp_path / "live.ct", RELEASED, *released)
+
+
+def test_forked_workers_share_the_weights_even_of_a_model_that_is_sent_to_them(tmp_path):
+    text = "(float[1,2048] x) => (float[1,2048] y) { y = MatMul(x, w) }"
+    built = Built(parse(text, w=(2048, 2048)), tmp_path)
+    text = """
+import multiprocessing, re
+def private_bytes():
+    sizes = re.findall(r"Private_\\w+: +(\\d+)", open("/proc/self/smaps_rollup").read())
+    return 1024 * sum(map(int, sizes))
+def work(model):
+    return model.run(None, feed_of(model))[0], private_bytes()
+model = crosstune.load(sys.argv[1], threads=1)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    before = pool.apply(private_bytes)
+    output, after = pool.apply(work, [model])
+assert (output == work(model)[0]).all() and after - before < os.path.getsize(sys.argv[1]) / 2
+"""
+    script(text, built.path)
+
+
+def test_it_loads_on_a_python_that_was_built_against_an_old_glibc(built, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    expected = built.model.run(None, built.inputs)
+    for model in (crosstune.load(built.path), crosstune.InferenceSession(built.path.read_bytes())):
+        np.testing.assert_array_equal(model.run(None, built.inputs), expected)
+
+
+def test_a_function_that_python_lacks_is_not_blamed_on_the_file(built, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(AttributeError, match="fdopen"):
+        patch.delattr(os, "fdopen")
+        crosstune.load(built.path)
+
+
+@pytest.mark.parametrize("shared", [None, False, True])
 def test_shared_weights_are_mapped_and_outlive_the_files_name(shared, built, tmp_path):
     path = shutil.copy(built.path, tmp_path / "mapped.ct")
     model = crosstune.load(path, shared=shared)
     mappings = re.findall(f" r--s .*{re.escape(str(path))}\n", Path("/proc/self/maps").read_text())
-    assert len(mappings) == (shared is None)
+    assert len(mappings) == bool(shared)
     path.unlink()
     np.testing.assert_array_equal(*(x.run(None, built.inputs)[0] for x in (model, built.model)))
 

@@ -12,12 +12,14 @@ import itertools
 import json
 import lzma
 import mmap
+import os
 import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any
 
 import numpy as np
@@ -42,7 +44,7 @@ _CHUNK_BYTES = 1 << 22
 # All that damage can raise, first in the zip and then in what it holds.
 _DAMAGE = (
     *(zipfile.BadZipFile, EOFError, RuntimeError, struct.error, zlib.error, lzma.LZMAError),
-    *(ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError),
+    *(ArithmeticError, AttributeError, LookupError, TypeError, ValueError),
 )
 
 
@@ -135,6 +137,14 @@ class ArtifactReader:
         kinds = "model.so", "weights.bin", GRAPH, GRAPH_DATA
         return [x.CRC for x in self._archive.infolist() if x.filename.endswith(kinds)]
 
+    def should_map(self, shared: bool | None) -> bool:
+        """Whether to map the weights, given the `shared` option of `load`.
+
+        A mapping changes with its file, and faults once the file is cut short. So by default only
+        a file with no name is mapped, such as a draft of `tune`, which nobody can copy over.
+        """
+        return os.fstat(self._file.fileno()).st_nlink == 0 if shared is None else bool(shared)
+
     def weights_place(self) -> tuple[str, int]:
         """A path that leads to this very file while it is open, and their offset in it."""
         return f"/proc/self/fd/{self._file.fileno()}", self._offset("weights.bin")
@@ -152,9 +162,9 @@ class ArtifactReader:
         return self._archive.read(self._folder + name)
 
     def deferred(self, name: str, shared: bool | None) -> Callable[[], bytes | memoryview]:
-        """It gives a member after the file is closed. If `shared`, that costs no memory before."""
+        """Returns a function that gives a member's content, also after the file is closed."""
         info = self._archive.getinfo(self._folder + name)
-        if info.compress_type != zipfile.ZIP_STORED or not (shared is None or shared):
+        if info.compress_type != zipfile.ZIP_STORED or not self.should_map(shared):
             content = self.read(name)
             return lambda: content
         mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -236,7 +246,14 @@ def read_artifact(path: Path, target: str | None = None) -> Iterator[ArtifactRea
         raise ArtifactError(
             f"{path}: it cannot be read ({reason}). Name a file that `crosstune tune` wrote."
         ) from None
+    except MemoryError:
+        raise ArtifactError(
+            f"{path}: there is not enough memory to load it. Free some, or copy the file again if "
+            "it may be damaged."
+        ) from None
     except _DAMAGE as error:
+        if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
+            raise  # This Python or a package lacks a function, which is no fault of the file.
         raise ArtifactError(
             f"{path}: it is damaged, or is not a tuned model ({error}). Copy it again, or make "
             "it with `crosstune tune`."

@@ -41,4 +41,4 @@ def open_engine(
         )
     if version == 1:
         return Version1Engine(artifact, threads, streams)
-    return CpuEngine(artifact, threads, streams, can_share and (shared is None or bool(shared)))
+    return CpuEngine(artifact, threads, streams, can_share and artifact.should_map(shared))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,9 @@ from .artifact import GRAPH, ArtifactReader, read_artifact
 from .decoder import Decoder
 from .model import Model
 from .parted_model import OutrunModel, PartedModel
+
+# The models that this process has loaded or inherited, by the random keys that their pickles hold.
+_LOADED = weakref.WeakValueDictionary[bytes, Model]()
 
 
 def load(
@@ -25,9 +29,12 @@ def load(
     """Opens a file that `tune` wrote. It holds native code, so load only files that you trust.
 
     Up to `streams` calls run side by side, and divide `threads` among them. By default each gets
-    the threads that the model was tuned for, as far as this process has cores. Unless `shared` is
-    false, the weights are mapped from the file, which must then not be written over in place. A
-    GPU's model ignores all three.
+    the threads that the model was tuned for, as far as this process has cores.
+
+    The weights are read into memory, so the model does not change with its file. Processes that
+    are forked afterwards share that one copy. With `shared`, they are mapped from the file instead,
+    so that all processes share them, and the file must not be written over in place. A GPU's model
+    ignores all three options.
     """
     threads = None if threads is None else cpu.checked_threads(threads)
     streams = cpu.checked_threads(streams, "Streams")
@@ -44,8 +51,18 @@ def model_of(artifact: ArtifactReader, threads: int | None = None, *options: Any
     elif artifact.has(GRAPH) and importlib.util.find_spec("onnxruntime"):
         kind = OutrunModel
     model = kind(artifact, threads, *options)
-    model._reopening = _reopen, (artifact.path, artifact.fingerprint, threads, *options)
+    key = os.urandom(16)
+    _LOADED[key] = model
+    reopening = artifact.path, artifact.fingerprint, threads, *options
+    model._reopening = _unpickle, (key, os.getpid(), *reopening)
     return model
+
+
+def _unpickle(key: bytes, process: int, *reopening: Any) -> Model:
+    """A forked worker gets the model that it inherited, so that it shares the weights."""
+    if process != os.getpid() and (inherited := _LOADED.get(key)):
+        return inherited
+    return _reopen(*reopening)
 
 
 def _reopen(path: Path, fingerprint: list[int], *options: Any) -> Model:

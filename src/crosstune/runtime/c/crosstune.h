@@ -75,8 +75,9 @@ const crosstune_plan *crosstune_get_plan(void);
 /* An instruction set extension that it needs and this CPU lacks, or NULL. */
 const char *crosstune_plan_lacks(const crosstune_plan *plan);
 
-/* The weights are the file at `path`, or the part of it from `offset` on. With `shared` they are
- * mapped, and the file must then not be changed in place.
+/* The weights are the file at `path`, or the part of it from `offset` on. They are read into
+ * memory, which the children of a fork share. With `shared` they are mapped instead, and the file
+ * must then not be changed in place.
  *
  * Up to `streams` calls run side by side, and divide `threads` among them. 0 means one stream, and
  * for each stream the threads that it was tuned for, as far as this process has cores.
