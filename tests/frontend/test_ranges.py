@@ -11,13 +11,14 @@ from crosstune.check import reference
 from crosstune.check.inputs import sample_inputs
 from crosstune.compiler.assemble import Variant, write_artifact
 from crosstune.compiler.objects import CpuCompiler
+from crosstune.frontend import hub
 from crosstune.frontend.importer import import_network, within_its_limits
 from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import open_model
 from crosstune.measure.host import host_device
 from crosstune.space.dispatch import programs_of
 from crosstune.tuning.drafts import _first_choice
-from tests.ranged_models import saved
+from tests.ranged_models import model_file, saved
 
 SIZES = "s = Shape(x)  h = Gather(s, twos)  w = Gather(s, threes)  n = Squeeze(w, zeros)"
 WEIGHTS = {"half": np.float32([0.5]), "odd": np.float32([1, 1, 1.5, 2.25]), "few": np.array([1, 3])}
@@ -109,3 +110,39 @@ def test_it_takes_only_the_sizes_that_the_model_works_at(body, tmp_path):
 def test_what_needs_fixed_sizes_is_refused_by_name(body, message, tmp_path):
     with pytest.raises(crosstune.ModelError, match=message):
         import_network(opened(body, tmp_path))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = ReduceMax(x)",
+        "a = Conv(x, filters)  b = Conv(a, back)  y = Relu(b)",
+        "y = NonZero(x)",
+    ],
+)
+def test_a_top_past_the_limit_is_refused_with_ranges_that_fit(body, tmp_path):
+    weights = {"filters": (64, 2, 1, 1), "back": (1, 64, 1, 1)}
+    path = saved(f"(float[1,2,h,w] x) => (y) {{ {body} }}", weights, tmp_path / "m.onnx")
+
+    def limited(last):
+        shapes = {"x": (1, 2, range(1, last + 1), range(1, last + 1))}
+        return within_its_limits(open_model(path, shapes, ranged=True, lenient=True))
+
+    with pytest.raises(crosstune.ModelError, match="the limit is 1,073,741,824") as raised:
+        limited(4097 if "Conv" in body else 30_000)
+    suggested = int(str(raised.value).rpartition("..")[2])
+    assert suggested > 3800 and limited(suggested).ranges
+
+
+def test_scores_that_are_never_stored_do_not_count_towards_the_limit(tmp_path):
+    path, _ = model_file("long", tmp_path)
+    source = open_model(path, {"x": (2, range(1, 100_000), 128)}, ranged=True)
+    assert within_its_limits(source).ranges == source.ranges
+
+
+def test_the_ranges_of_a_configuration_are_not_refused(tmp_path, monkeypatch):
+    path = saved("(float[h,w] x) => (y) { y = Relu(x) }", {}, tmp_path / "m.onnx")
+    shape = range(1, 100_000), range(1, 100_000)
+    monkeypatch.setattr(hub, "download", lambda *_: path)
+    monkeypatch.setattr(hub, "configured_shapes", lambda *_: {"x": shape})
+    assert within_its_limits(open_model("hf:owner/name", ranged=True)).ranges.taken == [shape]

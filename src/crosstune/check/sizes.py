@@ -10,42 +10,63 @@ from crosstune.check.cases import Case, Cases
 from crosstune.check.inputs import sample_inputs
 from crosstune.check.reference import Feed, Reference
 from crosstune.errors import ModelError
+from crosstune.frontend.importer import tensor_sizes
 from crosstune.frontend.ranges import Point, Ranges
 from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import Source
+from crosstune.sizes import is_variable, value_at
 
 _AWKWARD = 5
 _MOST_FLOPS, _MOST_AWKWARD_FLOPS = 5e11, 2e10
+# In elements. The reference holds a few tensors at a time, but the inputs and outputs of every
+# run are kept until the last build has been checked.
+_LARGEST_TENSOR, _MOST_KEPT, _MOST_KEPT_AWKWARD = 1 << 27, 1 << 25, 1 << 22
 
 
-def _points(ranges: Ranges, flops: Callable[[Point], int]) -> list[Point]:
-    """Both ends of each range, all at once where that is not too slow, and odd sizes between."""
+def points_to_check(source: Source, flops: Callable[[Point], int]) -> list[Point]:
+    """Returns both ends of each range, all tops at once unless that is slow, and odd sizes between.
+
+    A point that would take too much memory is lowered until it does not. The least sizes are
+    always among them.
+    """
+    assert source.ranges
+    ranges, sizes = source.ranges, tensor_sizes(source)
+    tensors = set(filter(is_variable, sizes.values()))
+    ends = [*(x.name for x in source.inputs), *source.output_names]
+    kept = sum(sizes.get(name, 0) for name in ends)
+
+    def fits(point: Point, most_kept: int = _MOST_KEPT) -> bool:
+        largest = max((value_at(size, point) for size in tensors), default=0)
+        return largest <= _LARGEST_TENSOR and value_at(kept, point) <= most_kept
+
+    def top_of(number: int, others: float) -> Point:
+        return ranges.between([1 if n == number else others for n in range(count)])
+
     count = len(ranges.values)
-    ends = [
-        [0.0] * count,
-        *([1.0 if n == own else 0.1 for n in range(count)] for own in range(count)),
-    ]
-    points = list(map(ranges.between, ends))
-    points += [last] if flops(last := ranges.between([1] * count)) <= _MOST_FLOPS else []
-    odd = [
-        tuple(
-            min(n + (own[n] % 2 == 0), len(own) - 1)
-            for own, n in zip(ranges.values, x, strict=True)
-        )
-        for x in ranges.spread(8 * _AWKWARD)
-    ]
-    quick = [point for point in odd if flops(point) <= _MOST_AWKWARD_FLOPS]
+    points = [ranges.between([0] * count)]
+    for number in range(count):
+        top = top_of(number, others=0.1)
+        points.append(ranges.lowered(top if fits(top) else top_of(number, others=0), fits))
+    if flops(top := ranges.lowered(ranges.between([1] * count), fits)) <= _MOST_FLOPS:
+        points.append(top)
+    odd = [point for x in ranges.spread(8 * _AWKWARD) if fits(point := _odd(ranges, x))]
+    quick = [x for x in odd if flops(x) <= _MOST_AWKWARD_FLOPS and fits(x, _MOST_KEPT_AWKWARD)]
     points += quick[:_AWKWARD] or sorted(odd, key=flops)[:2]
     return list(dict.fromkeys(points))
+
+
+def _odd(ranges: Ranges, point: Point) -> Point:
+    """Moves each even size on to the next in its range."""
+    pairs = zip(ranges.values, point, strict=True)
+    return tuple(min(n + (values[n] % 2 == 0), len(values) - 1) for values, n in pairs)
 
 
 def cases_at_other_sizes(
     source: Source, flops: Callable[[Point], int], real: Feed | None, seed: int, threads: int
 ) -> Iterator[tuple[Source, Cases]]:
     """Real inputs are cut or repeated to each size. Where that fails, generated ones stand in."""
-    assert source.ranges
     reference = Reference(source, threads)
-    for point in _points(source.ranges, flops):
+    for point in points_to_check(source, flops):
         own, case = source.at(point), None
         name = "inputs of " + ", ".join(dict.fromkeys(format_shape(x.shape) for x in own.inputs))
         if real is not None:

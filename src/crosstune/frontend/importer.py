@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from crosstune.frontend.refusal import Unsupported
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source
 from crosstune.frontend.support import operator_name
+from crosstune.frontend.top_of_ranges import check_top_of_ranges
 from crosstune.frontend.walks import nodes_behind
 from crosstune.graph.mixer import Mixer
 from crosstune.graph.network import Network
@@ -30,17 +32,22 @@ _ANY_CPU = Device("")
 def within_its_limits(source: Source) -> Source:
     """With its ranges cut down to the sizes that the model works at, such as multiples of 16.
 
-    What else stands in the way becomes its `refusal`.
+    What else stands in the way becomes its `refusal`. Raises ModelError if the top of the ranges
+    that the user gave is past the limit on a tensor's elements.
     """
+    graph = None
     while ranges := source.ranges:
         try:
-            import_graph(source)
+            graph = import_graph(source)
             break
         except Unsupported as error:
             constraint = error.constraint if isinstance(error, NeedsFixedSizes) else None
             if not (narrower := constraint and ranges.within(constraint)):
-                return replace(source, refusal=source.refusal or error.with_traceback(None))
+                source = replace(source, refusal=source.refusal or error.with_traceback(None))
+                break
             source = source.with_ranges(narrower)
+    if source.ranges_are_given:
+        check_top_of_ranges(source, graph)
     return source
 
 
@@ -98,18 +105,44 @@ def import_uniform(source: Source, device: Device, precision: str | None) -> Net
     return mixer.plain if lowest == "int8" else mixer.uniform(lowest)
 
 
-def import_graph(source: Source) -> Graph:
-    """Its outputs are `source.output_names`, which may name any of the model's values."""
+def _start_conversion(
+    source: Source, mapped: bool = False
+) -> tuple[Conversion, list[onnx.NodeProto]]:
+    """Returns a conversion that has the inputs of numbers, and the nodes to add to it."""
     model = read_skeleton(source.path, source.name)
     nodes, _ = nodes_behind(model.graph, source.output_names)
-    conversion = Conversion(model, source.path.parent, source.name)
+    conversion = Conversion(model, source.path.parent, source.name, mapped=mapped)
     shapes = source.ranges.shapes if source.ranges else [x.shape for x in source.inputs]
     for number, (spec, shape) in enumerate(zip(source.inputs, shapes, strict=True)):
-        if not spec.is_numeric:
-            raise source.refusal or Unsupported(f"{source.name}: {spec.name} holds no numbers.")
-        conversion.values[spec.name] = input_tensor(number, shape, spec.dtype)
         if spec.fixed is not None:
             conversion.values[spec.name] = constant(np.reshape(spec.fixed, spec.shape), spec.dtype)
+        elif spec.is_numeric:
+            conversion.values[spec.name] = input_tensor(number, shape, spec.dtype)
+    return conversion, nodes
+
+
+def tensor_sizes(source: Source) -> dict[str, int]:
+    """Returns the number of elements in each of the model's values, as formulas of its ranges.
+
+    A node that cannot be compiled is left out, and so is whatever follows from it.
+    """
+    conversion, nodes = _start_conversion(source, mapped=True)
+    for node in nodes:
+        with contextlib.suppress(Unsupported):
+            conversion.add(node)
+    values = {name: x for name, x in conversion.values.items() if isinstance(x, Tensor)}
+    # An operator such as Attention also has large tensors inside it.
+    inner = Graph([x.node for x in values.values()]).nodes
+    sizes = {name: x.size for name, x in values.items()}
+    return sizes | {f"#{n}": x.size for n, x in enumerate(inner) if x.op == "matmul"}
+
+
+def import_graph(source: Source) -> Graph:
+    """Its outputs are `source.output_names`, which may name any of the model's values."""
+    for spec in source.inputs:
+        if not spec.is_numeric:
+            raise source.refusal or Unsupported(f"{source.name}: {spec.name} holds no numbers.")
+    conversion, nodes = _start_conversion(source)
     for node in nodes:
         conversion.add(node)
     found = {name: conversion[name] for name in source.output_names} | conversion.values

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from crosstune.runtime.formulas import extent_of
 Point = tuple[int, ...]  # For each size, which of its values it has, counted from 0.
 
 _LONGEST_STEP = 1 << 12
+_LOWERING = 0.95  # Each step on the way down keeps this much of every size.
 
 
 class Multiple(NamedTuple):
@@ -107,6 +108,12 @@ class Ranges:
     def workload(self) -> dict[Point, float]:
         """The sizes that matter most and their weights, where the kind of model tells."""
         return {}
+
+    def lowered(self, point: Point, fits: Callable[[Point], bool]) -> Point:
+        """The point if it fits, and else the first that does on the way down to the least sizes."""
+        while any(point) and not fits(point):
+            point = tuple(int(_LOWERING * n) for n in point)
+        return point
 
     def spread(self, count: int) -> list[Point]:
         """Evenly on those scales, so that small sizes count as much as large ones."""

@@ -63,6 +63,8 @@ class Source:
     metadata: Mapping[str, Any] = field(default_factory=dict, compare=False)  # For a session.
     ranges: Ranges | None = None  # If it is for ranges, `inputs` are at their typical sizes.
     refusal: Unsupported | None = field(default=None, compare=False)  # If it is already known.
+    # Whether the user gave the ranges. Only then is a top that is past the limit their mistake.
+    ranges_are_given: bool = field(default=False, compare=False)
 
     def at(self, point: Point) -> Source:
         """At fixed sizes within its ranges."""
@@ -105,6 +107,7 @@ def open_model(
     optional = optional_inputs(model, deciding, {*(shapes or ()), *(values or ())})
     inputs = [value for value in model.graph.input if value.name not in weights] + optional
     declared = {value.name: declared_dims(value) for value in inputs}
+    are_given = bool(shapes)
     if ranged and not shapes and name.startswith("hf:"):
         from crosstune.frontend.hub import configured_shapes
 
@@ -133,7 +136,8 @@ def open_model(
         for x in inputs
     )
     outputs, precision = tuple(x.name for x in model.graph.output), precision_of(model.graph)
-    return Source(name, path, specs, outputs, precision, metadata_of(model), ranges, refusal)
+    metadata = metadata_of(model)
+    return Source(name, path, specs, outputs, precision, metadata, ranges, refusal, are_given)
 
 
 def defaults_of(source: Source) -> dict[str, NDArray[Any]]:
