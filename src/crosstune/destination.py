@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -26,9 +26,20 @@ class Destination:
         with self.draft():
             pass
 
+    def exists(self) -> bool:
+        return self._real.exists()
+
     def refuse_if_same(self, source: Path, what: str) -> None:
-        if self._real.exists() and self._real.samefile(source):
+        """Links are followed, and neither file has to exist yet."""
+        is_same = self._real == Path(os.path.realpath(source))
+        with suppress(OSError):
+            is_same = self._real.samefile(source)
+        if is_same:
             raise UsageError(f"{self.path}: it is {what} itself. Name another file.")
+
+    def refuse_if_inside(self, folder: Path, what: str) -> None:
+        if self._real.is_relative_to(os.path.realpath(folder)):
+            raise UsageError(f"{self.path}: it is a file of {what} itself. Name another file.")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

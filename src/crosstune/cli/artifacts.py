@@ -60,10 +60,10 @@ def info(artifact: Artifact, as_json: AsJson = False) -> None:
 def report(artifact: Artifact, out: OutFile) -> None:
     """Write one HTML page on how a model was tuned, and where its time goes."""
     from crosstune.commands.report import report_data
-    from crosstune.destination import Destination
     from crosstune.report.page import page
+    from crosstune.tuning.protected_files import open_destination
 
-    destination, text = Destination(out), page(report_data(artifact))
+    destination, text = open_destination(out), page(report_data(artifact))
     destination.refuse_if_same(artifact, "the tuned model")
     destination.write(text.encode())
     print_line(f"Wrote {out}.")

@@ -21,7 +21,7 @@ from crosstune.destination import Destination
 from crosstune.errors import UsageError
 from crosstune.kernel.types import Kernel
 from crosstune.knowledge import adaptation
-from crosstune.knowledge.base import KnowledgeBase, shipped
+from crosstune.knowledge.base import KnowledgeBase, own_path, shipped
 from crosstune.learn import evaluation, sampling, training, weights
 from crosstune.learn.model import OnProgress
 from crosstune.learn.models.catalogue import READ_PROGRAMS
@@ -35,6 +35,7 @@ from crosstune.search.tuner import Tuner
 from crosstune.sites.placement import Placement
 from crosstune.sites.runner import LiveRunner
 from crosstune.tuning.budget import Budget
+from crosstune.tuning.protected_files import open_destination
 
 _METHODS = ("ckd", "moses", "finetune")  # The others need earlier records, or keep nothing.
 _TEST_SHARE, _LEARNING_SHARE, _LONGEST_LEARNING_S = 0.15, 0.15, 90.0  # Shares of the budget.
@@ -66,9 +67,8 @@ def adapt_to_records(
     on_progress: OnProgress,
 ) -> TrainResult:
     check_choice("method", method, METHODS)
-    destination = Destination(out)
+    destination = _destination(out, source)
     with Store() as store, LoweredFeatures() as lowered:
-        destination.refuse_if_same(store.path, "the store")
         trained = weights.load(source, choice.seed, lowered)
         if not isinstance(model := trained.model, NeuralCostModel):
             raise UsageError(
@@ -91,6 +91,14 @@ def adapt_to_records(
             ),
         )
     return save_model(destination, model, sample, None if cold_start else trained)
+
+
+def _destination(out: str, source: Path | None) -> Destination:
+    """Only the user's knowledge base is adapted in place."""
+    destination = open_destination(out, is_cost_model=True)
+    if source and source.absolute() != own_path():
+        destination.refuse_if_same(source, "the cost model of --from")
+    return destination
 
 
 def _earlier(
@@ -122,10 +130,8 @@ def adapt_to_machine(
     if source and out is None:
         raise UsageError("With --from, name the file to write with -o.")
     device = place.device
-    destination = None if out is None else Destination(out)
+    destination = None if out is None else _destination(out, source)
     with budget.deferring_interrupt(), Store() as store:
-        if destination:
-            destination.refuse_if_same(store.path, "the store")
         base = KnowledgeBase(
             store,
             seed=choice.seed,

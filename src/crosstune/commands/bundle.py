@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from crosstune.compiler.backends import BACKENDS
-from crosstune.destination import Destination
 from crosstune.errors import UsageError
 from crosstune.frontend.importer import import_uniform
 from crosstune.frontend.source import open_model
@@ -35,6 +34,7 @@ from crosstune.sites import payload
 from crosstune.sites.bundle import write_bundle
 from crosstune.sites.runner import LiveRunner
 from crosstune.sites.stored_devices import stored_device
+from crosstune.tuning.protected_files import open_destination, protect_model
 
 _BATCH, _PER_KERNEL = 48, 12
 _MOST_FITS = 12
@@ -74,25 +74,26 @@ def bundle(
     """`python` is the version to pack NumPy for, if any."""
     if python and (not re.fullmatch(r"3\.\d\d", python) or python < "3.11"):
         raise UsageError(f"--python takes a version such as 3.12, from 3.11 on: {python!r}.")
-    destination, backend, gpu = Destination(out), BACKENDS[device.kind], device.kind == "gpu"
+    destination, backend, gpu = open_destination(out), BACKENDS[device.kind], device.kind == "gpu"
     backend.check_tools(device)
     calls: Counter[Kernel] = Counter()
+    for model in models:
+        protect_model(destination, model)
     for source in [open_model(model, shapes) for model in models]:
-        destination.refuse_if_same(source.path, "the model")
+        protect_model(destination, source.path)  # It may lie in a cache.
         calls.update(import_uniform(source, device, precision).kernels)
     # Of the GPUs, only a Jetson's sits beside an Arm CPU as a rule.
     host = device.isa if not gpu else "aarch64" if device.isa == "sm_87" else "x86-64-v2"
     wheel = payload.numpy_wheel(python, INSTRUCTION_SETS[host].architecture) if python else None
     with Store() as store, LiveRunner(device) as runner, destination.draft() as draft:
-        destination.refuse_if_same(store.path, "the store")
         known = KnowledgeBase(
             store, seed=seed, learns=False, stop=lambda: False, kind=device.kind
         ).open(0)
-        model, initialiser = trained_policy(known, seed, device.kind)
+        cost_model, initialiser = trained_policy(known, seed, device.kind)
         tuner = Tuner(calls, device, runner, store, initialiser=initialiser)
         for _ in range(min(len(tuner.records) // _BATCH, _MOST_FITS)):
-            model.fit(tuner.records, TRAINING_STEPS)
-        chosen = _chosen(list(tuner.tasks.values()), model, trials, random.Random(seed))
+            cost_model.fit(tuner.records, TRAINING_STEPS)
+        chosen = _chosen(list(tuner.tasks.values()), cost_model, trials, random.Random(seed))
 
         def batches() -> Iterator[tuple[list[Choice], bytes]]:
             for first in range(0, len(chosen), _BATCH):

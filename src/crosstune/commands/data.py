@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from crosstune.commands.validation import check_choice, check_share
-from crosstune.destination import Destination
 from crosstune.errors import UsageError
 from crosstune.records import parquet
 from crosstune.records.devices import named_device
@@ -24,6 +23,7 @@ from crosstune.records.logs.reader import (
 from crosstune.records.store import DeviceSummary, Store
 from crosstune.records.types import Device, Record, Status
 from crosstune.sites.stored_devices import stored_records
+from crosstune.tuning.protected_files import open_destination
 
 _BATCH = 500  # Other runs wait for the store while a batch is written.
 _FORMATS = "an Ansor or TenSet log, a MetaSchedule database or crosstune's own records"
@@ -116,9 +116,8 @@ def stats() -> list[DeviceSummary]:
 
 def export(path: str) -> int:
     """Writes every record in the store, and returns how many there were."""
-    destination = Destination(path)
+    destination = open_destination(path)
     with Store() as store, destination.draft() as draft:
-        destination.refuse_if_same(store.path, "the store")
         count = parquet.write(draft, store.all_records())
         destination.publish(draft)
     return count
@@ -137,9 +136,8 @@ def prune(
 
     check_share("--keep", keep)
     check_choice("way to prune", method, pruning.METHODS)
-    destination = Destination(path)
+    destination = open_destination(path)
     with Store() as store:
-        destination.refuse_if_same(store.path, "the store")
         records = stored_records(store, device_names) if device_names else list(store.all_records())
     if not (kept := pruning.prune(records, keep, method, seed, on_progress)):
         raise UsageError(

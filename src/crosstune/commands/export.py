@@ -37,6 +37,8 @@ def export(path: Path, folder: Path, name: str = "model", target: str | None = N
         header, taken = folder / f"{name}.hpp", [x for x in files if (folder / x).exists()]
         if taken and not (header.exists() and header.read_bytes().startswith(_MARK)):
             raise UsageError(f"{folder} has a {taken[0]} of its own. Name another folder.")
+        if any((folder / x).samefile(path) for x in taken):
+            raise UsageError(f"{path}: the export would replace it. Name another folder.")
         for file_name, content in files.items():
             if file_name == "example.cpp" and file_name in taken:
                 continue  # It is there to be edited.

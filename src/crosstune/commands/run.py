@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from crosstune.arrays import read_arrays, write_arrays
-from crosstune.destination import Destination
 from crosstune.errors import UsageError
 from crosstune.runtime.loading import load
+from crosstune.tuning.protected_files import open_destination
 
 
 def run(path: Path, inputs: Path, out: str, threads: int | None) -> list[str]:
     """Returns the outputs' names."""
-    destination, arrays = Destination(out), read_arrays(inputs)
+    destination, arrays = open_destination(out), read_arrays(inputs)
     model = load(path, threads=threads)
     destination.refuse_if_same(path, "the tuned model")
     destination.refuse_if_same(inputs, "the file of inputs")

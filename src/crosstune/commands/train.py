@@ -13,11 +13,11 @@ from crosstune.commands.training_data import (
 )
 from crosstune.commands.validation import check_choice
 from crosstune.compiler.lowered import LoweredFeatures
-from crosstune.destination import Destination
 from crosstune.learn import training
 from crosstune.learn.model import OnProgress
 from crosstune.learn.models import catalogue
 from crosstune.records.store import Store
+from crosstune.tuning.protected_files import open_destination
 
 
 def train(
@@ -28,9 +28,8 @@ def train(
     on_progress: OnProgress,
 ) -> TrainResult:
     check_choice("cost model to train", cost_model, catalogue.LEARNERS)
-    destination = Destination(out)
+    destination = open_destination(out, is_cost_model=True)
     with Store() as store, LoweredFeatures() as lowered:
-        destination.refuse_if_same(store.path, "the store")
         model, proxy_model = (catalogue.create(cost_model, choice.seed, lowered) for _ in range(2))
         records = readable_records(store, device_names, model, lowered)
         sample, on_progress = sample_records(

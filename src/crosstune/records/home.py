@@ -16,6 +16,16 @@ def home() -> Path:
     return _chosen() or platformdirs.user_data_path("crosstune", appauthor=False)
 
 
+def store_path() -> Path:
+    return home() / "records.sqlite"
+
+
+def store_files() -> list[Path]:
+    """The store, and the files that SQLite may keep beside it."""
+    store = os.path.realpath(store_path())
+    return [Path(store + suffix) for suffix in ("", "-journal", "-wal", "-shm")]
+
+
 def cache_folder() -> Path:
     """For what can be made again: inside `CROSSTUNE_HOME`, or else the user's cache folder."""
     chosen = _chosen()

@@ -11,7 +11,7 @@ from typing import Self
 
 from crosstune.kernel.types import Kernel
 from crosstune.records import codec, database
-from crosstune.records.home import home
+from crosstune.records.home import store_path
 from crosstune.records.types import Device, Record, Status, Winner
 
 _PAGE_ROWS = 2000
@@ -32,7 +32,7 @@ class Store:
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self.path = home() / "records.sqlite" if path is None else Path(path)
+        self.path = store_path() if path is None else Path(path)
         self._connection = database.connect(self.path)
 
     def __enter__(self) -> Self:

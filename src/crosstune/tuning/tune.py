@@ -6,13 +6,13 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from crosstune.destination import Destination
 from crosstune.frontend.refusal import Unsupported
 from crosstune.tuning.budget import Budget
 from crosstune.tuning.progress import Observer
+from crosstune.tuning.protected_files import open_destination, protect_input, protect_model
 from crosstune.tuning.result import TuneResult
 from crosstune.tuning.settings import Calibration, Inputs, Settings, Shapes, listed
 
@@ -116,13 +116,12 @@ def run_tuning(
     from crosstune.tuning.variants import opened
 
     budget = Budget(settings.budget_s, started)
-    destination, times = Destination(out), settings.trials != 0
-    for path, what in (
-        (model, "the model"),
-        *((x, "the file of inputs") for x in (*listed(settings.inputs), settings.calibrate)),
-    ):
-        if isinstance(path, str | os.PathLike) and Path(path).exists():
-            destination.refuse_if_same(Path(path), what)
+    destination, times = open_destination(out), settings.trials != 0
+    protect_model(destination, model)
+    protect_input(destination, settings.calibrate, "the calibration data")
+    for inputs in listed(settings.inputs):
+        protect_input(destination, inputs, "the file of inputs")
+    protect_input(destination, settings.cost_model, "the cost model")
 
     def place_for(own: Settings) -> AbstractContextManager[Placement]:
         return placed(own.on, own.target, own.threads, times, own.device)
@@ -132,8 +131,8 @@ def run_tuning(
             if result := tune_language_model(model, to, place, own, observer, within):
                 return result
             with opened(model, own, place.device.kind == "cpu") as variants:
-                for source, _ in variants:
-                    to.refuse_if_same(source.path, "the model")
+                for path in {source.path for source, _ in variants}:  # It may lie in a cache.
+                    protect_model(to, path)
                 return _tune_opened(variants, to, place, own, observer, within)
 
     if len(each := each_target(settings)) == 1:
