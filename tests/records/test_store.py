@@ -2,6 +2,8 @@ import contextlib
 import sqlite3
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import pytest
 
 from crosstune.errors import StoreError
 from crosstune.records.database import FORMAT_VERSION
-from crosstune.records.store import Store
+from crosstune.records.store import DeviceSummary, Store
 from crosstune.records.types import Status
 from tests.records.samples import DEVICE, kernel, record
 
@@ -61,7 +63,71 @@ def test_records_come_back_equal_and_in_order(path):
         store.add(records)
     with Store(path) as store:
         assert store.records(kernel(), DEVICE) == records
-    assert execute(path, "PRAGMA journal_mode") == [("wal",)]
+
+
+def test_an_open_store_has_no_shared_memory_which_nfs_could_not_keep_coherent(path):
+    with Store(path) as store:
+        store.add([record(1)])
+        assert list(path.parent.iterdir()) == [path]
+    assert execute(path, "PRAGMA journal_mode") == [("delete",)]
+
+
+@contextlib.contextmanager
+def earlier_release(path):
+    """A run that has added a record to a write-ahead log, and adds another for each line."""
+    script = """
+store = Store(sys.argv[1])
+store._connection.execute("PRAGMA journal_mode = WAL")
+for tile in itertools.count(1000):
+    print(len(store.add([record(tile)])))
+    sys.stdin.readline()
+"""
+    with writer(script, path) as process:
+        assert process.stdout.readline() == "1\n"
+        yield process
+
+
+def test_a_write_ahead_log_is_shared_while_it_is_in_use_and_then_taken_in_whole(filled):
+    with earlier_release(filled) as process:
+        with Store(filled) as store:
+            assert store.count() == 201 and store.add([record(-1)])
+        process.stdin.write("\n")
+        assert process.stdout.readline() == "1\n"
+    assert filled.with_name("records.sqlite-wal").stat().st_size
+    with Store(filled) as store:
+        assert store.records(kernel(), DEVICE) == list(map(record, [*range(200), 1000, -1, 1001]))
+        assert list(filled.parent.iterdir()) == [filled]
+
+
+def test_an_earlier_release_may_start_while_the_store_is_open(filled):
+    with Store(filled) as store, earlier_release(filled):
+        assert store.add([record(-1)]) and store.count() == 202
+
+
+def test_runs_that_start_together_end_a_write_ahead_log(filled):
+    together = threading.Barrier(4)
+
+    def run(tile):
+        together.wait(60)
+        with Store(filled) as store:
+            store.add([record(tile)])
+            together.wait(60)
+
+    for first in range(1000, 1020, 4):
+        execute(filled, "PRAGMA journal_mode = WAL")
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(run, range(first, first + 4)))
+        assert execute(filled, "PRAGMA journal_mode") == [("delete",)]
+    assert execute(filled, "SELECT count(*) FROM records") == [(220,)]
+
+
+def test_summaries_add_up_across_queries(path, monkeypatch):
+    monkeypatch.setattr("crosstune.records.store._COUNTED_ROWS", 2)
+    other, failed = replace(DEVICE, threads=1), replace(record(5), status=Status.CRASH, times_s=())
+    with Store(path) as store:
+        assert store.summaries() == []
+        store.add([record(1), record(1, device=other), record(1, size=16), failed, record(2)])
+        assert store.summaries() == [DeviceSummary(DEVICE, 2, 3, 1), DeviceSummary(other, 1, 1, 0)]
 
 
 def test_queries_keep_kernels_and_devices_apart(path):
@@ -154,7 +220,6 @@ except StoreError as error:
     ],
 )
 def test_another_format_is_refused_untouched(filled, statement, message):
-    execute(filled, "PRAGMA journal_mode = DELETE")
     execute(filled, statement)
     before = filled.read_bytes()
     with pytest.raises(StoreError, match=message):

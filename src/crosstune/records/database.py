@@ -1,6 +1,7 @@
 """The store's SQLite file: its format, how it is opened, and what its failures mean."""
 
 import contextlib
+import random
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ FORMAT_VERSION = 1
 
 _APPLICATION_ID = int.from_bytes(b"XTUN")
 _LOCK_TIMEOUT_S = 60.0
+_CONVERSION_ATTEMPTS, _LONGEST_PAUSE_S = 12, 0.08
 _SCHEMA = (
     # `sample` is the kernel's first trial. Its later trials repeat most of that text, so it is
     # the preset dictionary with which they are deflated.
@@ -36,7 +38,10 @@ _SCHEMA = (
 )
 
 _ELSEWHERE = "or set CROSSTUNE_HOME to another folder"
-_DAMAGED = ("is damaged", "Move it aside, with its -wal and -shm files, to start a new one")
+_DAMAGED = (
+    "is damaged",
+    "Move it aside, with any -journal, -wal and -shm files, to start a new one",
+)
 _UNWRITABLE = ("cannot be opened for writing", f"Make it and its folder writable, {_ELSEWHERE}")
 _FAILURES = {
     sqlite3.SQLITE_CORRUPT: _DAMAGED,
@@ -56,13 +61,8 @@ def connect(path: Path) -> sqlite3.Connection:
     """Open the file for writing, creating it if need be. One in another format is left as it is."""
     with explained(path), contextlib.ExitStack() as on_failure:
         path.parent.mkdir(parents=True, exist_ok=True)
-        connection = sqlite3.connect(path, timeout=_LOCK_TIMEOUT_S, isolation_level=None)
+        connection = _open(path)
         on_failure.callback(connection.close)
-        _check_format(connection, path)
-        _enable_wal(connection)
-        # A commit then survives the death of the process without waiting for the disk. A power
-        # cut may lose the last commits, but does not damage the file.
-        connection.execute("PRAGMA synchronous = NORMAL")
         with transaction(connection):
             # Another process may have created the tables since the first look.
             if _check_format(connection, path) == 0:
@@ -129,14 +129,33 @@ def _check_format(connection: sqlite3.Connection, path: Path) -> int:
     return int(version)
 
 
-def _enable_wal(connection: sqlite3.Connection) -> None:
-    # SQLite skips its own wait for the lock when two processes switch a new file together.
-    deadline = time.monotonic() + _LOCK_TIMEOUT_S
-    while True:
-        try:
-            connection.execute("PRAGMA journal_mode = WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if _primary_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
+def _open(path: Path) -> sqlite3.Connection:
+    """Opens the file with a rollback journal, which needs only the file system's locks.
+
+    Earlier releases left it with a write-ahead log, whose index is memory that all processes map.
+    On NFS each machine has another copy of that memory, and the file gets damaged.
+
+    Only a connection that is alone can end the log, so two that try together both let go and try
+    again. If an earlier release has the file open for longer, this one shares its log.
+    """
+    for attempts_left in reversed(range(_CONVERSION_ATTEMPTS)):
+        with contextlib.ExitStack() as on_failure:
+            connection = sqlite3.connect(path, timeout=_LOCK_TIMEOUT_S, isolation_level=None)
+            on_failure.callback(connection.close)
+            _check_format(connection, path)
+            if _end_write_ahead_log(connection) or not attempts_left:
+                on_failure.pop_all()
+                break
+        time.sleep(random.SystemRandom().uniform(0, _LONGEST_PAUSE_S))
+    return connection
+
+
+def _end_write_ahead_log(connection: sqlite3.Connection) -> bool:
+    """Moves any log's records into the file. Returns False if another connection prevents that."""
+    try:
+        connection.execute("PRAGMA journal_mode = DELETE")
+    except sqlite3.OperationalError as error:
+        if _primary_code(error) != sqlite3.SQLITE_BUSY:
+            raise
+        return False
+    return True

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import zlib
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,8 @@ from crosstune.records import codec, database
 from crosstune.records.home import store_path
 from crosstune.records.types import Device, Record, Status, Winner
 
-_PAGE_ROWS = 2000
+# Writers wait while a query runs, so each one reads a bounded number of rows.
+_PAGE_ROWS, _COUNTED_ROWS = 2000, 100_000
 
 
 @dataclass(frozen=True)
@@ -105,11 +107,23 @@ class Store:
             yield from self.device_records(summary.device)
 
     def summaries(self) -> list[DeviceSummary]:
+        kernels, counts = defaultdict[int, set[int]](set), Counter[tuple[int, bool]]()
         with database.explained(self.path):
-            rows = self._connection.execute(
-                "SELECT data, count(DISTINCT kernel), sum(valid), sum(NOT valid)"
-                " FROM records JOIN devices ON devices.id = device GROUP BY device ORDER BY device"
-            ).fetchall()
+            (last,) = self._connection.execute("SELECT max(id) FROM records").fetchone()
+            for start in range(0, last or 0, _COUNTED_ROWS):
+                for device, kernel, is_valid, count in self._connection.execute(
+                    "SELECT device, kernel, valid, count(*) FROM records WHERE id > ? AND id <= ?"
+                    " GROUP BY +device, +kernel, valid",
+                    (start, start + _COUNTED_ROWS),
+                ).fetchall():
+                    kernels[device].add(kernel)
+                    counts[device, bool(is_valid)] += count
+            devices = self._connection.execute("SELECT id, data FROM devices ORDER BY id")
+            rows = [
+                (data, len(kernels[device]), counts[device, True], counts[device, False])
+                for device, data in devices.fetchall()
+                if device in kernels
+            ]
         try:
             return [
                 DeviceSummary(codec.decode_device(json.loads(row[0])), *row[1:]) for row in rows
