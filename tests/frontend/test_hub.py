@@ -14,7 +14,8 @@ from crosstune.check import float64
 from crosstune.check.inputs import sample_inputs
 from crosstune.check.reference import Reference, onnxruntime_call
 from crosstune.errors import ModelError
-from crosstune.frontend.hub import configured_shapes
+from crosstune.frontend.decoder.folder import is_causal
+from crosstune.frontend.hub import configured_shapes, download_causal
 from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import open_model
 from tests.frontend.models import parse
@@ -91,6 +92,8 @@ def test_a_file_may_be_named(hub, monkeypatch):
     [
         ({"max_position_embeddings": 514}, {"model_max_length": 512}, ("b", "n"), "1..32x1..512"),
         ({"n_positions": 1024}, {"model_max_length": 1e30}, (1, "n"), "1x1..1024"),
+        ({"n_positions": 1024.0}, {"model_max_length": 600.0}, (1, "n"), "1x1..600"),
+        ({"image_size": [224.0, "192"]}, None, ("b", "c", "h", "w"), "1..32x3x224x192"),
         ({"image_size": 224}, None, ("b", "c", "h", "w"), "1..32x3x224x224"),
         ({"hidden_size": 8}, {"model_max_length": 512}, ("b", "n"), None),
         (None, None, ("b", "n"), None),
@@ -127,6 +130,36 @@ def test_unusable_repositories_are_refused(hub, files, error, cause):
     hub.files, hub.listing_error = files, error
     with pytest.raises(ModelError, match=f"^hf:owner/name: .*{cause}"):
         open_model("hf:owner/name")
+
+
+@pytest.mark.parametrize(
+    ("error", "is_listed", "cause"),
+    [
+        (errors.RepositoryNotFoundError("404", response=MagicMock()), False, "no such repository"),
+        (errors.GatedRepoError("403", response=MagicMock()), True, "is gated"),
+        (ConnectionError("no route"), False, "download failed"),
+    ],
+)
+def test_a_repository_out_of_reach_is_not_blamed_on_the_options(
+    hub, error, is_listed, cause, tmp_path, without_workers
+):
+    hub.hf_hub_download = MagicMock(side_effect=error)
+    hub.files, hub.listing_error = ["config.json"], None if is_listed else error
+    with pytest.raises(ModelError, match=cause):
+        crosstune.tune("hf:owner/name", tmp_path / "model.ct", precision="int4", trials=0)
+
+
+def test_a_damaged_configuration_is_named(hub):
+    (hub.folder / "tokenizer_config.json").write_text('{"model_max_length": 512,}')
+    with pytest.raises(ModelError, match=r"tokenizer_config\.json cannot be read"):
+        configured_shapes("owner/name", {})
+
+
+def test_genais_configuration_names_the_file_to_fetch(hub):
+    hub.files = ["genai_config.json", "model.onnx", "new.onnx"]
+    settings = {"model": {"decoder": {"filename": "new.onnx"}}}
+    (hub.folder / "genai_config.json").write_text(json.dumps(settings))
+    assert download_causal("owner/name", is_causal) == hub.folder / "new.onnx"
 
 
 @pytest.mark.parametrize("spec", ["hf:", "hf:name", "hf:a/b/c", "hf:../b", "hf:a/b/../c.onnx"])
@@ -202,6 +235,7 @@ def configure(hub, **changes):
 def test_safetensors_are_tuned_by_name_alone(hub, reranker, tmp_path):
     import torch
 
+    configure(hub, max_position_embeddings=24.0)
     with hurried():
         result = crosstune.tune("hf:owner/name", tmp_path / "model.ct", trials=0)
     names = "input_ids", "attention_mask", "token_type_ids"

@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from crosstune.errors import ModelError
+from crosstune.frontend.configuration import with_whole_numbers
 
 # Detectors name a ResNet of the timm library as their backbone. `transformers` has the same one.
 _RESNETS = {
@@ -50,7 +51,7 @@ def load_pretrained(folder: Path, kind: Any, settings: dict[str, Any]) -> Any:
     settings, names = _without_timm(settings)
     model, report = kind.from_pretrained(
         folder,
-        config=kind.config_class.from_dict(settings),
+        config=kind.config_class.from_dict(_with_counts(settings, kind.config_class)),
         dtype=torch.float32,
         attn_implementation="eager",
         key_mapping=names or None,
@@ -71,6 +72,12 @@ def require_weights(outputs: Iterable[torch.Tensor], kind: Any, label: str) -> N
             f"{label}: its files lack weights that {kind.__name__} needs. Load the model yourself, "
             "and pass it to `crosstune.tune`."
         )
+
+
+def _with_counts(settings: dict[str, Any], config_class: Any) -> dict[str, Any]:
+    """`transformers` rejects 600.0 for a setting that it declares as an int."""
+    counts = {name for name in settings if type(getattr(config_class, name, None)) is int}
+    return settings | {name: with_whole_numbers(settings[name]) for name in counts}
 
 
 def _without_timm(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:

@@ -1,14 +1,41 @@
-"""The sizes that a Hugging Face repository's configuration gives its model's inputs."""
+"""What a repository's configuration says: the sizes of its model's inputs, and its ONNX file."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
+
+from crosstune.errors import ModelError
 
 CONFIGURATION_FILES = "config.json", "tokenizer_config.json", "preprocessor_config.json"
 
 TOKENS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _BATCHES, _FEW = range(1, 33), range(1, 5)  # The few are of large images, or of sound.
 _SOUND_S = 0.1, 30
+
+
+def with_whole_numbers(settings: Any) -> Any:
+    """Returns parsed JSON in which a count that is written as 600.0 or "600" is an int."""
+    if isinstance(settings, dict):
+        return {name: with_whole_numbers(x) for name, x in settings.items()}
+    if isinstance(settings, list):
+        return list(map(with_whole_numbers, settings))
+    is_float = isinstance(settings, float) and settings.is_integer()
+    is_text = isinstance(settings, str) and settings.isdecimal()
+    return int(settings) if is_float or is_text else settings
+
+
+def genai_file(settings: dict[str, Any], label: str) -> str:
+    """Returns the name of the ONNX file that the `settings` of a genai_config.json are for."""
+    try:
+        name = settings.get("model", {}).get("decoder", {}).get("filename", "model.onnx")
+    except AttributeError:
+        name = None
+    if not (isinstance(name, str) and name):
+        raise ModelError(
+            f"{label}: model.decoder.filename in its genai_config.json is not a file's name. "
+            "Correct it, or name the ONNX file itself."
+        )
+    return name
 
 
 class Configuration(NamedTuple):
@@ -18,7 +45,8 @@ class Configuration(NamedTuple):
 
     def usual_shapes(self) -> dict[str, tuple[Any, ...]]:
         """By the names that the `transformers` library gives inputs."""
-        return self._text() | self._images() | self._sound()
+        whole = Configuration(*map(with_whole_numbers, self))
+        return whole._text() | whole._images() | whole._sound()
 
     def _text(self) -> dict[str, tuple[Any, ...]]:
         model = self.model | (self.model.get("text_config") or {})

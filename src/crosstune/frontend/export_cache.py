@@ -14,12 +14,21 @@ from crosstune.errors import ModelError, UsageError
 from crosstune.records.home import cache_folder
 
 REFUSAL = "refusal.txt"  # Where an export in another process leaves its error.
-_VERSION = 1  # Raised when an export would come out differently.
+_VERSION = 2  # Raised when an export would come out differently.
+_EXPORTERS = "torch", "transformers", "onnxscript"
+_CHECKPOINT = "*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json"
 
 
-def cached_export(key: Sequence[object], export: Callable[[Path], None], label: str) -> Path:
-    """`export` writes model.onnx into a folder, unless it has done so for this key before."""
-    key = _VERSION, *map(importlib.metadata.version, ("torch", "transformers")), *key
+def cached_export(
+    checkpoint: Path, options: Sequence[object], export: Callable[[Path], None], label: str
+) -> Path:
+    """Returns the ONNX file of the model in the folder `checkpoint`.
+
+    `export` writes model.onnx into the folder that it is given. It is not called again while the
+    checkpoint's files have the same content, and `options` have the same values.
+    """
+    versions = map(importlib.metadata.version, _EXPORTERS)
+    key = _VERSION, *versions, _digests(checkpoint, label), *options
     home = cache_folder() / "hub" / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
     if not home.exists():
         try:
@@ -35,6 +44,20 @@ def cached_export(key: Sequence[object], export: Callable[[Path], None], label: 
                 "CROSSTUNE_HOME to a writable folder with free space."
             ) from None
     return home / "model.onnx"
+
+
+def _digests(checkpoint: Path, label: str) -> dict[str, str]:
+    """Hashes each file whole, since archives and images give new weights the same size and time."""
+    digests = {}
+    for path in sorted(path for pattern in _CHECKPOINT for path in checkpoint.glob(pattern)):
+        try:
+            with path.open("rb") as file:
+                digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            raise ModelError(
+                f"{label}: its {path.name} cannot be read ({error.strerror}). Copy it again."
+            ) from None
+    return digests
 
 
 def require_transformers(label: str) -> None:

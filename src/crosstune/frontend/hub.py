@@ -14,7 +14,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from crosstune.errors import ModelError
-from crosstune.frontend.configuration import CONFIGURATION_FILES, Configuration
+from crosstune.frontend.configuration import CONFIGURATION_FILES, Configuration, genai_file
 from crosstune.frontend.export_cache import require_transformers
 from crosstune.frontend.shapes import Dims
 from crosstune.frontend.skeleton import read_skeleton
@@ -25,6 +25,7 @@ _NAME = re.compile(
     r"(\w[\w.-]*/\w[\w.-]*)(?:@((?:refs/pr/)?\w[\w.-]*))?(?:/((?:\w[\w.+-]*/)*\w[\w.+-]*\.onnx))?"
 )
 _WEIGHTS, _SHARDS = "model.safetensors", "model.safetensors.index.json"
+_GENAI = "genai_config.json"
 _USUAL_FILES = ("onnx/model.onnx", "model.onnx")
 # Suffixes of exports that are quantised, in half precision or optimised for one runtime.
 _VARIANT = re.compile(r"[_.-](b?fp?16|q?u?int\d|q\d|bnb4|quant|O\d)", re.IGNORECASE)
@@ -71,14 +72,24 @@ class _Repository(NamedTuple):
             for file in revision.files
         )
 
-    def configuration(self, files: Sequence[str] = CONFIGURATION_FILES) -> Configuration:
-        def read(name: str) -> dict[str, Any]:
-            try:
-                return dict(json.loads(self.fetch(name).read_bytes())) if name in files else {}
-            except Exception:  # Without it, the user is asked for the sizes.
-                return {}
+    def settings(self, name: str) -> dict[str, Any]:
+        """Returns a JSON file's content, or nothing if the file is missing or out of reach."""
+        try:
+            content = self.fetch(name).read_bytes()
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise  # A gated repository's error is one of the first kind.
+        except Exception:  # The HTTP client's errors share no base with the hub's.
+            return {}
+        try:
+            return dict(json.loads(content))
+        except (TypeError, ValueError) as error:
+            raise ModelError(
+                f"hf:{self.name}: its {name} cannot be read ({error}). Name another revision, or "
+                "export the model yourself and pass its path."
+            ) from None
 
-        return Configuration(*map(read, CONFIGURATION_FILES))
+    def configuration(self, files: Sequence[str] = CONFIGURATION_FILES) -> Configuration:
+        return Configuration(*(self.settings(x) if x in files else {} for x in CONFIGURATION_FILES))
 
 
 def _parsed(spec: str) -> tuple[_Repository, str | None]:
@@ -100,10 +111,13 @@ def download(spec: str, shapes: Mapping[str, Shape]) -> Path:
         if name or _plain_exports(files) or {_WEIGHTS, _SHARDS}.isdisjoint(files):
             return _download_export(repository, name or _choose(files, label), label)
         require_transformers(label)
-        folder = _download_weights(repository, files)
+        folder, configuration = (
+            _download_weights(repository, files),
+            repository.configuration(files),
+        )
     from crosstune.frontend.pretrained import exported
 
-    return exported(folder, repository.configuration(files), shapes, label)
+    return exported(folder, configuration, shapes, label)
 
 
 def download_causal(spec: str, is_causal: Callable[[dict[str, Any]], bool]) -> Path | None:
@@ -111,15 +125,19 @@ def download_causal(spec: str, is_causal: Callable[[dict[str, Any]], bool]) -> P
     repository, name = _parsed(spec)
     if name:
         return download(spec, {})
-    if not is_causal(repository.configuration(["config.json"]).model):
-        return None
-    with _refusals(f"hf:{spec}"):
-        files = repository.files()
-        has_weights = not {_WEIGHTS, _SHARDS}.isdisjoint(files)
+    with _refusals(label := f"hf:{spec}"):
+        settings = repository.settings("config.json")
+        if settings.get("architectures") and not is_causal(settings):
+            return None
+        files = repository.files()  # Where the hub is out of reach, this says so.
+        has_weights = is_causal(settings) and not {_WEIGHTS, _SHARDS}.isdisjoint(files)
         if has_weights and (importlib.util.find_spec("transformers") or not _plain_exports(files)):
-            require_transformers(f"hf:{spec}")
+            require_transformers(label)
             return _download_weights(repository, files)
-    return download(spec, {})
+        if _GENAI in files:
+            name = genai_file(repository.settings(_GENAI), label)
+            return _download_export(repository, name, label)
+    return download(spec, {}) if is_causal(settings) else None
 
 
 def download_beside(spec: str, names: Collection[str]) -> None:
@@ -136,7 +154,8 @@ def download_beside(spec: str, names: Collection[str]) -> None:
 
 def configured_shapes(spec: str, declared: Mapping[str, Dims | None]) -> dict[str, Any]:
     """For the inputs of text, image and audio models, as far as the configuration says."""
-    usual = _parsed(spec)[0].configuration().usual_shapes()
+    with _refusals(f"hf:{spec}"):
+        usual = _parsed(spec)[0].configuration().usual_shapes()
     return {
         name: tuple(x if isinstance(x, int) else y for x, y in zip(dims, usual[name], strict=True))
         for name, dims in declared.items()

@@ -37,9 +37,9 @@ def exported(
     """`folder` has its files. An image's sides are fixed in the export unless they are ranges."""
     usual = configuration.usual_shapes()
     sides = shapes.get("pixel_values", usual.get("pixel_values", ()))[2:]
-    key = str(folder), [n if isinstance(n, int) else None for n in sides]
+    key = configuration.preprocessor, sorted(shapes.items())
     export = partial(_export, folder, configuration, dict(shapes) | usual, sides, label)
-    return cached_export(key, export, label)
+    return cached_export(folder, key, export, label)
 
 
 class _Plain(torch.nn.Module):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from crosstune.errors import ModelError
+from crosstune.frontend.configuration import genai_file
 from crosstune.frontend.decoder.folder import FILES, GENAI, SETTINGS, Folder, is_causal
 from crosstune.frontend.decoder.interface import Interface, interface_of
 from crosstune.frontend.export_cache import REFUSAL, cached_export, require_transformers
@@ -39,11 +40,9 @@ def find_language_model(spec: object) -> LanguageModel | None:
         if not is_causal(folder.json(SETTINGS)):
             return None
         require_transformers(name)
-        files = sorted([*path.glob("*.safetensors"), path / SETTINGS])
-        key = "causal", [(str(x.resolve()), x.stat().st_mtime_ns, x.stat().st_size) for x in files]
-        path = cached_export(key, partial(_export, path, name), name)
+        path = cached_export(path, ["causal"], partial(_export, path, name), name)
     elif (path / GENAI).exists():
-        path /= "model.onnx"
+        path /= genai_file(folder.json(GENAI), name)
     if path.is_dir() or not (interface := interface_of(read_skeleton(path, name).graph)):
         return None
     if is_on_hub:
