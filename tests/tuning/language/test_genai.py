@@ -1,5 +1,7 @@
 """ONNX files with Microsoft's operators, and what the check and the importer refuse."""
 
+import json
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -64,6 +66,27 @@ def test_a_window_limits_the_context_and_a_cap_is_refused(tmp_path):
         tuned(model.path, context=129)
     with pytest.raises(crosstune.ModelError, match=r"a cap.*With --shape"):
         tuned(write_genai(tmp_path, softcap=50.0))
+
+
+@pytest.mark.parametrize("name", ["causal", "sliding_window_cache", "not_yet_invented"])
+def test_no_attribute_of_an_attention_is_passed_over(name, tmp_path):
+    model = find_language_model(write_genai(tmp_path, **{name: int(name != "causal")}))
+    with pytest.raises(crosstune.ModelError, match=f"its attribute {name} is"):
+        import_decoder(model, 40, "float32", False)
+    model = find_language_model(write_genai(tmp_path, causal=1, sliding_window_cache=0))
+    assert import_decoder(model, 40, "float32", False).description["context"] == 40
+
+
+def test_a_folders_configuration_names_its_file(tmp_path):
+    def configure(decoder):
+        (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"decoder": decoder}}))
+        return tmp_path
+
+    named, stale = write_genai(tmp_path).rename(tmp_path / "new.onnx"), write_genai(tmp_path)
+    assert find_language_model(configure({"filename": "new.onnx"})).path == named
+    assert find_language_model(configure({})).path == stale
+    with pytest.raises(crosstune.ModelError, match=r"model\.decoder\.filename"):
+        find_language_model(configure(["new.onnx"]))
 
 
 @pytest.mark.parametrize(("bits", "words"), [(32, "differs from"), (4, "diverges from")])

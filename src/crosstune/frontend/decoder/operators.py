@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,6 +21,36 @@ from crosstune.graph.nodes import Node
 from crosstune.kernel.blocks import Blocks
 
 _ROUNDS_INPUTS = 4  # The accuracy level that allows int8 activations.
+
+# Each operator's attributes that its converter reads, or that matter only beside a refused input.
+_KNOWN = {
+    "GatherBlockQuantized": "bits block_size gather_axis quantize_axis",
+    "GroupQueryAttention": "do_rotary kv_num_heads local_window_size num_heads rotary_interleaved "
+    "scale softcap k_norm_epsilon q_norm_epsilon qk_norm_epsilon kv_cache_bit_width qk_output",
+    "MatMulNBits": "K N accuracy_level bits block_size",
+    "RotaryEmbedding": "interleaved num_heads rotary_embedding_dim",
+}
+# Any other attribute has to have one of these values, which ask for nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "causal": (1,),
+    "is_packed_batching": (0,),
+    "k_quant_type": ("NONE",),
+    "scale": (1,),
+    "sliding_window_cache": (0,),
+    "smooth_softmax": (-1, 0),
+    "v_quant_type": ("NONE",),
+    "weight_prepacked": (0,),
+}
+
+
+def _with_known_attributes(convert: Converter, c: Call) -> Tensor | Sequence[Tensor]:
+    """ONNX Runtime keeps adding attributes to these operators, and none may be passed over."""
+    for name in (x.name for x in c.node.attribute):
+        if name not in _KNOWN[c.node.op_type].split() and c.attr(name) not in _NEUTRAL.get(
+            name, ()
+        ):
+            raise Refusal(f"its attribute {name} is {c.attr(name)!r}")
+    return convert(c)
 
 
 class Past(Tensor):
@@ -58,11 +89,15 @@ class Operators:
         self._step, self._positions, self._rounds_inputs = step, positions, rounds_inputs
         self._angles = functools.cache(self._looked_up)  # The layers share these two.
         self._band = functools.cache(self._hiding)
+        converters: dict[str, Converter] = {
+            "GatherBlockQuantized": self._gather,
+            "GroupQueryAttention": self._attention,
+            "MatMulNBits": self._product,
+            "RotaryEmbedding": self._rotary,
+        }
         self.converters: dict[str, Converter] = {
-            "com.microsoft.GatherBlockQuantized": self._gather,
-            "com.microsoft.GroupQueryAttention": self._attention,
-            "com.microsoft.MatMulNBits": self._product,
-            "com.microsoft.RotaryEmbedding": self._rotary,
+            f"com.microsoft.{name}": functools.partial(_with_known_attributes, convert)
+            for name, convert in converters.items()
         }
 
     def _product(self, c: Call) -> Tensor:
@@ -105,9 +140,9 @@ class Operators:
         return concat([turned, x.slice(-1, range(width, depth))], -1) if width < depth else turned
 
     def _rotary(self, c: Call) -> Tensor:
-        if c.attr("scale", 1) != 1 or c.attr("is_packed_batching"):
-            raise Refusal("it is scaled, or is for packed batches")
         x, is_flat = c[0], c[0].rank == 3
+        if c.attr("rotary_embedding_dim", 0) not in (0, 2 * c[2].shape[1]):
+            raise Refusal("its rotary_embedding_dim is not that of its tables")
         if is_flat:
             x = split_heads(x, c.attr("num_heads") or x.shape[2] // (2 * c[2].shape[1]))
         y = self._turned(x, c[2], c[3], c[1], bool(c.attr("interleaved")))
@@ -120,7 +155,7 @@ class Operators:
         )
 
     def _attention(self, c: Call) -> list[Tensor]:
-        if any(map(c.optional, range(10, len(c.inputs)))) or c.attr("smooth_softmax", 0) > 0:
+        if any(map(c.optional, range(10, len(c.inputs)))):
             raise Refusal("it has a bias, a sink, a norm or a quantised cache")
         for tokens, past in ((1, 0), (2, 5)):
             if Evaluation(tokens, past)[c[5].node].ravel().tolist() != [past + tokens - 1]:
