@@ -15,7 +15,7 @@ from crosstune.check.inputs import sample_inputs
 from crosstune.check.reference import Reference, onnxruntime_call
 from crosstune.errors import ModelError
 from crosstune.frontend.decoder.folder import is_causal
-from crosstune.frontend.hub import configured_shapes, download_causal
+from crosstune.frontend.hub import configured_shapes, download_beside, download_causal
 from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import open_model
 from tests.frontend.models import parse
@@ -106,6 +106,14 @@ def test_the_configuration_gives_the_ranges(config, tokenizer, declared, taken, 
     name = "input_ids" if len(declared) == 2 else "pixel_values"
     found = configured_shapes("owner/name", {name: declared, "other": ("b",)})
     assert [*map(format_shape, found.values())] == [taken] * bool(taken)
+
+
+def test_files_beside_the_named_one_come_before_those_at_the_top(hub):
+    hub.files = ["tokenizer.json", "onnx/tokenizer.json", "other/tokenizer.json"]
+    assert download_beside("owner/name/onnx/net.onnx", ["tokenizer.json"]) == hub.folder / "onnx"
+    assert hub.fetched == hub.files[:2]
+    assert download_beside("owner/name", ["tokenizer.json"]) == hub.folder
+    assert download_beside("owner/name", ["vocab.txt"]) is None
 
 
 def test_a_cached_model_opens_offline(hub):

@@ -140,16 +140,18 @@ def download_causal(spec: str, is_causal: Callable[[dict[str, Any]], bool]) -> P
     return download(spec, {}) if is_causal(settings) else None
 
 
-def download_beside(spec: str, names: Collection[str]) -> None:
-    """Those of the files that the repository has, at its top or beside the file that is named."""
-    repository, own = _parsed(spec)
+def download_beside(spec: str, names: Collection[str]) -> Path | None:
+    """Fetches those of the files that lie at the repository's top or beside the file that is named.
+
+    Returns their folder, which is the named file's if any lay there, or None if there were none.
+    """
+    repository, named = _parsed(spec)
+    folders = PurePosixPath(named or "").parent, PurePosixPath()
     with _refusals(f"hf:{spec}"):
-        for path in map(PurePosixPath, repository.files()):
-            if path.name in names and path.parent in (
-                PurePosixPath(own or "").parent,
-                PurePosixPath(),
-            ):
-                repository.fetch(str(path))
+        paths = map(PurePosixPath, repository.files())
+        wanted = [path for path in paths if path.name in names and path.parent in folders]
+        fetched = {path.parent: repository.fetch(str(path)).parent for path in wanted}
+    return next((fetched[folder] for folder in folders if folder in fetched), None)
 
 
 def configured_shapes(spec: str, declared: Mapping[str, Dims | None]) -> dict[str, Any]:
