@@ -6,7 +6,8 @@
 
 typedef struct { void *to; const void *from; size_t size; } Move;
 static Move moves[64];
-static int shapes[64][3], count, capturing, depth, clock_ms, most_shared;
+static int shapes[64][3], count, capturing, depth, clock_ms, most_shared, recorded;
+int reached; /* How many of the recorded events the GPU has come to. */
 int live; /* Handles that have not been given back. */
 int overlapped; /* Launches that were allowed to start early. */
 char order[64]; /* A letter for each step on the stream numbered 5. */
@@ -83,9 +84,19 @@ CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream str
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
   return note('m', stream) + move((void *)to, (void *)from, size);
 }
-CUresult cuEventRecord(CUevent event, CUstream stream) { return note('r', stream); }
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  *(int *)event = ++recorded;
+  return note('r', stream);
+}
+CUresult cuEventQuery(CUevent event) {
+  CURRENT;
+  return *(int *)event > reached ? CUDA_ERROR_NOT_READY : 0;
+}
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned f) { return note('w', stream); }
-CUresult cuEventSynchronize(CUevent event) { return note('s', (CUstream)5); }
+CUresult cuEventSynchronize(CUevent event) {
+  reached = *(int *)event;
+  return note('s', (CUstream)5);
+}
 CUresult cuModuleGetFunction(CUfunction *out, CUmodule module, const char *name) {
   *out = (void *)module;
   return strcmp(name, "known") ? CUDA_ERROR_NOT_FOUND : 0;

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import subprocess
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -71,6 +72,26 @@ def test_work_on_a_stream_waits_for_the_work_before_it(driver):
     queue.put([move], 5)
     assert (ctypes.c_char * 64).in_dll(driver, "order").value == b"mgrwmrsmr"
     assert result.tolist() == [0, 1, 0, 0]
+
+
+def test_a_copys_source_is_held_until_the_gpu_has_passed_it(driver):
+    queue, result = cuda.Gpu().queue(), np.zeros(4, int)
+    reached, released = ctypes.c_int.in_dll(driver, "reached"), []
+
+    def put(number):
+        source = np.arange(4)
+        weakref.finalize(source, lambda: released.append((number, reached.value)))
+        queue.put([cuda.Move(result.ctypes.data, source.ctypes.data, 32, source)], 5)
+
+    put(1), put(2)
+    assert not released
+    reached.value = 1
+    put(3)
+    assert released == [(1, 1)]
+    queue.finish()
+    put(4)
+    queue = None
+    assert released == [(1, 1), (2, 3), (3, 3), (4, 4)]
 
 
 @pytest.mark.parametrize(

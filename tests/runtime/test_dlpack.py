@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import sys
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -82,6 +83,17 @@ def test_arrays_may_stand_among_tensors_and_be_changed_at_once(built):
     (y,) = built.model.run(["y"], {"x": Tensor(built.inputs["x"]), "b": bias})
     bias[:] = 0
     np.testing.assert_array_equal(y.read(), expected)
+
+
+def test_an_input_that_the_caller_drops_lives_until_it_has_been_copied(built):
+    (expected,), feed = built.model.run(["y"], built.inputs), tensors(built.inputs)
+    feed["x"] = Tensor(built.inputs["x"].copy())
+    memory = weakref.ref(feed["x"].array)
+    (y,) = built.model.run(["y"], feed)
+    del feed
+    assert memory() is not None
+    np.testing.assert_array_equal(y.read(), expected)
+    assert memory() is None
 
 
 def test_a_run_on_arrays_comes_after_those_that_are_under_way(built):

@@ -6,6 +6,7 @@ import ctypes
 import itertools
 import os
 import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 from ..errors import GpuError
 
 _LIBRARY = "libcuda.so.1"
-_NOT_FOUND, _OUT_OF_MEMORY = 500, 2
+_NOT_FOUND, _NOT_READY, _OUT_OF_MEMORY = 500, 600, 2
 _NON_BLOCKING = _EXTERNAL_EVENT = 1
 _RELAXED_CAPTURE = 2  # The garbage collector may free memory meanwhile.
 _MOST_DYNAMIC_SHARED = 8
@@ -60,6 +61,7 @@ class Move(NamedTuple):
     to: int
     source: int
     size_bytes: int
+    owner: object = None  # Keeps the source's memory from being freed and used again.
 
 
 class Mark(NamedTuple):
@@ -218,7 +220,7 @@ class Gpu:
         return Graph(self, self._create(*making, captured, c_uint64(0)), stream, events)
 
     def queue(self) -> Queue:
-        return Queue(self, self._create("cuEventCreate", "cuEventDestroy_v2", _NO_TIMING))
+        return Queue(self)
 
 
 @dataclass(frozen=True)
@@ -242,27 +244,54 @@ class Graph:
         return milliseconds.value / 1e3
 
 
-class Queue:
-    """Work on other libraries' streams, which runs in the order that it was put here."""
+class _Batch(NamedTuple):
+    """Steps that were put on a stream together, and the event that follows them."""
 
-    def __init__(self, gpu: Gpu, event: Handle) -> None:
-        self._gpu, self._end, self._is_busy = gpu, event, False
+    steps: Sequence[Work]
+    end: Handle
+
+
+class Queue:
+    """Work on other libraries' streams, which runs in the order that it was put here.
+
+    It holds each step, and with it the memory that the step reads, until the GPU has run it.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._pending = deque[_Batch]()
+        self._spare_events: list[Handle] = []
+        weakref.finalize(self, _wait_for, gpu, self._pending).atexit = False
 
     def put(self, steps: Sequence[Work], stream: int) -> None:
-        gpu, handle = self._gpu, c_void_p(stream)
+        gpu, handle, pending = self._gpu, c_void_p(stream), self._pending
         with gpu._current():
-            if self._is_busy:
-                gpu._check("cuStreamWaitEvent", handle, self._end, 0)
-            for step in steps:
-                gpu._enqueue(step, handle)
-            gpu._check("cuEventRecord", self._end, handle)
-        self._is_busy = True
+            while pending and gpu._check("cuEventQuery", pending[0].end, allowed=_NOT_READY):
+                self._spare_events.append(pending.popleft().end)
+            if pending:
+                gpu._check("cuStreamWaitEvent", handle, pending[-1].end, 0)
+            pending.append(batch := _Batch(steps, self._event()))
+            try:
+                for step in steps:
+                    gpu._enqueue(step, handle)
+            finally:  # The steps before a failed one still run.
+                gpu._check("cuEventRecord", batch.end, handle)
 
     def finish(self) -> None:
-        if self._is_busy:
-            with self._gpu._current():
-                self._gpu._check("cuEventSynchronize", self._end)
-            self._is_busy = False
+        _wait_for(self._gpu, self._pending)
+        while self._pending:
+            self._spare_events.append(self._pending.popleft().end)
+
+    def _event(self) -> Handle:
+        if self._spare_events:
+            return self._spare_events.pop()
+        return self._gpu._create("cuEventCreate", "cuEventDestroy_v2", _NO_TIMING)
+
+
+def _wait_for(gpu: Gpu, batches: Sequence[_Batch]) -> None:
+    if batches and os.getpid() == gpu._process:  # A forked child has no context.
+        with gpu._current():
+            gpu._check("cuEventSynchronize", batches[-1].end)
 
 
 Step = GpuLaunch | Copy | Mark  # Of a graph.

@@ -176,7 +176,7 @@ class _Variant:
         """The graph's addresses are fixed, so the inputs are copied in and the outputs out."""
         base, middle = self._ends.address, self._starts[self._count]
         steps: list[cuda.Work] = [
-            cuda.Move(base + start, x.address, size)
+            cuda.Move(base + start, x.address, size, x.owner)
             if isinstance(x, DeviceTensor)
             else cuda.Copy(x.copy(), base + start, to_gpu=True)  # Ours is never pinned.
             for x, start, size in zip(inputs, self._starts, self._sizes, strict=False)

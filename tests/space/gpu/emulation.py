@@ -87,7 +87,7 @@ class Queue:
         while self._gpu.waiting:
             step, _ = self._gpu.waiting.pop(0)
             if isinstance(step, cuda.Move):
-                ctypes.memmove(*step)
+                ctypes.memmove(step.to, step.source, step.size_bytes)
             else:
                 self._gpu.copy(step) if isinstance(step, cuda.Copy) else step()
 
