@@ -29,6 +29,11 @@ static int reserve(Context *context, int64_t arena_bytes, int64_t local_bytes) {
   return 1;
 }
 
+/* No extent is negative, so the next call lays the context out, even if all its extents are 0. */
+static void forget_shapes(Context *context) {
+  memset(context->shapes, -1, (char *)context->values - (char *)context->shapes);
+}
+
 int make_context(Context *context, const crosstune_plan *plan, char *weights, int64_t threads) {
   const Formulas *f = plan->needs->formulas;
   const crosstune_variant *first = plan->variants;
@@ -48,6 +53,7 @@ int make_context(Context *context, const crosstune_plan *plan, char *weights, in
   context->run = (Run){.regions = context->regions, .status = (int32_t *)(context->steps + steps)};
   context->regions[WEIGHTS] = weights, context->regions[regions - 1] = (char *)context->values;
   context->threads = threads;
+  forget_shapes(context);
   return f || reserve(context, plan->arena_bytes, plan->local_bytes);
 }
 
@@ -62,7 +68,7 @@ int fit_context(Context *context, const crosstune_plan *plan, const int64_t *sha
 }
 
 void abandon_call(Context *context) {
-  memset(context->shapes, 0, (char *)context->values - (char *)context->shapes);
+  forget_shapes(context);
   context->work = (Memory){0}, context->work_bytes = 0;
 }
 

@@ -60,7 +60,8 @@ void lay_out(const Formulas *f, const int64_t *shapes, int64_t *values, crosstun
   evaluate(f->formulas, f->count, shapes, values);
   for (const RangedStep *step = f->steps; step < f->steps + f->step_count; step++) {
     Phase phase = step->phases[number(values, step->choice)];
-    *steps++ = (crosstune_step){phase.function, number(values, phase.tasks), step->address_count, addresses};
+    int64_t tasks = number(values, step->skipped) ? 0 : number(values, phase.tasks);
+    *steps++ = (crosstune_step){phase.function, tasks, step->address_count, addresses};
     for (const crosstune_address *x = step->addresses; x < step->addresses + step->address_count; x++)
       *addresses++ = (crosstune_address){x->region, number(values, x->offset)};
   }

@@ -112,10 +112,13 @@ static void give_back(crosstune_model *model, Context *context) {
   if (waiter) sem_post(&waiter->served);
 }
 
+/* `extents` are those of all the tensors in this call, or NULL for a model with fixed shapes. */
 static int64_t check_tensors(const crosstune_tensor *tensors, int64_t count, const void *const *data,
-                             const char **message) {
+                             const int64_t *extents, const char **message) {
   for (int64_t n = 0; n < count; n++) {
-    if (!data || (!data[n] && tensors[n].bytes)) return FAIL(BAD_ARGUMENT, "a tensor is NULL");
+    int is_empty = !tensors[n].bytes;
+    for (int64_t axis = 0; extents && axis < tensors[n].rank; axis++) is_empty |= !*extents++;
+    if (!data || (!data[n] && !is_empty)) return FAIL(BAD_ARGUMENT, "a tensor is NULL");
     if (tensors[n].fixed && memcmp(tensors[n].fixed, data[n], tensors[n].bytes))
       return FAIL(BAD_INPUT, "an input that decides a shape has other values than in tuning");
   }
@@ -135,12 +138,15 @@ static int64_t run_steps(crosstune_model *model, int64_t number, const int64_t *
                          const void *const *inputs, void *const *outputs, const char **message,
                          Part part) {
   const crosstune_variant *variant = &model->plan->variants[number];
-  int64_t status = check_tensors(variant->inputs, variant->input_count, inputs, message);
+  const Formulas *formulas = model->plan->needs->formulas;
+  int64_t output_shapes[count_axes(variant->outputs, variant->output_count) + 1];
+  if (formulas) find_variant(model->plan, shapes, output_shapes);
+  int64_t status = check_tensors(variant->inputs, variant->input_count, inputs, shapes, message);
   if (!status)
-    status = check_tensors(variant->outputs, variant->output_count, (const void *const *)outputs, message);
+    status = check_tensors(variant->outputs, variant->output_count, (const void *const *)outputs,
+                           formulas ? output_shapes : NULL, message);
   if (status) return status;
 
-  const Formulas *formulas = model->plan->needs->formulas;
   Context *context = borrow(model);
   if (formulas && !part.first && !fit_context(context, model->plan, shapes))
     return give_back(model, context), FAIL(NO_RESOURCES, "there is no memory for inputs of that size");

@@ -41,6 +41,7 @@ typedef struct {
   const Phase *phases; /* One for each of the kernel's programs. */
   int64_t address_count;
   const crosstune_address *addresses; /* The region after the outputs holds the values. */
+  int64_t skipped;                    /* Not 0 where the step's result is empty. */
 } RangedStep;
 
 typedef struct {
