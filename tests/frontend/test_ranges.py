@@ -29,6 +29,7 @@ BODIES = {
     "slice to a size": "m = Sub(w, ones)  k = Div(m, twos)  y = Slice(x, k, end, threes)",
     "slice that is clamped": "y = Slice(x, zeros, threes, threes)",
     "slice from the end": "m = Neg(twos)  y = Slice(x, m, end, twos)",
+    "slice of nothing": "e = Slice(x, twos, twos, ones)  y = Concat<axis=1>(x, e)",
     "flip": "m = Neg(end)  y = Slice(x, rest, m, threes, rest)",
     "expand": "t = Concat<axis=0>(w, ones, ones, ones, ones)  y = Expand(x, t)",
     "expand as exported": """t = Concat<axis=0>(h, rest, rest, rest, rest)  e = Equal(t, rest)

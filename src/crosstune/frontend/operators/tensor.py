@@ -55,7 +55,7 @@ class Tensor:
         check_size(self.shape)
         if not all(at_least(n, 1) for n in filter(is_variable, self.shape)):
             raise Refusal("one of its tensors is empty at every size")
-        self.node = node if self.size else ops.const(np.empty(self.shape, self.dtype))
+        self.node = node if self.size else _empty(self.shape, self.dtype)
 
     @property
     def is_constant(self) -> bool:
@@ -262,7 +262,13 @@ def shown(shape: Sequence[int]) -> str:
 def made(shape: Sequence[int], dtype: str, make: Callable[[], Node]) -> Tensor:
     """Refuses what is too large before it is made, and never makes what is empty."""
     check_size(shape)
-    return Tensor(make()) if all(shape) else constant(np.empty(shape, dtype))
+    return Tensor(make() if all(shape) else _empty(shape, dtype))
+
+
+def _empty(shape: Sequence[int], dtype: str) -> Node:
+    """Returns a tensor with an axis of extent 0. Its other extents may vary."""
+    fixed = [1 if is_variable(extent) else extent for extent in shape]
+    return ops.broadcast(ops.const(np.empty(fixed, dtype)), shape)
 
 
 def floats(x: Tensor) -> Tensor:
