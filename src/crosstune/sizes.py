@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 MOST_VALUES = 1 << 22  # Of one variable, all of which are tried where bounds decide nothing.
 _OTHER_VALUES = 32
+_SAMPLES = 48  # Of the first values of several variables, shared out among them.
 
 # While code is generated, this gives a size as the generator's expression. Arithmetic between the
 # two then works, and an order that is undecided is left to the run.
@@ -250,8 +251,26 @@ def is_variable(x: object) -> TypeGuard[Size]:
 
 def variable(number: int, values: range) -> Any:
     """Variable `number` counts through these from 0."""
-    atom = Atom(f"size{number}<{len(values)}", "size", number, len(values) - 1)
-    return values.start + (values.step * Size({(atom,): 1}) if len(values) > 1 else 0)
+    return values.start + values.step * count_variable(number, len(values) - 1)
+
+
+def count_variable(number: int, last: int) -> Any:
+    """Returns variable `number` itself, which goes from 0 to `last`."""
+    return Size({(Atom(f"size{number}<{last + 1}", "size", number, last),): 1}) if last else 0
+
+
+def substituted(x: Any, variables: Mapping[int, Any]) -> Any:
+    """Returns `x` with ints or other sizes in the place of some of its variables."""
+    if not isinstance(x, Size) or variables.keys().isdisjoint(x.variables):
+        return x
+
+    def new(atom: Atom) -> Any:
+        if atom.op == "size":
+            return variables.get(atom.left, Size({(atom,): 1}))
+        left, right = substituted(atom.left, variables), substituted(atom.right, variables)
+        return {"//": operator.floordiv, "min": smaller, "max": larger}[atom.op](left, right)
+
+    return sum(factor * math.prod(map(new, atoms)) for atoms, factor in x.terms.items())
 
 
 def value_at(x: Any, point: Mapping[int, Any] | Sequence[Any]) -> Any:
@@ -274,6 +293,40 @@ def smallest(x: Any) -> Any:
 
 def largest(x: Any) -> Any:
     return x.bounds[1] if isinstance(x, Size) else x
+
+
+def may_be_zero(extent: Any) -> bool:
+    """Whether it varies, and its bounds do not keep it above 0."""
+    return isinstance(extent, Size) and extent.bounds[0] < 1
+
+
+def _sample_grid(variables: Mapping[int, int], whole: int | None = None) -> dict[int, Any]:
+    """Returns values of each variable as arrays that broadcast, for `value_at`.
+
+    They are its first few, its last, and some between. Variable `whole` has all of its values.
+    """
+    import numpy as np
+
+    def values(number: int, last: int) -> Any:
+        if number == whole or len(variables) == 1:
+            return np.arange(last + 1)
+        count = max(_SAMPLES // len(variables), 2)
+        spread = np.geomspace(1, last, count // 2).round().astype(np.int64)
+        return np.unique([*range(min(count, last)), *spread, last])
+
+    grid = np.ix_(*(values(number, last) for number, last in variables.items()))
+    return dict(zip(variables, grid, strict=True))
+
+
+def point_where_positive(size: Size) -> dict[int, int]:
+    """Returns small values of its variables that make it positive, if any are found."""
+    import numpy as np
+
+    grid = _sample_grid(size.variables)
+    places = np.argwhere(value_at(size, grid) > 0)
+    return {
+        n: int(grid[n].flat[at]) for first in places[:1] for n, at in zip(grid, first, strict=True)
+    }
 
 
 def smaller(a: Any, b: Any) -> Any:

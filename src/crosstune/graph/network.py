@@ -25,6 +25,7 @@ class KernelCall:
     index_sources: tuple[int, ...] = ()  # The model inputs behind a gather's indices.
     error: str = ""  # What a bad index means, if it is not just that.
     layer: int | None = None  # The number of the layer in it, if that may be narrowed.
+    skipped: int = 0  # With ranges, a formula that is 1 where its result is empty.
 
 
 def misalignment(inputs: Sequence[View], output: View) -> dict[str, Shape]:
