@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import onnx
 
+from crosstune.frontend.exact_sums import keep_sums_exact
 from crosstune.frontend.skeleton import INLINE_BYTES, read_skeleton
 from crosstune.frontend.source import Source
 from crosstune.frontend.walks import nodes_behind, reads
-from crosstune.frontend.weights import stored_bytes, stored_tensors, unshare_signed_bytes
+from crosstune.frontend.weights import stored_bytes, stored_tensors
 from crosstune.runtime.artifact import GRAPH, GRAPH_DATA
 from crosstune.runtime.parts import GraphRunner
 
@@ -91,13 +92,13 @@ class WholeGraph:
             node.name = f"#{number}"
         folder.mkdir(exist_ok=True)
         self._move_weights(graph, folder / GRAPH_DATA)
-        unshare_signed_bytes(graph)
         model = onnx.ModelProto(
             ir_version=max(self.model.ir_version, 4),  # Before 4, every weight is an input too.
             opset_import=self.model.opset_import,
             functions=self.model.functions,
             graph=graph,
         )
+        keep_sums_exact(model)
         (folder / GRAPH).write_bytes(model.SerializeToString())
         return GraphFile(folder, [x.name for x in inputs], list(outputs))
 

@@ -13,6 +13,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import NamedTuple
 
+from ..affinity import undo_openmp_pinning
 from ..errors import UsageError
 
 MOST_THREADS = 1024
@@ -107,6 +108,11 @@ def _flags() -> set[str]:
     return set(processor().get("flags", "").split())
 
 
+def byte_sums_saturate() -> bool:
+    """Whether this CPU's fast product of bytes is one that saturates, as on x86 without VNNI."""
+    return platform.machine() == "x86_64" and not _flags() & {"avx_vnni", "avx512_vnni"}
+
+
 def flags_of(target: str) -> frozenset[str]:
     isa, extensions = split_target(target)
     return INSTRUCTION_SETS[isa].flags | {EXTENSIONS[isa][name].flag for name in extensions}
@@ -144,7 +150,11 @@ def _quota_files() -> Iterator[list[Path]]:
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, or fewer under a container's CPU quota."""
+    """The cores that this process may run on, or fewer under a container's CPU quota.
+
+    If OpenMP has pinned this thread, it first gets its other cores back.
+    """
+    undo_openmp_pinning()
     cores = len(os.sched_getaffinity(0))
     for files in _quota_files():
         try:

@@ -53,6 +53,8 @@ class GraphRunner:
 
         try:
             session = exact_session(graph, new_options)
+        except ArtifactError:
+            raise
         except Exception as error:  # Its exceptions have no common base.
             raise ArtifactError(
                 f"ONNX Runtime {onnxruntime.__version__} cannot open its part ({brief(error)}). "
