@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
+from crosstune.affinity import undo_openmp_pinning
 from crosstune.errors import CrosstuneError
 
 _START_S = 180.0
@@ -45,6 +46,7 @@ class Worker:
         self._start()
 
     def _start(self) -> None:
+        undo_openmp_pinning()
         ours, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(

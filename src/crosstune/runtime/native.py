@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..affinity import undo_openmp_pinning
 from ..arithmetic import round_up
 from ..errors import ArtifactError
 
@@ -94,6 +95,7 @@ class Library:
     """A shared library, loaded from memory so that no file has to outlive this call."""
 
     def __init__(self, code: bytes) -> None:
+        undo_openmp_pinning()  # Its threads inherit this one's cores.
         try:
             with contextlib.ExitStack() as on_failure:
                 descriptor = memory_file()
