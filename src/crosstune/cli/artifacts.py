@@ -40,7 +40,8 @@ def generate(
     from crosstune.commands import generate as generate_command
 
     def show(text: str) -> None:
-        print("" if as_json else printable(text, kept="\n\t"), end="", flush=True)
+        if not as_json:
+            print(printable(text, kept="\n\t") if sys.stdout.isatty() else text, end="", flush=True)
 
     result = generate_command.generate(artifact, prompt, max_tokens, temperature, seed, show)
     if as_json:
