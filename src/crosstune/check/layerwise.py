@@ -107,7 +107,7 @@ class _Reference:
             nodes.append(node)
         inputs = [
             helper.make_tensor_value_info(
-                _OURS.format(name), helper.np_dtype_to_tensor_dtype(x.dtype), x.shape
+                _OURS.format(name), helper.np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim
             )
             for name, x in self._inner.items()
         ]

@@ -11,6 +11,7 @@ from crosstune.graph import quantization
 from crosstune.graph.attention import find_attention
 from crosstune.graph.bands import in_bands
 from crosstune.graph.byte_pairs import with_paired_bytes
+from crosstune.graph.empty_results import with_empty_results_skipped
 from crosstune.graph.integer import with_integer_layers
 from crosstune.graph.lowering import lower
 from crosstune.graph.network import Network
@@ -100,14 +101,14 @@ class Mixer:
 
     def _finished(self, network: Network) -> Network:
         is_narrow = any(kernel.precision != "float32" for kernel in network.kernels)
-        if self._gpu or not is_narrow:
-            return network
-        return with_paired_bytes(with_merged_rows(network))
+        if is_narrow and not self._gpu:
+            network = with_paired_bytes(with_merged_rows(network))
+        return with_empty_results_skipped(network)
 
     def probed(self) -> Network:
         """`plain`, with a probe on each tensor that int8 needs `samples` of."""
         probes = {name: node for node, name in self._sources.items()}
-        return self._lowered(Graph(self._graph.outputs, probes))
+        return with_empty_results_skipped(self._lowered(Graph(self._graph.outputs, probes)))
 
     def uniform(self, lowest: str) -> Network:
         return self(dict.fromkeys(self.layers, ladder(self._device, lowest)[0]))
