@@ -50,7 +50,7 @@ def files(tmp_path, home, monkeypatch):
         ("tune repo/onnx/m.onnx -o", "home/knowledge.safetensors"),
         ("bundle repo/onnx/m.onnx -o", "repo/onnx/m.data"),
         ("bundle repo/onnx/m.onnx -o", "home/knowledge.safetensors"),
-        ("adapt --from cost_model --device any -o", "cost_model"),
+        ("adapt --from cost_model --device any -o", "home/records.sqlite"),
         ("train --device any -o", "home/records.sqlite"),
         ("data export", "home/records.sqlite-journal"),
         ("data prune -o", "home/records.sqlite"),

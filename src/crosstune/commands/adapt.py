@@ -17,11 +17,10 @@ from crosstune.commands.training_data import (
 )
 from crosstune.commands.validation import check_choice
 from crosstune.compiler.lowered import LoweredFeatures
-from crosstune.destination import Destination
 from crosstune.errors import UsageError
 from crosstune.kernel.types import Kernel
 from crosstune.knowledge import adaptation
-from crosstune.knowledge.base import KnowledgeBase, own_path, shipped
+from crosstune.knowledge.base import KnowledgeBase, shipped
 from crosstune.learn import evaluation, sampling, training, weights
 from crosstune.learn.model import OnProgress
 from crosstune.learn.models.catalogue import READ_PROGRAMS
@@ -67,7 +66,7 @@ def adapt_to_records(
     on_progress: OnProgress,
 ) -> TrainResult:
     check_choice("method", method, METHODS)
-    destination = _destination(out, source)
+    destination = open_destination(out, is_cost_model=True)
     with Store() as store, LoweredFeatures() as lowered:
         trained = weights.load(source, choice.seed, lowered)
         if not isinstance(model := trained.model, NeuralCostModel):
@@ -91,14 +90,6 @@ def adapt_to_records(
             ),
         )
     return save_model(destination, model, sample, None if cold_start else trained)
-
-
-def _destination(out: str, source: Path | None) -> Destination:
-    """Only the user's knowledge base is adapted in place."""
-    destination = open_destination(out, is_cost_model=True)
-    if source and source.absolute() != own_path():
-        destination.refuse_if_same(source, "the cost model of --from")
-    return destination
 
 
 def _earlier(
@@ -130,7 +121,7 @@ def adapt_to_machine(
     if source and out is None:
         raise UsageError("With --from, name the file to write with -o.")
     device = place.device
-    destination = None if out is None else _destination(out, source)
+    destination = None if out is None else open_destination(out, is_cost_model=True)
     with budget.deferring_interrupt(), Store() as store:
         base = KnowledgeBase(
             store,
