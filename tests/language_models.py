@@ -29,7 +29,7 @@ def write_tokenizer(folder):
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(["<s>", "</s>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"eos_token": {"content": "</s>"}, "chat_template": TEMPLATE}
+    settings = {"eos_token": "</s>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
