@@ -10,6 +10,7 @@ import numpy as np
 from crosstune.arrays import Array
 from crosstune.graph import ops
 from crosstune.graph.decoder.matrices import Matrix, Packed, packed
+from crosstune.graph.empty_results import with_empty_results_skipped
 from crosstune.graph.lowering import lower
 from crosstune.graph.network import Network
 from crosstune.graph.nodes import Graph, Node
@@ -88,4 +89,5 @@ class DecoderMixer:
 
         constants: dict[_Weights, Node] = {}
         probes = {str(n): node.args[0] for n, node in enumerate(self._dense) if probed}
-        return lower(Graph(self._graph.outputs, probes).rewrite(rule), False, ["float32"])
+        graph = Graph(self._graph.outputs, probes).rewrite(rule)
+        return with_empty_results_skipped(lower(graph, False, ["float32"]))
