@@ -195,8 +195,8 @@ def _check_call(
     _require(len(call["addresses"]) == len(operands), f"{where}.addresses")
     for (region, offset), operand in zip(call["addresses"], operands, strict=True):
         # A weight, in region 0, may be packed into another size. A skipped call touches nothing.
-        is_measured = operand and region and not call.get("skipped")
-        end = offset + (_span_bytes(operand) if is_measured else 0)
+        is_measured = region and not call.get("skipped")
+        end = offset + (_span_bytes(operand) if operand and is_measured else 0)
         _require(region < len(sizes) and end <= sizes[region], f"{where}.addresses")
 
 
