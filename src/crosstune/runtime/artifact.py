@@ -164,15 +164,19 @@ class ArtifactReader:
     def deferred(self, name: str, shared: bool | None) -> Callable[[], bytes | memoryview]:
         """Returns a function that gives a member's content, also after the file is closed."""
         info = self._archive.getinfo(self._folder + name)
+        damaged = f"{name} is not as it was written. Copy the file again"
         if info.compress_type != zipfile.ZIP_STORED or not self.should_map(shared):
-            content = self.read(name)
+            try:
+                content = self.read(name)
+            except zipfile.BadZipFile:
+                raise ArtifactError(damaged) from None
             return lambda: content
         mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
         view = memoryview(mapped)[self._offset(name) :][: info.file_size]
 
         def checked() -> memoryview:
             if zlib.crc32(view) != info.CRC:
-                raise ArtifactError(f"{name} is not as it was written. Copy the file again")
+                raise ArtifactError(damaged)
             return view
 
         return checked
