@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import datetime
-import json
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2.sandbox
 import numpy as np
 import tokenizers
 
 from crosstune.arrays import Array
+from crosstune.commands.text_stream import TextStream
 from crosstune.errors import ArtifactError, UsageError
+from crosstune.frontend.decoder.prompts import TemplateFailure, prompt_ids
 from crosstune.runtime.artifact import TOKENIZER, read_artifact
 from crosstune.runtime.loading import model_of
 
@@ -47,28 +46,39 @@ def generate(
     with read_artifact(path) as artifact:
         if "decoder" not in artifact.manifest:
             raise UsageError(f"{path} is not a language model with a cache. Tune a causal one.")
-        if not (chat := artifact.manifest["decoder"].get("chat")):
+        if not artifact.has(TOKENIZER):
             raise UsageError(
                 f"{path} has no tokenizer. Tune it with a {TOKENIZER} beside the model."
             )
+        if not (chat := artifact.manifest["decoder"].get("chat")):
+            raise UsageError(
+                f"{path} was tuned without its tokenizer's settings, for the reason that `tune` "
+                "gave. Tune it again with a `transformers` that can load them."
+            )
         tokenizer, stops = _tokenizer(artifact.read(TOKENIZER)), set(chat["stop_tokens"])
-        known = min(tokenizer.get_vocab_size(), artifact.manifest["decoder"]["vocabulary"])
         sequence = model_of(artifact).sequence()
-    if not (ids := _encoded(prompt, tokenizer, chat, path)):
+    try:
+        ids = prompt_ids(prompt, tokenizer, chat)
+    except TemplateFailure as error:
+        raise ArtifactError(
+            f"{path}: its chat template fails ({error}). Tune it with another."
+        ) from None
+    if not ids:
         raise UsageError("The prompt is empty. Give some text to go on from.")
-    rng, stream = (
-        np.random.default_rng(seed),
-        tokenizers.decoders.DecodeStream(skip_special_tokens=True),
-    )
+    # A model's vocabulary may be padded past the tokenizer's, whose ids may have gaps.
+    known = max(tokenizer.get_vocab().values()) + 1
+    rng = np.random.default_rng(seed)
+    # An answer is a text of its own. A continuation joins the prompt, as with a space.
+    stream = TextStream(tokenizer, [] if chat["template"] else ids)
     start = time.perf_counter()
     logits = sequence.extend(ids)
     prompt_s, steps_s = time.perf_counter() - start, 0.0
-    made, shown, reason = list[int](), "", "stop_token"
+    made, text, reason = list[int](), "", "stop_token"
     try:
         start = time.perf_counter()
         while (token := _sampled(logits[:known], temperature, rng)) not in stops:
             made.append(token)
-            shown += (piece := stream.step(tokenizer, token) or "")
+            text += (piece := stream.add(token))
             steps_s += time.perf_counter() - start
             on_text(piece)
             if len(made) == max_tokens or sequence.length == sequence.context:
@@ -80,8 +90,9 @@ def generate(
             steps_s += time.perf_counter() - start
     except KeyboardInterrupt:
         reason = "interrupted"
-    text, steps = tokenizer.decode(made), sequence.length - len(ids)
-    on_text(text.removeprefix(shown) if text.startswith(shown) else "")  # A character was cut off.
+    text += (piece := stream.finish())
+    on_text(piece)
+    steps = sequence.length - len(ids)
     rate = steps / steps_s if steps else None
     return Generation(text, made, len(ids), reason, len(ids) / prompt_s, rate)
 
@@ -91,43 +102,6 @@ def _tokenizer(stored: bytes) -> Any:
         return tokenizers.Tokenizer.from_buffer(stored)
     except Exception as error:  # It raises nothing narrower.
         raise ValueError(f"its {TOKENIZER}: {error}") from None
-
-
-def _encoded(prompt: str, tokenizer: Any, chat: Mapping[str, Any], path: Path) -> list[int]:
-    """A template writes the special tokens itself."""
-    if chat["template"]:
-        try:
-            prompt = _rendered(prompt, chat)
-        except Exception as error:  # A template can raise whatever Python can.
-            raise ArtifactError(
-                f"{path}: its chat template fails ({error}). Tune it with another."
-            ) from None
-    try:
-        prompt.encode()
-    except UnicodeError:
-        raise UsageError("The prompt is not valid text. Give it in UTF-8.") from None
-    return list(tokenizer.encode(prompt, add_special_tokens=not chat["template"]).ids)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _rendered(prompt: str, chat: Mapping[str, Any]) -> str:
-    """With the settings and the functions that `transformers` gives a template."""
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = lambda x, **options: json.dumps(
-        x, **{"ensure_ascii": False} | options
-    )
-    return sandbox.from_string(chat["template"]).render(
-        chat["special_tokens"],
-        messages=[{"role": "user", "content": prompt}],
-        add_generation_prompt=True,
-        raise_exception=_refuse,
-        strftime_now=lambda form: datetime.datetime.now().strftime(form),
-    )
 
 
 def _sampled(logits: Array, temperature: float, rng: np.random.Generator) -> int:

@@ -37,6 +37,7 @@ def tune_language_model(
     from crosstune.tuning.run import TuningRun
 
     destination.refuse_if_same(model.path, "the model")
+    model.folder.chat()  # A template that fails is refused now, before minutes are spent.
     try:
         run = TuningRun(model, destination, place, settings, observer, budget)
     except Unsupported as error:

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import json
+import warnings
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from crosstune.errors import ModelError
+from crosstune.frontend.configuration import with_whole_numbers
+from crosstune.frontend.decoder.auto_tokenizer import (
+    CannotPrompt,
+    checked_chat,
+    correct_class,
+    load_tokenizer,
+)
 
 SETTINGS, GENAI, TOKENIZER = "config.json", "genai_config.json", "tokenizer.json"
-_TEMPLATE, _TOKENIZER_SETTINGS = "chat_template.jinja", "tokenizer_config.json"
-_GENERATION = "generation_config.json"
-FILES = SETTINGS, GENAI, TOKENIZER, _TEMPLATE, _TOKENIZER_SETTINGS, _GENERATION
+_TEMPLATE, _GENERATION = "chat_template.jinja", "generation_config.json"
+_TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+FILES = SETTINGS, GENAI, TOKENIZER, _TEMPLATE, _GENERATION, *_TOKENIZER_SETTINGS
+# Those of the model's settings that bear on its tokenizer. `transformers` might reject the others.
+_FOR_TOKENIZER = "model_type", "model_name", "tokenizer_class", "transformers_version"
 
 
 def is_causal(settings: dict[str, Any]) -> bool:
@@ -25,8 +35,9 @@ class Folder:
     """Any of its files may be missing. One beside the model's own file comes first."""
 
     def __init__(self, model: Path, label: str) -> None:
-        own = model if model.is_dir() else model.parent
-        self._folders, self._label = [own, *[own.parent] * (own.name == "onnx")], label
+        nearest = model if model.is_dir() else model.parent
+        self._folders = [nearest, nearest.parent] if nearest.name == "onnx" else [nearest]
+        self._label = label
 
     def _text(self, name: str) -> str | None:
         for path in (folder / name for folder in self._folders):
@@ -34,22 +45,31 @@ class Folder:
                 return path.read_text("utf-8-sig")
             except FileNotFoundError:
                 continue
-            except (OSError, ValueError) as error:
+            except UnicodeError:
+                raise ModelError(
+                    f"{self._label}: its {name} is not in UTF-8. Save it so, or copy it again."
+                ) from None
+            except OSError as error:
                 raise self._damaged(name, error) from None
         return None
 
-    def _damaged(self, name: str, error: Exception) -> ModelError:
-        return ModelError(f"{self._label}: its {name} cannot be read ({error}). Copy it again.")
+    def _damaged(self, name: str, reason: object) -> ModelError:
+        return ModelError(f"{self._label}: its {name} cannot be read ({reason}). Copy it again.")
 
     def json(self, name: str) -> dict[str, Any]:
         try:
-            return dict(json.loads(self._text(name) or "{}"))
-        except (TypeError, ValueError) as error:
+            found = json.loads(self._text(name) or "{}")
+        except ValueError as error:
             raise self._damaged(name, error) from None
+        if not isinstance(found, dict):
+            raise self._damaged(name, "it is not a JSON object")
+        return found
 
     @cached_property
     def _model(self) -> dict[str, Any]:
-        return self.json(SETTINGS) | dict(self.json(GENAI).get("model") or {})
+        if not isinstance(genai := self.json(GENAI).get("model") or {}, dict):
+            raise self._damaged(GENAI, '"model" is not a JSON object')
+        return dict(with_whole_numbers(self.json(SETTINGS) | genai))
 
     @property
     def longest(self) -> int | None:
@@ -58,35 +78,69 @@ class Folder:
         return next((x for x in map(self._model.get, names) if type(x) is int and x > 1), None)
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def _tokenizer_file(self) -> Any:
+        """tokenizer.json as it stands, or None."""
         import tokenizers
 
+        if not (text := self._text(TOKENIZER)):
+            return None
         try:
-            text = self._text(TOKENIZER)
-            found = text and tokenizers.Tokenizer.from_str(text)
-        except ModelError:
-            raise
+            return tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # It raises nothing narrower.
             raise self._damaged(TOKENIZER, error) from None
-        if found:
-            found.no_truncation()
-            found.no_padding()
-        return found or None
 
-    def chat(self) -> dict[str, Any]:
-        """What `generate` needs beside the tokenizer, as a manifest has it."""
-        settings = self.json(_TOKENIZER_SETTINGS)
-        template = self._text(_TEMPLATE) or settings.get("chat_template")
-        if isinstance(template, list):
-            template = next((x["template"] for x in template if x["name"] == "default"), None)
-        named = {name: x for name, x in settings.items() if name.endswith("_token")}
-        named = {name: x.get("content") if isinstance(x, dict) else x for name, x in named.items()}
-        named = {name: x for name, x in named.items() if isinstance(x, str)}
-        stops = [self.tokenizer.token_to_id(named.get("eos_token", ""))]
-        for own in (x.get("eos_token_id") for x in (self._model, self.json(_GENERATION))):
-            stops += own if isinstance(own, list) else [own]
-        return {
-            "template": template if isinstance(template, str) else "",
-            "special_tokens": named,
-            "stop_tokens": sorted({x for x in stops if type(x) is int and x >= 0}),
-        }
+    @cached_property
+    def _auto_tokenizer(self) -> Any:
+        """What `transformers` makes of the files, or its `CannotPrompt`.
+
+        None if nothing beside tokenizer.json has a say in it.
+        """
+        settings = {name: self.json(name) for name in _TOKENIZER_SETTINGS}
+        settings[SETTINGS] = {k: x for k, x in self.json(SETTINGS).items() if k in _FOR_TOKENIZER}
+        for found in settings.values():
+            correct_class(found, self._tokenizer_file)
+        files = {name: json.dumps(found) for name, found in settings.items() if found}
+        if (template := self._text(_TEMPLATE)) is not None:
+            files[_TEMPLATE] = template if template.strip() else ""
+        if not files:
+            return None
+        try:
+            return load_tokenizer(files | {TOKENIZER: self._text(TOKENIZER) or ""}, self._label)
+        except CannotPrompt as reason:
+            return reason
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """A `tokenizers.Tokenizer` that neither cuts nor pads, or None with no tokenizer.json."""
+        if not self._tokenizer_file:
+            return None
+        found = getattr(self._auto_tokenizer, "backend_tokenizer", self._tokenizer_file)
+        found.no_truncation()
+        found.no_padding()
+        return found
+
+    def chat(self) -> dict[str, Any] | None:
+        """Returns what `generate` needs beside the tokenizer, as a manifest has it.
+
+        None if it could not prompt this model rightly. A template that fails is refused.
+        """
+        return self._chat
+
+    @cached_property
+    def _chat(self) -> dict[str, Any] | None:
+        if not self.tokenizer:
+            return None
+        chat: dict[str, Any] = {"template": "", "special_tokens": {}}
+        try:
+            if isinstance(loaded := self._auto_tokenizer, CannotPrompt):
+                raise loaded
+            if loaded is not None:
+                chat = checked_chat(loaded, self._label)
+        except CannotPrompt as reason:
+            warnings.warn(f"`generate` will not take this model. {reason}", stacklevel=1)
+            return None
+        stops = [self.tokenizer.token_to_id(chat["special_tokens"].get("eos_token", ""))]
+        for settings in (self._model, with_whole_numbers(self.json(_GENERATION))):
+            ids = settings.get("eos_token_id")
+            stops += ids if isinstance(ids, list) else [ids]
+        return chat | {"stop_tokens": sorted({x for x in stops if type(x) is int and x >= 0})}

@@ -1,0 +1,123 @@
+"""`generate` on a model that says its tokens in their order."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import onnx
+import pytest
+import tokenizers
+
+import crosstune
+from crosstune.commands.generate import generate
+from crosstune.tuning.language import builder
+from tests.compiling import parse
+from tests.tokenizing import piece_tokenizer
+
+COUNTER = """(int64[b,n] input_ids, int64[b,t] attention_mask,
+              float[b,1,p,32] past_key, float[b,1,p,32] past_value)
+    => (float[b,n,32] logits, float[b,1,t,32] present_key, float[b,1,t,32] present_value) {
+    total = ReduceSum<keepdims=0>(attention_mask, one)  last = Sub(total, one)
+    lengths = Cast<to=6>(last)  most = ReduceMax<keepdims=0>(total)  length = Cast<to=6>(most)
+    x = Gather(table, input_ids)  q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)
+    a, present_key, present_value = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>(
+        q, k, v, past_key, past_value, lengths, length)
+    y = Add(x, a)  logits = MatMul(y, head) }"""
+# A joiner in Persian and in an emoji, two spaces that are not ASCII's, and a tab.
+WORDS = "\u0645\u06cc\u200c\u0631\u0648\u0645", "\U0001f469\u200d\U0001f4bb", "\u00a0\u3000\t"
+COMMANDS = "\x1b[2J", "\x9b2J", "\r", "\u202e"
+
+
+@pytest.fixture(scope="module")
+def counter(tmp_path_factory, without_workers):
+    folder, eye = tmp_path_factory.mktemp("counter"), np.eye(32, dtype="f")
+    weights = {"table": eye, "head": 30 * np.roll(eye, 1, 1), "one": np.array([1])}
+    model = parse(COUNTER, 21, **weights, wq=eye / 2, wk=eye / 3, wv=eye / 100)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    onnx.save(model, folder / "model.onnx")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CROSSTUNE_HOME", str(folder))
+        patch.setattr(builder, "_TIMING_S", 0.01)
+        return crosstune.tune(folder / "model.onnx", folder / "model.ct", trials=0, context=32).path
+
+
+@pytest.fixture
+def saying(counter, tmp_path):
+    """Gives a copy of the model whose tokens after "a" are these pieces. None leaves a gap."""
+
+    def write(*pieces, **chat):
+        vocabulary = {x: number for number, x in enumerate(("a", *pieces)) if x is not None}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        tokenizer.decoder = piece_tokenizer().decoder
+        chat = {"template": "", "special_tokens": {}, "stop_tokens": []} | chat
+        with zipfile.ZipFile(counter) as old, zipfile.ZipFile(tmp_path / "copy.ct", "w") as new:
+            manifest = json.loads(old.read("manifest.json"))
+            manifest["decoder"]["chat"] = None if chat["template"] is None else chat
+            members = {name: old.read(name) for name in old.namelist()}
+            members |= {"manifest.json": json.dumps(manifest), "tokenizer.json": tokenizer.to_str()}
+            for name, content in members.items():
+                new.writestr(name, content)
+        return tmp_path / "copy.ct"
+
+    return write
+
+
+def said(path, count):
+    pieces = []
+    result = generate(path, "a", count, 0, None, pieces.append)
+    assert "".join(pieces) == result.text
+    return result.text
+
+
+def command(path, count, prelude="", **options):
+    words = "generate", path, "a", "--temperature=0", f"--max-tokens={count}"
+    script = f"import sys; {prelude}\nfrom crosstune.__main__ import main; main()"
+    options = {"stdout": subprocess.PIPE} | options
+    return subprocess.run([sys.executable, "-c", script, *words], check=True, **options).stdout
+
+
+def test_a_continuation_keeps_its_first_space_and_an_answer_has_none(saying):
+    assert said(saying("▁new", "▁word"), 2) == " new word"
+    assert said(saying("▁new", "▁word", template="{{ messages[0].content }}"), 2) == "new word"
+
+
+def test_a_character_that_is_cut_off_costs_no_other(saying):
+    assert said(saying("<0x0A>", "<0xC3>", "<0xA9>", "<0xE2>"), 4) == "\né\ufffd"
+
+
+def test_a_token_after_a_gap_in_the_ids_can_be_said(saying):
+    assert said(saying("b", None, None, "c"), 4) == "bc"
+
+
+def test_it_says_why_a_model_cannot_be_prompted(counter, saying):
+    with pytest.raises(crosstune.UsageError, match="has no tokenizer"):
+        said(counter, 1)
+    with pytest.raises(crosstune.UsageError, match="without its tokenizer's settings"):
+        said(saying("b", template=None), 1)
+
+
+def test_it_needs_neither_torch_nor_transformers(saying):
+    path = saying("b", template="{% generation %}a{% endgeneration %}")
+    assert command(path, 1, "sys.modules.update(torch=None, transformers=None)") == b"b\n"
+
+
+def test_a_pipe_gets_the_text_as_it_is(saying):
+    assert command(saying(*WORDS, *COMMANDS), 7).decode() == "".join((*WORDS, *COMMANDS, "\n"))
+
+
+def test_a_terminal_gets_escapes_only_for_what_could_command_it(saying):
+    ours, theirs = pty.openpty()
+    command(saying(*WORDS, *COMMANDS), 7, stdout=theirs)
+    os.close(theirs)
+    with os.fdopen(ours, "rb") as screen:
+        shown = screen.readline().decode()
+    assert shown == "".join(WORDS) + r"\x1b[2J\x9b2J\r\u202e" + "\r\n"
+
+
+def test_a_character_that_the_locale_lacks_is_an_escape(saying):
+    latin = os.environ | {"PYTHONIOENCODING": "latin-1"}
+    assert command(saying("é", "\U0001f469"), 2, env=latin) == b"\xe9\\U0001f469\n"
