@@ -59,6 +59,18 @@ def split_depth(rng):
     return matmul(rng, rng.choice((*SIZES[:9], 30)), rng.choice((96, 256, 420, 1024)))
 
 
+def matmul_rows(rng):
+    """Each row is divided by its largest magnitude, which is stored too."""
+    while len((product := matmul(rng)).output.shape) > 2:
+        pass
+    (m, n), largest = product.output.shape, len(product.inputs)
+    steps = Step("anchor"), Step("abs", (0,)), Step("max", (1,)), Step("const", value=1.0)
+    steps += Step("add", (2, 3)), Step("store", (4,), largest), Step("divide", (0, 4))
+    inputs = *product.inputs, Operand((m, n), (int(m > 1), 0))
+    attrs = (("axes", (1,)),)
+    return replace(product, inputs=inputs, attrs=attrs, prologue=product.epilogue, epilogue=steps)
+
+
 def batched(rng):
     lead, (m, n, k) = rng.choice([(1,), (2, 3)]), rng.choices(SIZES, k=3)
     inputs = [operand(rng, (*lead, *shape), turned=True) for shape in ((m, k), (k, n))]
@@ -181,7 +193,7 @@ def top_k(rng):
 
 
 _PRODUCTS = matmul, batched, direct, line, winograd, expand, attention
-_PRODUCTS += split_depth, expand_apart, online_attention
+_PRODUCTS += split_depth, expand_apart, online_attention, matmul_rows
 MAKERS = {maker.__name__: maker for maker in (*_PRODUCTS, window, rows, gather, top_k)}
 SKETCH_NAMES = *MAKERS, *decoding.MAKERS
 

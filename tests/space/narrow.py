@@ -4,14 +4,15 @@ from dataclasses import replace
 
 from crosstune.dtypes import BYTES, HALVES
 from crosstune.kernel.dots import PAIRED, best_dot
-from crosstune.kernel.geometry import factors, is_window
+from crosstune.kernel.geometry import factors, is_window, reduces_rows
+from crosstune.kernel.steps import stores
 from crosstune.kernel.types import Step
 from crosstune.space.candidates import Space
 from tests.space.kernels import MAKERS, operand, per_channel, with_threads_for
 
 PRODUCTS = ("matmul", "batched", "direct", "line", "expand", "split_depth", "expand_apart")
 CASES = [
-    *((sketch, "int8") for sketch in (*PRODUCTS, "window")),
+    *((sketch, "int8") for sketch in (*PRODUCTS, "window", "matmul_rows")),
     *((sketch, "paired") for sketch in PRODUCTS),
     *((sketch, "bfloat16") for sketch in (*PRODUCTS, "attention", "online_attention")),
     *((sketch, "halves") for sketch in MAKERS),
@@ -46,6 +47,9 @@ def _in_int8(kernel, dot, rng):
         attrs = {"precision": "int8", "dot": dot.name}
         for number, dtype in zip(factors(kernel), (dot.left, "int8"), strict=True):
             inputs[number] = replace(inputs[number], dtype=dtype)
+        if reduces_rows(kernel):
+            prologue = tuple(_scaled(shape, inputs, "int32"))
+            return _with(_rounding_rows(kernel, prologue, inputs, dot), inputs, **attrs)
         if kernel.op == "expand":
             prologue = tuple(_scaled((*inputs[0].shape[:3], shape[3]), inputs, "int32"))
         else:
@@ -64,12 +68,26 @@ def _in_int8(kernel, dot, rng):
     return _with(kernel, inputs, **attrs)
 
 
+def _rounding_rows(kernel, prologue, inputs, dot):
+    """Each row is rounded to bytes, with a scale that is stored beside it."""
+    inputs.append(kernel.inputs[-1])
+    steps = Step("anchor"), Step("abs", (0,)), Step("reinterpret", (1,), dtype="int32")
+    steps += Step("max", (2,), dtype="int32"), Step("reinterpret", (3,)), Step("const", value=120.0)
+    steps += Step("divide", (4, 5)), Step("store", (6,), len(inputs) - 1), Step("divide", (0, 6))
+    steps += (Step("quantize", (8,), dtype=dot.left),)
+    output = replace(kernel.output, dtype=dot.left)
+    return replace(kernel, output=output, prologue=prologue, epilogue=steps)
+
+
 def _in_halves(kernel, dot, rng):
     """Any activation may be stored in a half type. With a `dot`, the factors are."""
     dtype = dot.precision if dot else rng.choice(HALVES)
 
+    written = [kernel.inputs[number] for number in stores(kernel).values()]
+
     def stored(x):
         narrow = x.dtype == "float32" and not x.constant and rng.random() < 0.7
+        narrow &= not any(x is other for other in written)
         return replace(x, dtype=dtype) if narrow else x
 
     inputs, attrs = list(map(stored, kernel.inputs)), {}

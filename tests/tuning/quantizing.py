@@ -25,7 +25,20 @@ ENCODER = """(int64[2,11] ids) => (float[2,11,18] y) {
     y = MatMul(n, out) }"""
 ENCODER_WEIGHTS = dict.fromkeys(("wq", "wk", "wv", "wo", "out"), (18, 18))
 ENCODER_WEIGHTS |= {"table": (300, 18), "bias": (18,), "gain": (18,)}
+# It takes pixels of 0 to 255, and has a residual block, an inverted one and a strided shortcut.
+BOTTLENECK = """(float[batch,3,18,22] x) => (float[batch,12,h,w] y) {
+    unit = Div(x, brightest)  a = Conv<pads=[1,1,1,1]>(unit, stem)  b = Relu(a)
+    c = Conv(b, narrow)  d = Relu(c)  e = Conv<pads=[1,1,1,1]>(d, middle)  f = Relu(e)
+    g = Conv(f, back)  h = Add(g, b)  i = Relu(h)
+    j = Conv(i, wide)  k = Relu(j)  l = Conv<group=40, pads=[1,1,1,1]>(k, own)
+    m = Conv(l, project)  n = Add(m, i)  y = Conv<strides=[2,2]>(n, last) }"""
+BOTTLENECK_WEIGHTS = {"stem": (20, 3, 3, 3), "narrow": (8, 20, 1, 1), "middle": (8, 8, 3, 3)}
+BOTTLENECK_WEIGHTS |= {"back": (20, 8, 1, 1), "wide": (40, 20, 1, 1), "own": (40, 1, 3, 3)}
+BOTTLENECK_WEIGHTS |= {"project": (20, 40, 1, 1), "last": (12, 20, 1, 1)}
+BOTTLENECK_WEIGHTS |= {"brightest": np.float32(255)}
+BOTTLENECK_SHAPES = {"x": (range(1, 5), 3, 18, 22)}
 MODELS = {"convnet": (CONVNET, CONV_WEIGHTS), "encoder": (ENCODER, ENCODER_WEIGHTS)}
+MODELS["bottleneck"] = BOTTLENECK, BOTTLENECK_WEIGHTS
 TYPES = {"u": QuantType.QUInt8, "s": QuantType.QInt8}
 
 

@@ -12,7 +12,7 @@ from crosstune.check import accuracy, reference
 from crosstune.commands.info import info
 from crosstune.frontend.importer import import_mixer
 from crosstune.frontend.source import open_model
-from crosstune.graph.quantization import Sample
+from crosstune.graph.quantized_inputs import Sample
 from crosstune.kernel.dots import PAIRED, dot_of
 from crosstune.measure.host import host_device
 from crosstune.runtime import cpu
@@ -65,10 +65,13 @@ def test_int8_reports_its_error_on_the_inputs_that_chose_nothing(name, tmp_path,
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction is x86's")
 @pytest.mark.parametrize("name", ["convnet", "encoder"])
-def test_without_vnni_weights_are_quantised_to_fit_the_quicker_instruction(name, tmp_path):
+@pytest.mark.parametrize("has_samples", [False, True])
+def test_without_vnni_weights_are_quantised_to_fit_the_quicker_instruction(
+    name, has_samples, tmp_path
+):
     onnx.save(float_model(name), tmp_path / "model.onnx")
     mixer = import_mixer(open_model(tmp_path / "model.onnx"), host_device("x86-64-v2"))
-    for source, label in mixer._sources.items():
+    for source, label in mixer._sources.items() if has_samples else ():
         own = np.random.default_rng(0).standard_normal((50, source.shape[-1]))
         mixer.samples[label] = Sample(own.min(0), own.max(0), own)
     kernels = [x for x in mixer.uniform("int8").kernels.elements() if x.precision == "int8"]
@@ -123,7 +126,7 @@ def test_a_file_in_a_half_type_keeps_its_types(dtype, tmp_path):
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_a_cpu_with_nothing_to_gain_says_so(precision, tmp_path):
-    options = {"precision": precision, "target": host_device().isa}
+    options = {"precision": precision, "target": host_device().isa, "inputs": rows(1)[0]}
     with pytest.warns(UserWarning, match=f"nothing to gain from {precision}"):
         result = tuned(parse(NORMED, **NORMED_WEIGHTS), tmp_path, **options)
     assert {layer.precision for layer in result.layers} == {"float32"} and result.error < 1e-5

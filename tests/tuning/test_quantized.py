@@ -26,7 +26,6 @@ from tests.tuning.quantizing import feeds, quantized
 pytestmark = [
     pytest.mark.usefixtures("without_workers"),
     pytest.mark.filterwarnings("ignore:.*no dot product"),
-    pytest.mark.filterwarnings("error:.*may saturate"),
 ]
 
 

@@ -1,7 +1,11 @@
-"""A tensor as clip(base * scale + shift, low, high), where all but the base are constants.
+"""A tensor as clip((base - zero) * scale + shift, low, high). All but the base are constants.
 
 Between two integer layers lie a scale, a bias, an activation and another scale. In this form they
 gather into one multiply-add.
+
+That multiply-add turns the zero point into a tiny number, and not into 0. Rounding to bytes hides
+the difference, but a mask such as `x != 0` does not. So where the floats are wanted, the zero point
+is taken off first, which is exact.
 """
 
 from __future__ import annotations
@@ -34,6 +38,7 @@ class Affine:
     shift: Constant = 0.0
     low: Constant = -np.inf
     high: Constant = np.inf
+    zero: Constant = 0.0  # A whole number.
 
     @property
     def is_clipped(self) -> bool:
@@ -41,17 +46,30 @@ class Affine:
 
     @property
     def is_uniform(self) -> bool:
-        return all(np.size(x) == 1 for x in (self.scale, self.shift, self.low, self.high))
+        return all(np.size(x) == 1 for x in self._constants)
+
+    @property
+    def _constants(self) -> tuple[Constant, ...]:
+        return self.scale, self.shift, self.low, self.high, self.zero
+
+    def of(self, base: Node) -> Affine:
+        """Returns this form, which has to be uniform, on a base of another shape."""
+        return Affine(base, *(np.ravel(x)[0] for x in self._constants))
 
     def times(self, factor: Constant) -> Affine:
         if np.all(factor > 0):
             parts = self.scale, self.shift, self.low, self.high
-            return Affine(self.base, *(x * factor for x in parts))
+            scale, shift, low, high = (x * factor for x in parts)
+            return replace(self, scale=scale, shift=shift, low=low, high=high)
         form = self.unclipped()
-        return Affine(form.base, form.scale * factor, form.shift * factor)
+        return replace(form, scale=form.scale * factor, shift=form.shift * factor)
 
     def plus(self, term: Constant) -> Affine:
-        return Affine(self.base, self.scale, self.shift + term, self.low + term, self.high + term)
+        return replace(self, shift=self.shift + term, low=self.low + term, high=self.high + term)
+
+    def folded(self) -> Affine:
+        """Returns nearly the same values, with the zero point as part of the shift."""
+        return replace(self, shift=self.shift - self.zero * self.scale, zero=0.0)
 
     def clipped(self, low: Constant, high: Constant) -> Affine:
         return replace(self, low=np.clip(self.low, low, high), high=np.clip(self.high, low, high))
@@ -61,7 +79,8 @@ class Affine:
         return Affine(self.node()) if self.is_clipped else self
 
     def added_to(self, other: Affine) -> Affine:
-        inner, outer = self.unclipped(), other.unclipped()
+        """Returns the sum. It folds both zero points."""
+        inner, outer = self.unclipped().folded(), other.unclipped().folded()
         if not np.all(np.abs(outer.scale) > 1e-20):
             outer = Affine(outer.node())
         base = multiply_add(inner.base, inner.scale / outer.scale, outer.base)
@@ -69,19 +88,30 @@ class Affine:
 
     def node(self) -> Node:
         """In float32."""
-        plain = self.base.dtype == "float32" and np.all(self.scale == 1) and not np.any(self.shift)
-        result = self.base if plain else multiply_add(self.base, self.scale, self.shift)
+        result = (self.folded() if np.all(self.shift) else self)._unclipped_node()
         for op, bound in (("maximum", self.low), ("minimum", self.high)):
             if np.isfinite(bound).any():
                 bound = np.min(bound) if np.all(bound == np.min(bound)) else bound
                 result = ops.elementwise(op, result, ops.const(bound, "float32"))
         return result
 
+    def _unclipped_node(self) -> Node:
+        base, is_shifted = self.base, np.any(self.shift)
+        if np.any(self.zero) and base.dtype == "int32":
+            whole = np.asarray(self.zero).astype(np.int64)
+            base = ops.elementwise("subtract", base, ops.const(whole, "int32"))
+        elif np.any(self.zero):
+            scale, zero = (ops.const(x, "float32") for x in (self.scale, self.zero))
+            base = ops.elementwise("dequantize_linear", base, scale, zero, dtype="float32")
+            return multiply_add(base, 1, self.shift) if is_shifted else base
+        is_plain = base.dtype == "float32" and np.all(self.scale == 1) and not is_shifted
+        return base if is_plain else multiply_add(base, self.scale, self.shift)
+
     def quantized(self, dtype: str) -> Node:
         """Rounded to an 8-bit type, whose own range may do the clipping."""
         low, high = BYTES[dtype]
         form = replace(
-            self,
+            self.folded(),
             low=-np.inf if np.all(self.low < low + 0.5) else self.low,
             high=np.inf if np.all(self.high > high - 0.5) else self.high,
         )

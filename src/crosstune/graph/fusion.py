@@ -73,8 +73,9 @@ def grow_epilogue(graph: Graph, anchor: Node, taken: set[Node]) -> Group:
 
 def _dequantizes(node: Node) -> bool:
     """That is left to each kernel that reads it, so that only the bytes are stored."""
-    is_scaled = node.op == "multiply_add" and all(x.op == "const" for x in node.args[1:])
-    return is_scaled and node.args[0].dtype in BYTES
+    if node.op not in ("multiply_add", "dequantize_linear"):
+        return False
+    return node.args[0].dtype in BYTES and all(x.op == "const" for x in node.args[1:])
 
 
 def _first_stage(graph: Graph, group: Group, groups: dict[Node, Group]) -> Group | None:
@@ -86,10 +87,10 @@ def _first_stage(graph: Graph, group: Group, groups: dict[Node, Group]) -> Group
         return None
     if not (first and first.anchor and first.anchor.op == "matmul" and has_weights(first.anchor)):
         return None
-    # The fused sketch addresses the first layer's other operands by channel alone.
+    # The fused sketch addresses the first layer's other operands by channel or by pixel.
     others = {arg for node in first.members for arg in node.args} - first.members
-    by_channel = all(x is first.anchor or x.size == x.shape[3] for x in others)
-    return first if by_channel and graph.only_user(source) else None
+    is_small = all(x is first.anchor or x.shape[3] in (1, x.size) for x in others)
+    return first if is_small and graph.only_user(source) else None
 
 
 def _row_groups(graph: Graph, taken: set[Node]) -> dict[Node, Group]:

@@ -27,6 +27,7 @@ from crosstune.kernel.dots import Dot
 from crosstune.sizes import largest
 
 _SMALLEST_TABLE = 1 << 12  # That is worth keeping in bytes.
+_ARITHMETIC = "add", "multiply", "divide", "maximum", "minimum"
 
 
 def with_integer_layers(graph: Graph, dot: Dot) -> Graph:
@@ -53,9 +54,7 @@ class _Rewriter:
             return self._whole_sums(node)
         rules = {"dequantize_linear": self._dequantize, "pool": self._pool, "gather": self._gather}
         rules |= dict.fromkeys(("conv", "matmul"), self._layer)
-        rules |= dict.fromkeys(
-            ("add", "multiply", "divide", "maximum", "minimum"), self._arithmetic
-        )
+        rules |= dict.fromkeys(_ARITHMETIC, self._arithmetic)
         if node.dtype != "float32" or node.op not in rules or not (form := rules[node.op](node)):
             return None
         if form.base.shape == node.shape:
@@ -73,11 +72,12 @@ class _Rewriter:
     def _view(self, node: Node) -> None:
         form, own = self._forms.get(node.args[0]), self._quantized.get(node.args[0])
         if form and form.is_uniform and form.base.dtype in BYTES:
-            constants = (np.ravel(x)[0] for x in (form.scale, form.shift, form.low, form.high))
-            self._forms[node] = Affine(ops.viewed_as(node, form.base), *constants)
+            self._forms[node] = form.of(ops.viewed_as(node, form.base))
         if own and own.is_uniform:
             scale, zero = (ops.reshape(x, ()) for x in (own.scale, own.zero))
             self._quantized[node] = Quantized(ops.viewed_as(node, own.values), scale, zero)
+        elif own and node.op == "transpose":
+            self._quantized[node] = Quantized(*(ops.viewed_as(node, x) for x in own))
 
     def _dequantize(self, node: Node) -> Affine:
         own = Quantized(*(self._new[x] for x in node.args))
@@ -88,7 +88,7 @@ class _Rewriter:
         self._quantized[node] = own
         scale, zero = constant_of(own.scale), constant_of(own.zero)
         if scale is not None and zero is not None:
-            return Affine(own.values, scale, -zero * scale)
+            return Affine(own.values, scale, zero=zero)
         centred = multiply_add(own.values, 1, ops.elementwise("negative", own.zero))
         return Affine(ops.elementwise("multiply", centred, own.scale))
 
@@ -124,6 +124,7 @@ class _Rewriter:
         form = self._forms.get(node.args[0])
         if not form or not node.dtype == form.base.dtype == "int32" or form.is_clipped:
             return None
+        form = form.folded()
         if np.any(form.scale != 1) or np.any(form.shift % 1):
             return None
         shift = ops.const(np.asarray(form.shift).astype(np.int64), "int32")
@@ -133,9 +134,7 @@ class _Rewriter:
         x, y = node.args
         form, value = self._form(x), constant_of(self._new[y])
         if value is None:
-            if node.op != "add" or not (form or self._form(y)):
-                return None
-            return self._any_form(x).added_to(self._any_form(y))
+            return self._sum(node) if node.op == "add" else None
         if not form or not np.isfinite(value).all() or (node.op == "divide" and not value.all()):
             return None
         if node.op == "add":
@@ -144,9 +143,31 @@ class _Rewriter:
             return form.times(value if node.op == "multiply" else 1 / value)
         return form.clipped(value, np.inf) if node.op == "maximum" else form.clipped(-np.inf, value)
 
+    def _sum(self, node: Node) -> Affine | None:
+        """Adds two tensors, and reads either's bytes where it has them."""
+        x, y = node.args
+        for term, other in ((y, x), (x, y)):
+            if (found := self._quantized.get(term)) and _is_scaled_at_run_time(found):
+                rest = self._new[other]
+                if found.zero.scalar:
+                    rest = multiply_add(found.scale, -found.zero.scalar, rest)
+                return Affine(multiply_add(found.values, found.scale, rest))
+        forms = [form for form in map(self._form, node.args) if form]
+        has_zero_point = any(np.any(form.zero) and not np.all(form.shift) for form in forms)
+        if not forms or (has_zero_point and not self._is_rounded(node)):
+            return None
+        return self._any_form(x).added_to(self._any_form(y))
+
+    def _is_rounded(self, node: Node) -> bool:
+        """Whether its values are only ever quantised, so that their last places do not matter."""
+        user = self._graph.only_user(node)
+        while user and user.op in (*_ARITHMETIC, *VIEWS, "concat", "pool"):
+            user = self._graph.only_user(user)
+        return bool(user and user.op == "quantize_linear")
+
     def _layer(self, node: Node) -> Affine | None:
         a, weights = self._quantized.get(node.args[0]), self._new[node.args[1]]
-        if not a or a.varies_along(-1) or (node.op == "conv" and not a.is_uniform):
+        if not a or a.varies_along(-1) or (node.op == "conv" and not _is_alike_in_an_image(a)):
             return None
         if weights.op == "const":
             b = quantized_weights(weights, (0, 1, 2) if node.op == "conv" else (-2,))
@@ -171,7 +192,16 @@ class _Rewriter:
         if is_small or not (own := quantized_weights(table, (0, 1, 2))):
             return None
         rows = replace(node, args=(own.values, indices), dtype=own.values.dtype)
-        return Affine(rows).plus(-own.zero.attrs["value"]).times(constant_of(own.scale))
+        return Affine(rows, zero=constant_of(own.zero)).times(constant_of(own.scale))
+
+
+def _is_scaled_at_run_time(x: Quantized) -> bool:
+    return x.scale.op != "const" and x.zero.scalar is not None
+
+
+def _is_alike_in_an_image(x: Quantized) -> bool:
+    """Whether all that a convolution's window sees has one scale and one zero point."""
+    return x.zero.size == 1 and not any(map(x.varies_along, (1, 2, 3)))
 
 
 def _is_maximum(node: Node) -> bool:
@@ -184,4 +214,4 @@ def _window_on_bytes(node: Node, x: Quantized, *weights: Node) -> Affine | None:
     zero = 0 if _is_maximum(node) else int(x.zero.scalar)
     attrs = {**node.attrs, **({"zero_point": zero} if zero else {})}
     window = replace(node, args=(x.values, *weights), attrs=attrs)
-    return Affine(window).plus(zero - x.zero.scalar).times(x.scale.scalar)
+    return Affine(window, zero=x.zero.scalar - zero).times(x.scale.scalar)

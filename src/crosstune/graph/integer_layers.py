@@ -90,7 +90,7 @@ def integer_layer(layer: Node, a: Quantized, b: Quantized, dot: Dot, extra: Cons
     if (known := constant_of(correction)) is None:
         form = Affine(ops.elementwise("subtract", sums, correction), shift=extra)
     else:
-        form = Affine(sums, shift=extra - known)
+        form = Affine(sums, shift=extra, zero=known)
     for scale in sorted((a.scale, b.scale), key=lambda x: x.op != "const"):
         if (known := constant_of(scale)) is None:
             form = Affine(ops.elementwise("multiply", form.node(), scale))

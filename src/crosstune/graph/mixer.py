@@ -17,6 +17,7 @@ from crosstune.graph.lowering import lower
 from crosstune.graph.network import Network
 from crosstune.graph.nodes import Graph, Node, is_depthwise, is_float_product
 from crosstune.graph.precision import Narrower, Precisions
+from crosstune.graph.quantized_inputs import Sample
 from crosstune.graph.row_merging import with_merged_rows
 from crosstune.graph.simplify import simplify
 from crosstune.kernel.dots import WIDENED, Dot, best_dot
@@ -63,7 +64,8 @@ class Mixer:
         self._layers = {x.attrs["layer"]: x for x in self._graph.nodes if "layer" in x.attrs}
         self.layers = sorted(self._layers)
         self._band_bytes = 0
-        self.samples: dict[str, quantization.Sample] = {}  # By the probes of `probed`.
+        # By the probes of `probed`. None marks a tensor that is not always finite.
+        self.samples: dict[str, Sample | None] = {}
 
     @property
     def _integer_dot(self) -> Dot:
@@ -102,11 +104,11 @@ class Mixer:
     def _finished(self, network: Network) -> Network:
         is_narrow = any(kernel.precision != "float32" for kernel in network.kernels)
         if is_narrow and not self._gpu:
-            network = with_paired_bytes(with_merged_rows(network))
+            network = with_paired_bytes(with_merged_rows(network, self._device))
         return with_empty_results_skipped(network)
 
     def probed(self) -> Network:
-        """`plain`, with a probe on each tensor that int8 needs `samples` of."""
+        """`plain`, with a probe on each tensor that int8 can use `samples` of."""
         probes = {name: node for node, name in self._sources.items()}
         return with_empty_results_skipped(self._lowered(Graph(self._graph.outputs, probes)))
 
@@ -117,11 +119,11 @@ class Mixer:
         """A layer that cannot be in int8, such as an attention, takes the next precision up."""
         if not (wanted := [self._layers[n] for n, x in precisions.items() if x == "int8"]):
             return self._finished(self._narrower(self._wide, precisions))
-        samples = {
-            x: self.samples[name] for x, name in self._sources.items() if name in self.samples
-        }
+        found = {x: self.samples[name] for x, name in self._sources.items() if name in self.samples}
+        samples = {x: sample for x, sample in found.items() if sample}
+        infinite = found.keys() - samples.keys()
         able = (x for x in wanted if quantization.may_quantize(x))
-        layers = dict.fromkeys(x for x in able if quantization.source_of(x) in samples)
+        layers = dict.fromkeys(x for x in able if quantization.source_of(x) not in infinite)
         graph = quantization.quantized(self._graph, samples, layers, self._integer_dot is WIDENED)
         network = self._lowered(with_integer_layers(graph, self._integer_dot))
         above = ladder(self._device, "int8")[1]

@@ -55,6 +55,9 @@ def write_program(
             return add("const", value=value, dtype=node.dtype)
         if node not in group.members:
             return load(node)
+        if node.op == "dequantize_linear":
+            x, scale, zero = map(as_float, node.args)
+            return add("multiply", add("subtract", x, zero), scale)
         args = list(map(as_float if node.op == "multiply_add" else visit, node.args))
         if node.op != "softmax":
             return add(node.op, *args, dtype=node.dtype)

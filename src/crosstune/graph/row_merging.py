@@ -2,6 +2,8 @@
 
 A norm before a narrow layer is followed by a row's largest value, and by rounding the row. All
 three results are needed later, so fusion, which gives a kernel one result, leaves three kernels.
+
+A small int8 product with many rows takes in the pass that scales and rounds them, too.
 """
 
 from __future__ import annotations
@@ -9,21 +11,65 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
+from crosstune.dtypes import BYTES
 from crosstune.graph.network import KernelCall, Network
 from crosstune.graph.views import Buffer
+from crosstune.kernel.steps import REDUCTIONS
 from crosstune.kernel.types import Step
+from crosstune.records.types import Device
+from crosstune.sizes import smallest
 
 _MOST_OPERANDS, _MOST_STEPS = 48, 120
+_FEWEST_ROWS = 24  # For each thread, which are a few tiles.
 
 
-def with_merged_rows(network: Network) -> Network:
-    reads = Counter(x.buffer for call in network.calls for x in call.inputs)
-    calls: list[KernelCall] = []
-    for call in network.calls:
-        merged = _merged(calls[-1], call, reads) if calls else None
-        calls[len(calls) - bool(merged) :] = [merged or call]
-    return replace(network, calls=tuple(calls))
+def with_merged_rows(network: Network, device: Device) -> Network:
+    for merge in (_merged, partial(_product_with_rows, device)):
+        reads = Counter(x.buffer for call in network.calls for x in call.inputs)
+        calls: list[KernelCall] = []
+        for call in network.calls:
+            merged = merge(calls[-1], call, reads) if calls else None
+            calls[len(calls) - bool(merged) :] = [merged or call]
+        network = replace(network, calls=tuple(calls))
+    return network
+
+
+def _product_with_rows(
+    device: Device, product: KernelCall, rows: KernelCall, reads: Counter[Buffer]
+) -> KernelCall | None:
+    """Each task then has whole rows, so it needs all the weights in its cache."""
+    a, b, wide = product.kernel, rows.kernel, product.output
+    if (a.op, b.op, a.precision, wide.dtype) != ("matmul", "rows", "int8", "float32"):
+        return None
+    if len(wide.shape) != 2 or (b.attr("shape"), b.attr("axes")) != (wide.shape, (1,)):
+        return None
+    if b.output.dtype not in BYTES or sum(x.op in REDUCTIONS for x in b.epilogue) != 1:
+        return None
+    if wide.buffer.kind != "arena" or reads[wide.buffer] != rows.inputs.count(wide):
+        return None
+    if not a.inputs[1].constant or math.prod(a.inputs[1].shape) > device.l2_bytes // 4:
+        return None
+    if smallest(wide.shape[0]) < _FEWEST_ROWS * device.threads or wide not in rows.inputs:
+        return None
+    inputs, steps = list(product.inputs), []
+    for step in b.epilogue:
+        if step.op in ("input", "store") and (view := rows.inputs[int(step.value)]) != wide:
+            step = step._replace(value=len(inputs))
+            inputs.append(view)
+        elif step.op == "input":
+            step = Step("anchor")
+        steps.append(step)
+    kernel = replace(
+        a,
+        inputs=tuple(view.operand for view in inputs),
+        output=b.output,
+        attrs=tuple(sorted((*a.attrs, ("axes", (1,))))),
+        prologue=a.epilogue,
+        epilogue=tuple(steps),
+    )
+    return replace(product, kernel=kernel, inputs=tuple(inputs), output=rows.output)
 
 
 def _merged(first: KernelCall, second: KernelCall, reads: Counter[Buffer]) -> KernelCall | None:

@@ -50,6 +50,11 @@ def is_window(kernel: Kernel) -> bool:
     return bool(kernel.attr("groups") == kernel.inputs[0].shape[3] == kernel.output.shape[3])
 
 
+def reduces_rows(kernel: Kernel) -> bool:
+    """Whether it is a product whose epilogue has reductions along each finished row."""
+    return kernel.op == "matmul" and "axes" in dict(kernel.attrs)
+
+
 def factors(kernel: Kernel) -> tuple[int, ...]:
     """The inputs that are multiplied as matrices. A kernel with any is a layer."""
     known = {"matmul": (0, 1), "conv": (0, 1), "expand": (0, 2), "attention": (0, 1, 2)}

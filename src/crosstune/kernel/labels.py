@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from crosstune.kernel.geometry import factors
+from crosstune.kernel.geometry import factors, reduces_rows
 from crosstune.kernel.types import Kernel, Shape, Step
 
 
@@ -27,7 +27,8 @@ def _dims(shape: Shape) -> str:
 def _extras(kernel: Kernel) -> str:
     """The fused work that is worth telling apart: activations and residuals."""
     names: dict[str, None] = {}
-    for step in kernel.epilogue:
+    steps = kernel.prologue if reduces_rows(kernel) else kernel.epilogue
+    for step in steps:
         if step.op == "input" and kernel.op != "rows":
             operand = kernel.inputs[int(step.value)]
             if not operand.constant:
@@ -35,8 +36,8 @@ def _extras(kernel: Kernel) -> str:
         elif step.op in ("gelu", "tanh", "sigmoid", "erf"):
             names[step.op] = None
         elif step.op == "maximum":
-            names["clamp" if _has(kernel.epilogue, "minimum") else "relu"] = None
-    return "".join(f" +{name}" for name in names)
+            names["clamp" if _has(steps, "minimum") else "relu"] = None
+    return "".join(f" +{name}" for name in (*names, *["rows"] * reduces_rows(kernel)))
 
 
 def _has(steps: tuple[Step, ...], op: str) -> bool:

@@ -13,6 +13,7 @@
 
 `decoding.py` has those of language models. A window has `window`, `strides`, `dilations` and `pads`
 (top, left). The remaining inputs belong to the prologue and the epilogue.
+A matmul with `axes` has a prologue that finishes its sums, and an epilogue that reduces each row.
 A convolution that is marked `exact` has to be computed as a plain sum of products.
 
 An operand of a half type is widened to float32 where it is read, and the output is rounded to its
@@ -30,9 +31,9 @@ import numpy as np
 from crosstune.arrays import Array
 from crosstune.dtypes import BYTES
 from crosstune.kernel import decoding
-from crosstune.kernel.geometry import factors, is_window
+from crosstune.kernel.geometry import factors, is_window, reduces_rows
 from crosstune.kernel.steps import evaluate
-from crosstune.kernel.types import Kernel
+from crosstune.kernel.types import Kernel, Shape
 from crosstune.rounding import rounded, stored, widened
 
 
@@ -45,8 +46,14 @@ def compute(kernel: Kernel, arrays: Sequence[Array]) -> Array:
         result = np.broadcast_to(result, kernel.attr("shape"))
         result = result[tuple(map(slice, kernel.output.shape))]
     else:
-        result = evaluate(kernel.epilogue, inputs, anchor(kernel, inputs))
+        result = evaluate(kernel.epilogue, inputs, anchor(kernel, inputs), reduced_axes(kernel))
     return np.broadcast_to(stored(result, kernel.output.dtype), kernel.output.shape)
+
+
+def reduced_axes(kernel: Kernel) -> Shape:
+    """Returns the axes that the reductions in its epilogue run over."""
+    axes: Shape = kernel.attr("axes") if kernel.op == "rows" or reduces_rows(kernel) else ()
+    return axes
 
 
 def loaded(kernel: Kernel, arrays: Sequence[Array]) -> list[Array]:
@@ -67,8 +74,9 @@ def _sums(kernel: Kernel, products: Array) -> Array:
 
 
 def first_anchor(kernel: Kernel, inputs: Sequence[Array]) -> Array:
-    """Of an `expand` kernel."""
-    return _sums(kernel, inputs[0] @ inputs[2])
+    """Returns the product that the prologue of an `expand` or a `matmul` kernel starts from."""
+    left, right = (np.ascontiguousarray(inputs[number]) for number in factors(kernel))
+    return _sums(kernel, left @ right)
 
 
 def anchor(kernel: Kernel, inputs: Sequence[Array]) -> Array:
@@ -76,7 +84,7 @@ def anchor(kernel: Kernel, inputs: Sequence[Array]) -> Array:
     if kernel.op in decoding.OPS:
         return decoding.anchor(kernel, inputs)
     if kernel.op == "matmul":
-        return _sums(kernel, np.ascontiguousarray(x) @ np.ascontiguousarray(inputs[1]))
+        return evaluate(kernel.prologue, inputs, first_anchor(kernel, inputs))
     if kernel.op == "conv":
         fill = kernel.zero_point if kernel.precision == "int8" else 0
         return _sums(kernel, _convolve(kernel, x, inputs[1], fill))

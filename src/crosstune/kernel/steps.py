@@ -67,7 +67,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "multiply_add": lambda x, scale, shift: x.astype(np.float64) * scale + shift,
     "quantize": np.rint,  # To an 8-bit type, saturating. A NaN becomes its lowest value.
     "flip_sign": lambda x: x.view(np.uint8) ^ 128,  # From one 8-bit type to the other, 128 apart.
-    # ONNX's own, with a scale and a zero point. `graph.integer` puts the ones above in their place.
+    # ONNX's own, with a scale and a zero point. None of them reaches a kernel's program.
     "quantize_linear": lambda x, scale, zero: np.rint(x / scale) + zero,
     "dequantize_linear": lambda x, scale, zero: (x - zero) * scale,
 }

@@ -42,7 +42,7 @@ def _is_quantized(kernel: Kernel) -> bool:
 
 def _scale(kernel: Kernel, views: Sequence[Array], memory: Sequence[Array]) -> None:
     """Makes each `multiply_add` give values that fill a byte, where its own would all saturate."""
-    axes = kernel.attr("axes") if kernel.op == "rows" else ()
+    axes = reference.reduced_axes(kernel)
     for steps, find in (
         (kernel.prologue, reference.first_anchor),
         (kernel.epilogue, reference.anchor),
@@ -145,7 +145,8 @@ class Testbed:
     def _stored_by(self, step: int) -> Array:
         kernel = self.kernel
         inputs = reference.loaded(kernel, self._views)
-        return np.array(evaluate(kernel.epilogue[: step + 1], inputs, axes=kernel.attr("axes")))
+        anchor = None if kernel.op == "rows" else reference.anchor(kernel, inputs)
+        return np.array(evaluate(kernel.epilogue[: step + 1], inputs, anchor, kernel.attr("axes")))
 
     @property
     def nbytes(self) -> int:

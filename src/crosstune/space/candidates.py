@@ -25,6 +25,7 @@ from crosstune.space.cpu.gather import Gather
 from crosstune.space.cpu.generic import Generic
 from crosstune.space.cpu.line import LineConv
 from crosstune.space.cpu.matmul import Matmul
+from crosstune.space.cpu.matmul_rows import MatmulRows
 from crosstune.space.cpu.online_attention import OnlineAttention
 from crosstune.space.cpu.rows import Rows
 from crosstune.space.cpu.split_depth import SplitDepth
@@ -50,7 +51,7 @@ SKETCHES: dict[str, tuple[type[Sketch], ...]] = {  # By `Device.kind`.
     "cpu": (
         *(Matmul, BatchedMatmul, DirectConv, WinogradConv, SlidingWindow, ExpandDepthwise),
         *(LineConv, Attention, Rows, Gather, TopK, Generic, Dense, Embedding, CausalAttention),
-        *(SplitDepth, ExpandApart, OnlineAttention),
+        *(SplitDepth, ExpandApart, OnlineAttention, MatmulRows),
     ),
     "gpu": (
         *(tiled.Tiled, tensor.Tensor, tensor.Warpgroup, attention.Attention, window.Window),

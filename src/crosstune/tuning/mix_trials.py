@@ -16,7 +16,7 @@ from crosstune.errors import MismatchError
 from crosstune.graph.mixer import Mixer, ladder
 from crosstune.graph.network import Network
 from crosstune.graph.precision import Precisions
-from crosstune.graph.quantization import Sample
+from crosstune.graph.quantized_inputs import Sample
 from crosstune.kernel.dots import best_dot
 from crosstune.kernel.types import Kernel
 from crosstune.measure.agent import ModelRun

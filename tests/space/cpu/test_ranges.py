@@ -8,12 +8,14 @@ import os
 import random
 
 import numpy as np
+import onnx
 import pytest
 
 from crosstune.compiler import toolchain
 from crosstune.compiler.objects import CpuCompiler
-from crosstune.frontend.importer import import_uniform
+from crosstune.frontend.importer import import_mixer, import_uniform
 from crosstune.frontend.ranges import Ranges
+from crosstune.frontend.source import open_model
 from crosstune.measure import testbed
 from crosstune.measure.host import host_device
 from crosstune.runtime import cpu
@@ -27,6 +29,7 @@ from crosstune.space.sketch import Program
 from tests import ranged_models
 from tests.space import decoding
 from tests.space.cpu import guarded
+from tests.tuning import quantizing
 
 EXAMPLES = int(os.environ.get("SKETCH_EXAMPLES", 12)) // 3
 TARGETS = [None, *(x for x in cpu.INSTRUCTION_SETS if not cpu.missing_instructions(x))]
@@ -48,6 +51,13 @@ def kernels(tmp_path_factory):
                     for sketch in dict.fromkeys(x for space in spaces for x in space.sketches):
                         own = found.setdefault((sketch, kernel.precision), [])
                         own += [(kernel, source.ranges, device)] * kernel.is_ranged
+    onnx.save(quantizing.float_model("bottleneck"), path := folder / "bottleneck.onnx")
+    source = open_model(path, quantizing.BOTTLENECK_SHAPES, ranged=True)
+    for device in (host_device(target, 3) for target in TARGETS):
+        for kernel in import_mixer(source, device).uniform("int8").kernels:
+            for sketch in Space(kernel.at(source.ranges.typical), device).sketches:
+                scaled = found.setdefault((sketch, "int8 with scales of its own"), [])
+                scaled += [(kernel, source.ranges, device)] * kernel.is_ranged
     ranges = Ranges(("tokens", "first"), (range(1, 41), range(1, 131)), (("tokens",), ("first",)))
     (tokens,), (first,) = ranges.shapes
     rng = random.Random(0)

@@ -80,7 +80,7 @@ def assert_right(space, sketch, rng):
         assert inputs[number].size == packing.floats
     for at_end in (True, False):
         bed.clear_output()
-        bed.output[:] = run(inputs, bed.output, at_end)
+        bed.output[:] = run(inputs, bed.output, at_end, bed)
         assert bed.fault() is None, f"{kernel}\n{candidate}"
 
 

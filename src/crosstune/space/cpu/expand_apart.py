@@ -39,9 +39,16 @@ if TYPE_CHECKING:
 
 
 def _runs(kernel: Kernel) -> tuple[tuple[int, ...], int, int]:
-    """The input's pixels as evenly spaced runs: the extents outside one, its length and stride."""
+    """The input's pixels as evenly spaced runs: the extents outside one, its length and stride.
+
+    A run is evenly spaced in the operands that the prologue reads for each pixel, too.
+    """
     (*outer, length, _), (*strides, step, _) = kernel.inputs[0].shape, kernel.inputs[0].strides
+    read = (kernel.inputs[int(x.value)].strides for x in kernel.prologue if x.op == "input")
+    by_pixel = [apart for apart in read if any(apart[:3])]
     while outer and (outer[-1] == 1 or length == 1 or strides[-1] == length * step):
+        if outer[-1] != 1 and any(x[len(outer) - 1] != length * x[2] for x in by_pixel):
+            break
         step = strides[-1] if length == 1 else step
         length, _ = length * outer.pop(), strides.pop()
     return tuple(outer), length, step
@@ -161,7 +168,8 @@ class ExpandApart(Expanding, Sketch):
         with b.loop(*panels) as panel, b.loop(*tiles) as tile:
             run, within = b.unravel(tile, (math.prod(self.outer), self.tiles_per_run))
             x = b.min(within * self.rows, self.length - self.rows)
-            a = b.inputs[0].at(b.unravel(run, self.outer), strides[: len(self.outer)])
+            place = b.unravel(run, self.outer)
+            a = b.inputs[0].at(place, strides[: len(place)])
             a, weights, stream = a + x * self.step, b.packed(2) + panel * chunk, None
             if self.prefetch_panels:
                 paced = self.task_tiles or larger(self.tiles // self.tasks.rows, 1)
@@ -171,7 +179,8 @@ class ExpandApart(Expanding, Sketch):
                 acc, apart = Tile(b, self.rows, widths, self.dot), (self.step, strides[3])
                 acc.multiply(a, apart, weights, width, self.elements, self.unroll, stream)
                 to = b.shared + ((run * self.length + x) * self.wide_pixel + start)
-                self._finish(b, acc, (0, 0, 0, start), to, self.wide_pixel, b.local)
+                corner = *place, *[0] * (2 - len(place)), x, start
+                self._finish(b, acc, corner, to, self.wide_pixel, b.local)
 
     def _emit_windows(self, b: Builder) -> None:
         slider, columns = self.slider, self.columns

@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
+from crosstune.kernel.geometry import reduces_rows
 from crosstune.kernel.types import Kernel
 from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.blocking import Blocking, Product, blocking_choices
@@ -27,7 +28,7 @@ class Matmul(Sketch):
 
     @staticmethod
     def choices(kernel: Kernel, device: Device) -> Choices | None:
-        if kernel.op != "matmul" or not has_packed_weights(kernel):
+        if kernel.op != "matmul" or not has_packed_weights(kernel) or reduces_rows(kernel):
             return None
         rows = math.prod(kernel.output.shape[:-1])
         depth = kernel.inputs[1].shape[0]

@@ -131,7 +131,7 @@ class Rows(Sketch):
     def _emit(self, b: Builder) -> None:
         if self.reductions:
             with b.loop(*b.share(b.task, self.tasks, self.items)) as item:
-                self._emit_row(b, b.unravel(item, self.outer))
+                self.emit_row(b, b.unravel(item, self.outer))
             return
         # Rows are single panels here, too short to divide out an index for each.
         first, stop = b.share(b.task, self.tasks, self.items)
@@ -139,9 +139,10 @@ class Rows(Sketch):
         with b.loop(b.divmod(first, panels)[0], b.divmod(stop + panels - 1, panels)[0]) as line:
             index, done = b.unravel(line, self.outer[:-1]), line * panels
             with b.loop(b.max(first - done, 0), b.min(stop - done, panels)) as panel:
-                self._emit_row(b, [*index, panel])
+                self.emit_row(b, [*index, panel])
 
-    def _emit_row(self, b: Builder, index: list[Expr]) -> None:
+    def emit_row(self, b: Builder, index: list[Expr]) -> None:
+        """Emits the row at that index, or the panel of rows if they lie side by side."""
         if self.across_lanes:
             _Row(self, b, [*index[:-1], 0], (1,)).emit()
             return

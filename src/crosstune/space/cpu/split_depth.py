@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
 from crosstune.kernel.dots import dot_of
+from crosstune.kernel.geometry import reduces_rows
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Loop, Primitive
 from crosstune.space.cpu.elementwise import Epilogue
@@ -51,7 +52,9 @@ class SplitDepth(Sketch):
 
     @staticmethod
     def choices(kernel: Kernel, device: Device) -> Choices | None:
-        if kernel.op != "matmul" or not has_packed_weights(kernel) or device.threads == 1:
+        if kernel.op != "matmul" or not has_packed_weights(kernel) or reduces_rows(kernel):
+            return None
+        if device.threads == 1:
             return None
         *lead, height, columns = kernel.output.shape
         words, rest = divmod(kernel.inputs[1].shape[0], dot_of(kernel).depth)
