@@ -95,7 +95,7 @@ def rows(folder: Path, seconds: float) -> Iterator[tuple[str, dict]]:
                 options = {"target": "cuda", "trials": 0, "precision": precision}
                 result = crosstune.tune(f"zoo:{name}", Path(scratch, "model.ct"), **options)
                 narrow = sum(layer.precision == precision for layer in result.layers)
-                about = {"error": result.error, "layers": f"{narrow} of {len(result.layers)}"}
+                about = {"checked": result.checked, "layers": f"{narrow} of {len(result.layers)}"}
                 yield f"{name} in {precision}", about | {"latency_s": result.latency_s}
             model = crosstune.load(result.path)
         feeds = [sample_inputs(open_model(f"zoo:{name}"), seed) for seed in range(4)]

@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 import crosstune
 from crosstune.check.inputs import sample_inputs
 from crosstune.frontend.source import open_model
@@ -32,11 +34,12 @@ def rows(folder: Path, seconds: float) -> Iterator[tuple[str, dict]]:
 
     for name in NETWORKS:
         model, budget = f"zoo:{name}", f"--budget={seconds / len(NETWORKS)}"
-        inputs = peers.on_device(sample_inputs(open_model(model), 0))
+        inputs = peers.on_device(feed := sample_inputs(open_model(model), 0))
         with tempfile.TemporaryDirectory() as scratch:
             paths = {side: Path(scratch, f"{side}.ct") for side in ("first", "ours")}
             tuned(model, paths["first"], "--precision=float16", "--trials=0")
-            result = tuned(model, paths["ours"], "--precision=float16", budget)
+            np.savez(saved := Path(scratch, "feed.npz"), **feed)  # The peers' error is on it too.
+            result = tuned(model, paths["ours"], "--precision=float16", budget, f"--inputs={saved}")
             models = {side: crosstune.load(path) for side, path in paths.items()}
         calls = {side: peers.to_the_end(x.run, None, inputs) for side, x in models.items()}
         theirs, errors = peers.network_calls(name, inputs)

@@ -12,6 +12,7 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
@@ -24,12 +25,12 @@ from crosstune.report.results import tuning_summary
 from crosstune.sites.placement import placed
 from crosstune.sites.runner import LiveRunner, Trial
 from tests.compiling import parse
-from tests.language_models import write_genai
+from tests.language_models import write_genai, write_tokenizer
 from tests.needs import require
 from tests.ranged_models import model_file
 from tests.space import narrow
 from tests.space.kernels import SKETCH_NAMES, space_for
-from tests.tuning.quantizing import quantized
+from tests.tuning.quantizing import float_model, quantized
 
 pytestmark = pytest.mark.usefixtures("without_workers")
 
@@ -90,6 +91,14 @@ def test_a_quantised_file_matches(target, board, tmp_path):
     assert result.checked and info(result.path).target == target
 
 
+def test_int8_scales_itself_there(board, tmp_path):
+    onnx.save(float_model("bottleneck"), path := tmp_path / "model.onnx")
+    feed = {"x": np.random.default_rng(0).uniform(0, 255, (1, 3, 18, 22)).astype("f")}
+    options = {"on": board, "target": "aarch64+dotprod", "trials": 0, "inputs": feed}
+    result = crosstune.tune(path, tmp_path / "out.ct", precision="int8", **options)
+    assert result.error < 0.04 and {layer.precision for layer in result.layers} == {"int8"}
+
+
 def test_a_model_for_ranges_matches(board, tmp_path):
     path, shapes = model_file("encoder", tmp_path)
     assert crosstune.tune(path, tmp_path / "out.ct", shapes=shapes, on=board, trials=0).checked
@@ -97,6 +106,7 @@ def test_a_model_for_ranges_matches(board, tmp_path):
 
 def test_a_language_model_is_quantised_and_checked_there(board, tmp_path):
     options = {"on": board, "trials": 0, "precision": "int8", "context": 40}
+    write_tokenizer(tmp_path)
     result = crosstune.tune(write_genai(tmp_path, 32), tmp_path / "out.ct", **options)
     assert 0 < result.error < 1e-3 and result.tokens_per_s is None
 

@@ -2,7 +2,9 @@ import onnx
 import pytest
 
 import crosstune
+from crosstune.check.inputs import sample_inputs
 from crosstune.commands.info import info
+from crosstune.frontend.source import open_model
 from crosstune.graph.mixer import ladder
 from crosstune.measure.host import host_device
 from crosstune.tuning import banding
@@ -53,6 +55,7 @@ def test_narrow_layers_run_in_bands_too(name, precision, tmp_path, monkeypatch):
         pytest.skip(f"this CPU has no {precision}")
     monkeypatch.setattr(banding, "usual_band_bytes", lambda device: 2000)
     onnx.save(parse(MODELS[name][0], **MODELS[name][1]), tmp_path / "m.onnx")
-    options = {"trials": 0, "precision": precision, "max_error": 0.2}
+    feed = sample_inputs(open_model(tmp_path / "m.onnx"), 7)
+    options = {"trials": 0, "precision": precision, "max_error": 0.2, "inputs": feed}
     result = crosstune.tune(tmp_path / "m.onnx", tmp_path / "m.ct", **options)
     assert info(result.path).calls > 12 and 0 < result.error < 0.05

@@ -197,7 +197,8 @@ def test_half_floats_cross_as_they_are(tmp_path, monkeypatch):
     races_end(monkeypatch, cut_races, **{"with": 1, "without": 2})
     text = """(float16[400,256] x) => (float16[400,256] y) {
         a = MatMul(x, w)  y = RandomUniformLike(a) }"""
-    result = tuned(saved(tmp_path, text, w=np.eye(256, dtype="e")))
+    feed = {"x": rows_kept(9)["x"][:400].astype("e")}
+    result = tuned(saved(tmp_path, text, w=np.eye(256, dtype="e")), inputs=feed)
     assert [group.operators for group in result.handed_over] == [{"RandomUniformLike": 1}]
     assert result.error < result.max_error
 
@@ -206,7 +207,7 @@ def test_half_floats_cross_as_they_are(tmp_path, monkeypatch):
 def test_a_native_part_is_quantised(tmp_path, monkeypatch):
     races_end(monkeypatch, cut_races, **{"with": 1, "without": 2})
     result = tuned(saved(tmp_path, NOISY, w=(256, 256)), precision="int8")
-    assert result.native_share and result.error < result.max_error == 0.1
+    assert result.native_share and (result.error, result.max_error) == (None, 0.1)
     assert (result.precision, result.error_inputs) == ("int8", "generated")
 
 

@@ -116,22 +116,24 @@ def test_a_float16_file_may_cast_look_up_and_scatter(emulated, tmp_path):
 
 
 def test_the_result_info_bench_and_the_report_give_the_error(emulated, tmp_path, capsys):
-    result = tuned(model := saved(tmp_path), precision="bfloat16")
+    result = tuned(model := saved(tmp_path), precision="bfloat16", inputs=feeds(1)[0])
     about = info(result.path)
     assert (about.error, about.layers, about.max_error) == (result.error, result.layers, 0.02)
     assert 1e-3 < result.error < 0.02 and [x.precision for x in result.layers] == ["bfloat16"] * 3
     print_info(about)
     for text in (tuning_summary(result), capsys.readouterr().out, page(report_data(result.path))):
-        assert all(x in text for x in (f"{result.error:.2g}", "generated inputs", "bfloat16"))
-    assert bench(result.path, str(model)).error == result.error
+        assert all(x in text for x in (f"{result.error:.2g}", "real inputs", "bfloat16"))
+    np.savez(real := tmp_path / "real.npz", **feeds(1)[0])
+    assert bench(result.path, str(model), inputs=real).error == result.error
     other = saved(tmp_path, CHAIN.replace("Relu(c)", "Abs(c)"))
     with pytest.raises(crosstune.MismatchError, match=r"'y' has a relative error of .* bound is"):
-        bench(result.path, str(other))
+        bench(result.path, str(other), inputs=real)
 
 
 def test_a_layer_that_overflows_is_widened_and_the_others_are_not(emulated, tmp_path):
     w = np.random.default_rng(0).uniform(-0.5, 0.5, (3, 16, 16)).astype(np.float32)
-    result = tuned(saved(tmp_path, w1=w[0], w2=1e6 * w[1], w3=w[2]), precision="float16")
+    model = saved(tmp_path, w1=w[0], w2=1e6 * w[1], w3=w[2])
+    result = tuned(model, precision="float16", inputs=feeds(1)[0])
     assert [x.precision == "float16" for x in result.layers] == [True, False, False]
     assert result.error < 2e-3
 
@@ -142,10 +144,8 @@ def test_the_bound_is_checked_on_real_inputs_that_chose_nothing(emulated, tmp_pa
         np.savez(folder / f"{number}.npz", **feed)
     result = tuned(model := saved(tmp_path), precision="float16", calibrate=folder)
     assert result.error_inputs == "real" and "on real inputs" in tuning_summary(result)
-    before = result.path.read_bytes()
-    with pytest.raises(crosstune.MismatchError, match=r"error of inf .* was not written"):
-        tuned(model, precision="float16", calibrate=iter([*feeds(1), *feeds(1, scale=1e6)]))
-    assert result.path.read_bytes() == before
+    wider = tuned(model, precision="float16", calibrate=iter([*feeds(1), *feeds(1, scale=1e6)]))
+    assert wider.error < 0.02 and "float16" not in {layer.precision for layer in wider.layers}
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,19 @@ import numpy as np
 
 from crosstune.arrays import Array
 from crosstune.check import comparison
-from crosstune.check.cases import Cases
+from crosstune.check.cases import Case, Cases
+from crosstune.check.reference import Feed
 from crosstune.check.widened import as_numbers
 from crosstune.errors import MismatchError
 from crosstune.frontend.source import Source
 
 Outputs = Sequence[Array]
+
+MASK = "attention_mask"
+
+
+class OverBound(MismatchError):
+    """The error is above its bound, which wider layers may mend."""
 
 
 def usual_max_error(precision: str) -> float:
@@ -45,19 +52,54 @@ def errors(runs: Iterable[Outputs], expected: Iterable[Outputs]) -> list[float]:
     return [relative_error(*pair) for pair in zip(*sides, strict=True)]
 
 
+def without_padding(source: Source, inputs: Feed, outputs: Outputs) -> list[Array]:
+    """Returns the outputs with zeros for the finite values of the tokens that are masked out."""
+    mask, names = inputs.get(MASK), source.metadata.get("dimensions", {})
+    if not isinstance(mask, np.ndarray) or mask.ndim != 2 or mask.all():
+        return list(outputs)
+
+    def cleared(name: str, output: Array) -> Array:
+        # A matrix of the mask's shape may hold features, unless its axis has the tokens' name.
+        axes = names.get(name, ())[1:], names.get(MASK, ())[1:]
+        is_by_token = output.ndim > 2 or (any(axes[0]) and axes[0] == axes[1])
+        if output.shape[:2] != mask.shape or not is_by_token:
+            return output
+        is_token = (mask != 0).reshape(*mask.shape, *[1] * (output.ndim - 2))
+        return np.where(is_token | ~np.isfinite(as_numbers(output)), output, output.dtype.type(0))
+
+    return list(map(cleared, source.output_names, outputs))
+
+
+def errors_on(
+    source: Source, feeds: Sequence[Feed], runs: Iterable[Outputs], expected: Iterable[Outputs]
+) -> list[float]:
+    """Returns each output's error over the runs on those feeds. Padding does not count."""
+    ours, theirs = (
+        [without_padding(source, *pair) for pair in zip(feeds, side, strict=True)]
+        for side in (runs, expected)
+    )
+    return errors(ours, theirs)
+
+
+def errors_of(source: Source, cases: Sequence[Case], runs: Iterable[Outputs]) -> list[float]:
+    """Returns each output's error against the reference, with one run for each case."""
+    feeds, expected = [x.inputs for x in cases], [x.expected.outputs for x in cases]
+    return errors_on(source, feeds, runs, expected)
+
+
 def require_within(
     source: Source, cases: Cases, runs: Iterable[Outputs | str], max_error: float
 ) -> float:
-    """The largest of the outputs' errors. A text in a run's place says why that failed."""
+    """Returns the largest of the outputs' errors. A text in a run's place says why that failed."""
     outputs = []
     for run in runs:
         if isinstance(run, str):
             raise MismatchError(f"it fails on inputs that {cases.by} accepts ({run})")
         outputs.append(run)
-    found = errors(outputs, (case.expected.outputs for case in cases.cases))
+    found = errors_of(source, cases.cases, outputs)
     for name, error in zip(source.output_names, found, strict=True):
         if error > max_error:
-            raise MismatchError(
+            raise OverBound(
                 f"output {name!r} has a relative error of {error:.2g} against that of {cases.by}, "
                 f"and the bound is {max_error:g}"
             )

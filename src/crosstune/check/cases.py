@@ -17,7 +17,7 @@ from crosstune.errors import ModelError
 from crosstune.frontend.source import Source
 from crosstune.frontend.walks import following
 
-GIVEN = "the given inputs"
+GIVEN, TEXT = "the given inputs", "real text"
 _MAY_LEAVE_THE_FINITE = frozenset(
     {"Acos", "Acosh", "Asin", "Atanh", "Cosh", "Div", "Exp", "Expm1", "Log", "Log1p", "Pow"}
     | {"Reciprocal", "ReduceLogSum", "ReduceProd", "Sinh", "Sqrt"}
@@ -40,20 +40,24 @@ class Cases(NamedTuple):
     def by(self) -> str:
         return self.cases[0].expected.by
 
+    @property
+    def are_real(self) -> bool:
+        return self.cases[0].kind in (GIVEN, TEXT)
 
-def given_cases(source: Source, feeds: Sequence[Feed], threads: int) -> Cases:
+
+def given_cases(source: Source, feeds: Sequence[Feed], threads: int, kind: str = GIVEN) -> Cases:
     varying, reference, start = (
         _varying_outputs(source),
         Reference(source, threads),
         time.monotonic(),
     )
-    cases = [Case(GIVEN, feeds[0], reference(feeds[0]))]
+    cases = [Case(kind, feeds[0], reference(feeds[0]))]
     first_s = time.monotonic() - start
-    cases += [Case(GIVEN, feed, reference(feed)) for feed in feeds[1:]]
+    cases += [Case(kind, feed, reference(feed)) for feed in feeds[1:]]
     for number, name in enumerate(source.output_names):
         outputs = [case.expected.outputs[number] for case in cases]
         if name in varying and outputs[0].size and not any(map(_is_finite, outputs)):
-            return Cases(cases, f"output {name!r} is not finite on {GIVEN}", first_s)
+            return Cases(cases, f"output {name!r} is not finite on {kind}", first_s)
     return Cases(cases, None, first_s)
 
 

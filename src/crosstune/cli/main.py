@@ -148,12 +148,16 @@ def bench(
         str | None, typer.Option(metavar="MODEL", help="Also check and time it in ONNX Runtime.")
     ] = None,
     shape: options.RunShapes = None,
+    inputs: Annotated[
+        Path | None,
+        typer.Option(metavar="PATH", help="Real inputs to run on: an .npz, or a folder of them."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure a tuned model's latency."""
     from crosstune.commands import bench as bench_command
 
-    result = bench_command.bench(out, against, parse_shape_sets(shape) if shape else ())
+    result = bench_command.bench(out, against, parse_shape_sets(shape) if shape else (), inputs)
     if as_json:
         print_json(result)
     else:

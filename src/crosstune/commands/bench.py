@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,11 +19,10 @@ from crosstune.runtime.decoder import Decoder
 from crosstune.runtime.loading import model_of
 from crosstune.runtime.manifest import accuracy_of
 from crosstune.runtime.model import Model
-from crosstune.runtime.parted_model import PartedModel
 from crosstune.runtime.samples import sample_feed
 
 _ROUNDS = 15
-_CHECKING_S, _LANGUAGE_S = 6.0, 4.0
+_LANGUAGE_S = 4.0
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class BenchResult:
     checked_against: str | None
     by_shape: list[ShapeResult]
     max_error: float | None  # The artifact's own, if it is below float32.
-    error: float | None  # Against the model.
+    error: float | None  # Against the model, on real inputs alone.
     error_inputs: str = "generated"  # This and the rest are as in a `TuneResult`.
     context: int | None = None
     prompt_tokens: int | None = None
@@ -55,12 +53,18 @@ class BenchResult:
 
 
 def bench(
-    path: Path, against: str | None = None, at: Sequence[Mapping[str, Shape]] = ()
+    path: Path,
+    against: str | None = None,
+    at: Sequence[Mapping[str, Shape]] = (),
+    inputs: Path | None = None,
 ) -> BenchResult:
     """`against` is the model that it was tuned from. Their outputs must match.
 
-    It runs `at` those shapes, or else at all that it was tuned for, or at typical ones.
+    It runs on the real `inputs`, which are an .npz file or a folder of them. Without any, it runs
+    `at` those shapes, or else at all that it was tuned for, or at typical ones.
     """
+    if inputs and any(at):
+        raise UsageError("--inputs fix the shapes. Leave --shape out.")
     with read_artifact(path) as artifact:
         model = model_of(artifact)
         if isinstance(model, Decoder):
@@ -71,18 +75,23 @@ def bench(
             samples = [artifact.at(shapes)[1] for shapes in at] or artifact.sample_inputs()
         max_error = accuracy_of(artifact.manifest).max_error
     if isinstance(model, Decoder):
-        if any(at):
-            raise UsageError(f"{path} is a language model, which `bench` takes no --shape for.")
+        if any(at) or inputs:
+            raise UsageError(
+                f"{path} is a language model, which `bench` takes no --shape or --inputs for."
+            )
         return _of_language_model(path, model, against, max_error)
     gpu = cuda.open_gpu().name if model._is_on_gpu else None
     threads = cpu.usable_cores() if gpu else model.threads
+    real = _real_feeds(inputs, model) if inputs else []
     rows, by, errors = [], None, []
-    for inputs in samples:
-        shapes, theirs = _shapes(inputs), None
+    for feed in real[:1] or samples:
+        shapes, theirs = _shapes(feed), None
         if against:
-            inputs, by, error, theirs = _checked(path, model, against, inputs, threads, max_error)
+            from crosstune.commands.bench_check import checked
+
+            feed, by, error, theirs = checked(path, model, against, feed, real, threads)
             errors += [] if error is None else [error]
-        ours = partial(model.run, None, inputs)
+        ours = partial(model.run, None, feed)
         timed = compare({"ours": ours, "theirs": theirs} if theirs else {"ours": ours}, _ROUNDS)
         peer_s = timed.latency_s("theirs") if theirs else None
         ratio = timed.steady_speedup("ours", "theirs") if theirs else None
@@ -102,7 +111,24 @@ def bench(
         rows,
         max_error,
         max(errors, default=None),
+        "real" if errors or real else "generated",
     )
+
+
+def _real_feeds(inputs: Path, model: Model) -> list[dict[str, Array]]:
+    """Reads them, and refuses any that the model does not take."""
+    from crosstune.tuning.calibration import labelled_feeds
+
+    feeds = []
+    for label, feed in labelled_feeds(inputs):
+        try:
+            model.run(None, feed)
+        except UsageError as error:
+            raise UsageError(f"{label}: {error}") from None
+        feeds.append(feed)
+    if not feeds:
+        raise UsageError("--inputs holds no inputs. Give an .npz file, or a folder of them.")
+    return feeds
 
 
 def _of_language_model(
@@ -130,7 +156,7 @@ def _of_language_model(
         checked_against=by,
         by_shape=[row],
         max_error=max_error,
-        error=error,
+        error=error if on == "real" else None,
         error_inputs=on,
         context=model._about["context"],
         **found._asdict(),
@@ -139,43 +165,3 @@ def _of_language_model(
 
 def _shapes(feed: Mapping[str, Any]) -> dict[str, Shape]:
     return {name: x.shape for name, x in feed.items() if hasattr(x, "shape")}
-
-
-def _checked(
-    path: Path,
-    model: Model,
-    against: str,
-    samples: Mapping[str, Array],
-    threads: int,
-    max_error: float | None,
-) -> tuple[dict[str, Array], str | None, float | None, Callable[[], object] | None]:
-    """The inputs that it matched on, whose outputs, to what error, and ONNX Runtime's call."""
-    from crosstune.check import reference
-    from crosstune.check.cases import generated_cases
-    from crosstune.check.inputs import KINDS, ORDINARY_KINDS
-    from crosstune.check.loaded import judge_model
-    from crosstune.frontend.source import open_model
-    from crosstune.partition.checking import judge_parts
-
-    try:
-        has_parts = isinstance(model, PartedModel)
-        source = open_model(against, _shapes(samples), samples, lenient=has_parts)
-        if isinstance(model, PartedModel):
-            measured = judge_parts(model, source, samples, threads)
-            call = reference.onnxruntime_call(source, samples, threads)
-            return dict(samples), reference.RUNTIME, measured, call
-        kinds = len(KINDS) if max_error is None and source.precision != "int8" else ORDINARY_KINDS
-        cases = generated_cases(source, 0, threads, _CHECKING_S, kinds)
-        by, measured = judge_model(model, source, cases, max_error)
-    except UsageError as error:
-        raise UsageError(
-            f"{path} and {against} differ in their inputs or outputs. {error} Give --against "
-            "the model that was tuned."
-        ) from None
-    except MismatchError as error:
-        raise MismatchError(f"{path}: {error}. Give --against the model that was tuned.") from None
-    if cases.blind_spot:
-        warnings.warn(f"{path} is not checked: {cases.blind_spot}.", stacklevel=1)
-    inputs, timed = dict(cases.cases[0].inputs), cases.by == reference.RUNTIME
-    theirs = reference.onnxruntime_call(source, inputs, threads) if timed else None
-    return inputs, None if cases.blind_spot else by, measured, theirs

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
-from crosstune.check import comparison, reference
-from crosstune.check.cases import given_cases
+from crosstune.arrays import Array
+from crosstune.check import accuracy, comparison, reference
+from crosstune.check.cases import GIVEN, Case, Cases, given_cases
 from crosstune.check.loaded import judge_model
+from crosstune.check.reference import Expected
 from crosstune.dtypes import NUMERIC
 from crosstune.errors import MismatchError, UsageError
 from crosstune.files import scratch_folder
@@ -22,11 +24,9 @@ from crosstune.runtime.manifest import accuracy_of
 from crosstune.runtime.parted_model import PartedModel
 
 
-def judge_parts(
-    model: PartedModel, source: Source, feed: Mapping[str, Any], threads: int
-) -> float | None:
-    """Each on the values that reach it. It gives the worst error, where that has a bound."""
-    whole, values, errors = WholeGraph(source), model._pipeline.run(feed), []
+def judge_parts(model: PartedModel, source: Source, feed: Mapping[str, Any], threads: int) -> None:
+    """Checks each part on the values that reach it. Raises MismatchError."""
+    whole, values = WholeGraph(source), model._pipeline.run(feed)
     if source.output_names != tuple(x.name for x in model.get_outputs()):
         raise UsageError(f"Its outputs are {', '.join(source.output_names)}.")
     for part in model._pipeline.parts:
@@ -43,13 +43,39 @@ def judge_parts(
                 cut = Source(source.name, file.path, specs, (*part.outputs,), precision_of(graph))
                 bound = accuracy_of(part.native._manifest).max_error
                 cases = given_cases(cut, [own], threads)
-                errors.append(judge_model(part.native, cut, cases, bound)[1])
+                judge_model(part.native, cut, cases, bound)
             elif not draws_random_numbers(graph.node):
                 expected = file.runner(threads, is_alone=False)(own)
                 for name, theirs in zip(part.outputs, expected, strict=True):
                     if wrong := difference(name, values[name], theirs):
                         raise MismatchError(wrong)
-    return max((error for error in errors if error is not None), default=None)
+
+
+def whole_error(
+    model: PartedModel,
+    source: Source,
+    feeds: Sequence[Mapping[str, Any]],
+    threads: int,
+    max_error: float,
+) -> float | None:
+    """Returns the worst output's relative error, unless the model draws random numbers."""
+    if draws_random_numbers(WholeGraph(source).nodes):
+        return None
+    run = reference.Reference(source, threads)
+    cases = [
+        Case(GIVEN, feed, Expected(list(map(as_array, found.outputs)), found.by))
+        for feed, found in zip(feeds, map(run, feeds), strict=True)
+    ]
+    runs = (list(map(as_array, model.run(None, feed))) for feed in feeds)
+    return accuracy.require_within(source, Cases(cases, None, 0.0), runs, max_error)
+
+
+def as_array(output: Any) -> Array:
+    """Returns a tensor as it is, and the elements of a sequence or a map in one row."""
+    if not isinstance(output, list | dict):
+        return np.asarray(() if output is None else output)
+    members = output.values() if isinstance(output, dict) else output
+    return np.concatenate([as_array(member).ravel() for member in members] or [np.zeros(0)])
 
 
 def _type_of(array: Any) -> onnx.TypeProto:

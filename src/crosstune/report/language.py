@@ -16,11 +16,10 @@ _ENDS = {
 }
 
 
-def divergence_sentence(by: str | None, error: float, bound: float | None, on: str | None) -> str:
-    text = "real text" if on == "real" else "random tokens"
+def divergence_sentence(by: str | None, error: float, bound: float) -> str:
     return (
         f"Its next token's distribution is within {error:.2g} of that of {by}, in mean KL "
-        f"divergence on {text}. The bound is {bound:g}."
+        f"divergence on real text. The bound is {bound:g}."
     )
 
 

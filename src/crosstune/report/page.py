@@ -30,7 +30,7 @@ def page(data: ReportData) -> str:
     facts = f"Tuned in {clock(data.elapsed_s)}, on {info.trials:,} trials. "
     by, shapes = info.checked_against, len(info.variants)
     facts += (
-        check_sentence(by, info.error, info.max_error, info.error_inputs)
+        check_sentence(by, info.error, info.max_error, info.error_inputs, info.context)
         if by
         else "It is NOT CHECKED."
     )

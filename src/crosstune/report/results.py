@@ -82,14 +82,23 @@ def check_sentence(
     context: int | None = None,
 ) -> str:
     """A language model has a `context`."""
-    if error is None:
+    if bound is None:
         return f"Its outputs match those of {by}."
+    if error is None or on != "real":
+        passed = f"On generated inputs it keeps the bound of {bound:g} against {by}. " if on else ""
+        return f"{passed}Its error on real data is UNMEASURED. {_how_to_measure(context)}"
     if context:
-        return language.divergence_sentence(by, error, bound, on)
+        return language.divergence_sentence(by, error, bound)
     return (
         f"Its outputs are within {error:.2g} of those of {by}, in relative L2 error on {on} "
         f"inputs. The bound is {bound:g}."
     )
+
+
+def _how_to_measure(context: int | None) -> str:
+    if context:
+        return "To measure it, tune the model with its tokenizer.json beside it."
+    return "Measure it with `crosstune bench OUT --against MODEL --inputs FILE.npz`."
 
 
 def precision_counts(layers: Sequence[Layer]) -> str:
@@ -170,11 +179,11 @@ def _written_summary(result: TuneResult) -> str:
         check = check_sentence(
             result.checked_against,
             result.error,
-            result.max_error,
+            result.max_error if result.native_share else None,
             result.error_inputs,
             result.context,
         )
-        if 0 < result.native_share < 1:
+        if 0 < result.native_share < 1 and not result.max_error:
             check = check.replace("Its outputs", "Its native parts' outputs")
         if result.blind_spot:
             check = (
@@ -201,11 +210,11 @@ def print_info(info: Info) -> None:
             )
         )
     if info.max_error:
-        measured = f"{info.error:.2g} on {info.error_inputs} inputs" if info.error_inputs else None
+        measured = f"{info.error:.2g} on real inputs" if info.error_inputs == "real" else None
         rows.append(
             (
                 "divergence" if info.context else "error",
-                f"{measured or 'not measured'}, with a bound of {info.max_error:g}",
+                f"{measured or 'unmeasured on real inputs'}, with a bound of {info.max_error:g}",
             )
         )
     if info.max_error or info.precision != "float32":

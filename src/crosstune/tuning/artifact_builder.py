@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 
 from crosstune.arrays import Array
 from crosstune.check import accuracy, layerwise, locate, verdict
-from crosstune.check.cases import GIVEN, Cases
+from crosstune.check.cases import Cases
 from crosstune.compiler.assemble import Variant
 from crosstune.errors import MismatchError
 from crosstune.frontend.importer import import_network
@@ -24,8 +24,7 @@ from crosstune.tuning.drafts import LESS_EXACT, Build, Drafts, Winners
 from crosstune.tuning.history import History
 
 _TIMING_S = 1.0  # On another machine.
-_EXTRA_ERROR = 3  # Times the bound, for one run at an unusual size.
-_WIDEN = "Give --calibrate more inputs like those that it will meet, or raise --max-error."
+_WIDEN = "No wider layers keep that bound, so raise --max-error."
 
 
 class CheckedModel(NamedTuple):
@@ -40,7 +39,7 @@ class Check(NamedTuple):
     variant: Variant
     source: Source  # The variant's, or that at fixed sizes within its ranges.
     cases: Cases
-    is_extra: bool = False  # It is one run at an unusual size, whose error is not the model's.
+    is_extra: bool = False  # It is at an unusual size, whose error is bounded but not reported.
 
 
 Chooser = Callable[[Collection[str]], Winners]  # From any sketch but those.
@@ -108,6 +107,8 @@ class ArtifactBuilder:
         claimed = CheckedModel(by, self.wanted)
         with drafts.written(variants, winners, *claimed[:2], history) as draft:
             checked = self._check(draft, by, publish) if runs else claimed
+            if checked.accuracy.error_inputs == "generated":  # That is not the model's error.
+                checked = checked._replace(accuracy=checked.accuracy._replace(error=None))
             if publish and checked[:2] == claimed[:2]:
                 drafts.destination.publish(draft)
         if publish and checked[:2] != claimed[:2]:  # The manifest has to say what was found.
@@ -126,11 +127,10 @@ class ArtifactBuilder:
                     source, f"That was on {cases.cases[0].kind}. " * is_extra + _WIDEN
                 ):
                     outputs = (run.fault or run.outputs for run in own)
-                    bound = found.max_error * (_EXTRA_ERROR if is_extra else 1)
-                    error = accuracy.require_within(source, cases, outputs, bound)
+                    error = accuracy.require_within(source, cases, outputs, found.max_error)
                 if is_extra:
                     continue
-                real = real and cases.cases[0].kind == GIVEN
+                real = real and cases.are_real
                 found = found._replace(
                     error=max(error, found.error or 0.0),
                     error_inputs="real" if real else "generated",
@@ -158,9 +158,11 @@ class ArtifactBuilder:
             yield
         except MismatchError as failure:
             path = self.drafts.destination.path
-            raise MismatchError(
-                f"{source.name}: {failure}. {path} was not written. {remedy}"
-            ) from None
+            kernels = (kernel for x in self.checks for kernel in x.variant.network.kernels)
+            may_widen = any(kernel.precision != "float32" for kernel in kernels)
+            is_over = may_widen and isinstance(failure, accuracy.OverBound)
+            kind = accuracy.OverBound if is_over else MismatchError
+            raise kind(f"{source.name}: {failure}. {path} was not written. {remedy}") from None
 
     def _culprit(self, failure: verdict.Mismatch, winners: Winners) -> str:
         """A sentence that names the first node that is wrong."""

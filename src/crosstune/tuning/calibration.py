@@ -1,31 +1,21 @@
-"""The inputs that precisions are chosen on, and the other ones that the result is checked on."""
+"""Reads the real inputs of `--calibrate`, and tells whether a feed fits a model."""
 
 from __future__ import annotations
 
-import copy
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from crosstune.arrays import read_arrays
-from crosstune.check.cases import Cases, generated_cases, given_cases
-from crosstune.check.inputs import ORDINARY_KINDS
 from crosstune.check.reference import Feed
 from crosstune.errors import UsageError
 from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import Source, defaults_of
-from crosstune.tuning.settings import Calibration
-
-_MOST_FEEDS = 256
-
-
-class Split(NamedTuple):
-    choosing: Cases
-    checking: Cases
+from crosstune.tuning.settings import MOST_FEEDS, Calibration
 
 
 def read_feeds(calibrate: Calibration | None, sources: Sequence[Source]) -> list[list[Feed]]:
@@ -34,7 +24,7 @@ def read_feeds(calibrate: Calibration | None, sources: Sequence[Source]) -> list
     if calibrate is None:
         return own
     defaults = defaults_of(sources[0])
-    for label, feed in itertools.islice(_labelled(calibrate), _MOST_FEEDS):
+    for label, feed in labelled_feeds(calibrate):
         if not isinstance(feed, Mapping) or not all(
             isinstance(x, np.ndarray | np.generic) for x in feed.values()
         ):
@@ -49,11 +39,9 @@ def read_feeds(calibrate: Calibration | None, sources: Sequence[Source]) -> list
     return own
 
 
-def repeatable(calibrate: Calibration | None) -> Calibration | None:
-    """An iterator gives its feeds only once, and may give them all in the same arrays."""
-    if not isinstance(calibrate, Iterator):
-        return calibrate
-    return list(map(copy.deepcopy, itertools.islice(calibrate, _MOST_FEEDS)))
+def labelled_feeds(calibrate: Calibration) -> Iterable[tuple[str, Any]]:
+    """Returns as many of the feeds as are read, each with a name for it in a message."""
+    return itertools.islice(_labelled(calibrate), MOST_FEEDS)
 
 
 def _labelled(calibrate: Calibration) -> Iterable[tuple[str, Any]]:
@@ -92,15 +80,11 @@ def describe_misfit(feed: Feed, source: Source) -> str:
     return f"has {has or 'no arrays'}, and the model takes {takes}"
 
 
-def split(
-    source: Source, feeds: Sequence[Feed], given: Sequence[Feed], seed: int, threads: int
-) -> Split:
-    """Every second feed is held back, with the `given` ones. Generated ones fill an empty side."""
+def split(feeds: Sequence[Feed], given: Sequence[Feed]) -> tuple[list[Feed], list[Feed]]:
+    """Returns the feeds to choose precisions on, and those that are held back with the `given`.
 
-    def cases(real: Sequence[Feed], seed: int) -> Cases:
-        if real:
-            return given_cases(source, real, threads)
-        return generated_cases(source, seed, threads, np.inf, ORDINARY_KINDS)
-
-    held_back = [*given, *feeds[1::2]]
-    return Split(cases(feeds[::2], seed + 1), cases(held_back, seed))
+    Every second one is held back. So is an only one, if no other could measure the error.
+    """
+    if len(feeds) == 1 and not given:
+        return [], list(feeds)
+    return list(feeds[::2]), [*given, *feeds[1::2]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from crosstune.measure.compare import compare
@@ -10,11 +10,9 @@ from crosstune.partition.feeds import Feed
 from crosstune.partition.graph_files import GraphFile
 from crosstune.partition.layout import Layout
 from crosstune.partition.pieces import Piece, handed_over
-from crosstune.partition.writer import Native
+from crosstune.partition.whole_check import Natives
 from crosstune.runtime.loading import load
 from crosstune.runtime.parts import Part, Pipeline
-
-Natives = Mapping[tuple[int, ...], Native]
 
 SLOWER = "it was no faster natively, with the crossings counted"
 _ROUNDS = 7

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple
 
 from crosstune.check import reference
+from crosstune.check.reference import Feed
 from crosstune.compiler.assemble import heading
 from crosstune.destination import Destination, Withheld
 from crosstune.errors import MismatchError, ModelError
@@ -19,15 +21,14 @@ from crosstune.frontend.ranges import covering
 from crosstune.frontend.refusal import Unsupported
 from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import Source
-from crosstune.frontend.support import draws_random_numbers
 from crosstune.measure.compare import Comparison, compare
 from crosstune.partition import tracing
 from crosstune.partition.assignment import assign
-from crosstune.partition.checking import difference
-from crosstune.partition.feeds import Feed, candidate_feeds
+from crosstune.partition.feeds import candidate_feeds
 from crosstune.partition.graph_files import GraphFile, WholeGraph
 from crosstune.partition.layout import Layout
 from crosstune.partition.pieces import Piece, cut, handed_over
+from crosstune.partition.whole_check import errors_in_parts, is_wrong_in_parts
 from crosstune.partition.writer import Native, write_parts
 from crosstune.records.store import Store
 from crosstune.runtime import cpu
@@ -39,6 +40,7 @@ from crosstune.sites.placement import Placement
 from crosstune.tuning import calibration
 from crosstune.tuning.budget import Budget
 from crosstune.tuning.cut_races import faster_pieces, time_shares
+from crosstune.tuning.handover_inputs import Feeds, bounded_feeds
 from crosstune.tuning.preparation import wanted_accuracy
 from crosstune.tuning.progress import Observer, Progress
 from crosstune.tuning.result import TuneResult
@@ -49,7 +51,16 @@ from crosstune.tuning.variants import Opened
 _TRACING_SHARE, _CHECKING_SHARE, _RACE_SHARE = 0.03, 0.01, 0.04  # Of the budget.
 _RACE_S, _RUNS_IN_A_RACE = 3.0, 14
 _LEAST_PIECE_S = 15.0  # Even a small one has to be built and checked.
-_WRITING_S = 3.0
+_WRITING_S, _WIDENING_S = 3.0, 60.0
+_MARGINS = 0.9, 0.5, 0.0  # Of the bound, for each round of widening. The last leaves float32 alone.
+_MAGNIFIED = "the rest of the model magnifies its rounding"
+
+
+class _Job(NamedTuple):
+    """What a native piece is tuned from."""
+
+    opened: Sequence[Opened]
+    settings: Settings
 
 
 class Handover:
@@ -71,6 +82,7 @@ class Handover:
         self._is_here = place.is_local and place.real
         self._natives: dict[tuple[int, ...], Native] = {}
         self._results: dict[tuple[int, ...], TuneResult] = {}
+        self._jobs: dict[tuple[int, ...], _Job] = {}
 
     def run(self, refusal: str) -> TuneResult:
         """`refusal` says why it cannot be compiled whole."""
@@ -92,15 +104,28 @@ class Handover:
             race_s = min(_RUNS_IN_A_RACE * trace.runs_s[0], _RACE_SHARE * budget.seconds)
             race_s = max(race_s, _RACE_S) * self._is_here
             with budget.deferring_interrupt():
-                pieces = self._tuned(layout, pieces, race_s, stack)
+                feeds, measured = self._feeds(layout, pieces), None
+                pieces = self._tuned(layout, pieces, feeds, race_s, stack)
                 if self._is_here:
                     self._report("measuring the cut")
                     count = sum(piece.is_native for piece in pieces)
                     pieces = faster_pieces(layout, pieces, self._natives, count * race_s)
-                return self._published(layout, pieces, race_s)
+                    self._report("checking")
+                    if self._wanted.max_error is None:
+                        pieces = self._right_as_a_whole(layout, pieces)
+                    else:
+                        pieces, measured = self._within_bound(layout, pieces, feeds, stack)
+                return self._published(layout, pieces, self._accuracy(measured, feeds), race_s)
+
+    def _feeds(self, layout: Layout, pieces: Sequence[Piece]) -> Feeds:
+        seconds = max(_CHECKING_SHARE * self._budget.seconds, 1.0)
+        traced = layout.trace.affordable(max(len(self._given), 1), seconds)
+        if self._wanted.max_error is None or not any(piece.is_native for piece in pieces):
+            return Feeds(traced)
+        return bounded_feeds(layout, traced, self._given, self._calibration, self._settings.seed)
 
     def _tuned(
-        self, layout: Layout, pieces: list[Piece], race_s: float, stack: ExitStack
+        self, layout: Layout, pieces: list[Piece], feeds: Feeds, race_s: float, stack: ExitStack
     ) -> list[Piece]:
         """The native ones share the time that the races leave, by what each costs."""
         waiting = sorted((x for x in pieces if x.is_native), key=layout.time_s)
@@ -109,16 +134,17 @@ class Handover:
         if not waiting:
             return pieces
         files = dict(zip((x.nodes for x in pieces), layout.files(pieces), strict=True))
-        seconds = max(_CHECKING_SHARE * self._budget.seconds, 1.0)
-        feeds = layout.trace.affordable(max(len(self._given), 1), seconds)
-        reached = list(layout.reached(pieces, [*feeds, *map(dict, self._calibration)]))
+        reached = list(layout.reached(pieces, map(dict, [*feeds.checking, *feeds.choosing])))
+        count = len(feeds.checking)
+        feeds = feeds._replace(checking=reached[:count], choosing=reached[count:])
         end = self._budget.deadline - 1.3 * race_s * (len(waiting) + 1) - _WRITING_S
         costs_s = list(map(layout.time_s, waiting))
         for done, piece in enumerate(waiting):
             spare_s = end - time.monotonic() - _LEAST_PIECE_S * len(costs_s[done:])
             seconds = _LEAST_PIECE_S + spare_s * costs_s[done] / sum(costs_s[done:])
             try:
-                self._tune(layout, piece, files[piece.nodes], reached, seconds, stack)
+                self._jobs[piece.nodes] = self._job(layout, files[piece.nodes], feeds)
+                self._tune(piece, stack, share_s=max(seconds, 1e-3), trials=self._trials_left())
             except (ModelError, MismatchError) as error:
                 reason = error.reason if isinstance(error, Unsupported) else "it failed its check"
                 if not isinstance(error, Unsupported):
@@ -127,52 +153,94 @@ class Handover:
                 pieces = handed_over(pieces, piece, f"its piece cannot be native: {reason}")
         return pieces
 
-    def _tune(
-        self,
-        layout: Layout,
-        piece: Piece,
-        file: GraphFile,
-        reached: Sequence[Feed],
-        seconds: float,
-        stack: ExitStack,
-    ) -> None:
-        source, count = layout.source(file), len(reached) - len(self._calibration)
-        feeds = [{name: values[name] for name in file.inputs} for values in reached]
-        checking, choosing = (
-            [feed for feed in own if calibration.fits(feed, source)]
-            for own in (feeds[:count], feeds[count:])
-        )
-        if not checking:
+    def _job(self, layout: Layout, file: GraphFile, reached: Feeds) -> _Job:
+        """`reached` has the values that the model's feeds give on their way to the piece."""
+        source = layout.source(file)
+
+        def fitting(values: Sequence[Feed]) -> list[Feed]:
+            feeds = ({name: found[name] for name in file.inputs} for found in values)
+            return [feed for feed in feeds if calibration.fits(feed, source)]
+
+        if not (checking := fitting(reached.checking)):
             raise Unsupported("the shapes that reach it are not steady")
-        is_lowered = self._wanted.max_error is not None and source.precision != "int8"
-        if is_lowered and not choosing:  # What is generated for the piece itself would be unlike.
-            choosing, checking = checking[1::2], checking[::2]
-        settings = replace(
-            self._settings,
-            share_s=max(seconds, 1e-3),
-            trials=self._trials_left(),
-            precision=self._settings.precision if is_lowered else None,
-            max_error=self._wanted.max_error if is_lowered else None,
-            calibrate=(choosing or None) if is_lowered else None,
+        settings = replace(self._settings, precision=None, max_error=None, calibrate=None)
+        is_narrow = (
+            self._settings.precision not in (None, "float32") or source.precision != "float32"
         )
-        if is_lowered and settings.precision is None and source.precision == "float32":
-            settings = replace(settings, max_error=None, calibrate=None)
+        if self._wanted.max_error is not None and is_narrow and source.precision != "int8":
+            settings = replace(
+                self._settings,
+                max_error=self._wanted.max_error,
+                calibrate=fitting(reached.choosing) or None,
+                reached_from=reached.choosing_kind,
+            )
+        return _Job([(source, dict(feed)) for feed in checking], settings)
+
+    def _tune(self, piece: Piece, stack: ExitStack, **changes: Any) -> None:
+        """Tunes a native piece, with those changes to its settings."""
+        opened, settings = self._jobs[piece.nodes]
+        settings = replace(settings, **changes)
         budget = Budget(settings.budget_s, time.monotonic())
         kept = Withheld(self._destination, stack)
-        budget.interrupted, opened = self._budget.interrupted, [(source, x) for x in checking]
+        budget.interrupted = self._budget.interrupted
         try:
             with Store() as store:
                 run = TuningRun(opened, kept, self._place, settings, self._observer, budget)
-                self._results[piece.nodes] = run.run(store, compares=False)
+                result = run.run(store, compares=False)
         finally:
             self._budget.interrupted |= budget.interrupted
-        self._natives[piece.nodes] = Native(source, kept.kept)
+        if earlier := self._results.get(piece.nodes):
+            result = replace(
+                earlier, layers=result.layers, kernels=result.kernels, error=result.error
+            )
+        self._results[piece.nodes] = result
+        self._natives[piece.nodes] = Native(opened[0][0], kept.kept)
+
+    def _right_as_a_whole(self, layout: Layout, pieces: list[Piece]) -> list[Piece]:
+        """Hands over the native pieces whose rounding the rest turns into a wrong output."""
+        if self._source.precision != "float32":  # Two right quantised programs drift apart.
+            return pieces
+        is_wrong = partial(is_wrong_in_parts, layout, feed=layout.trace.feeds[0])
+        while (native := [x for x in pieces if x.is_native]) and is_wrong(pieces, self._natives):
+            alone = (x for x in native if is_wrong(pieces, {x.nodes: self._natives[x.nodes]}))
+            pieces = handed_over(pieces, next(alone, native[0]), _MAGNIFIED)
+        return pieces
+
+    def _within_bound(
+        self, layout: Layout, pieces: list[Piece], feeds: Feeds, stack: ExitStack
+    ) -> tuple[list[Piece], float | None]:
+        """Widens layers until the model's own outputs keep the bound. Returns their error too."""
+        assert self._wanted.max_error
+        groups = [list(map(dict, group)) for group in (feeds.checking, *feeds.at_other_sizes)]
+        margins = list(_MARGINS)
+        while native := [x for x in pieces if x.is_native]:
+            errors = errors_in_parts(layout, pieces, self._natives, groups)
+            if max(errors) <= self._wanted.max_error:
+                return pieces, errors[0]
+            narrow = [x for x in native if _has_narrow_layers(self._results[x.nodes])]
+            if not (narrow and margins):
+                pieces = handed_over(pieces, native[0], _MAGNIFIED)
+                continue
+            margin = margins.pop(0)
+            for piece in narrow:  # Its own error has to fall as far as the model's has to.
+                share = margin * (self._results[piece.nodes].error or 0) / max(errors)
+                self._tune(piece, stack, share_s=_WIDENING_S, trials=0, error_share=share)
+        return pieces, None
+
+    def _accuracy(self, error: float | None, feeds: Feeds) -> Accuracy:
+        if error is None:
+            return self._wanted
+        if not feeds.are_real:
+            return self._wanted._replace(error_inputs="generated")
+        return self._wanted._replace(error=error, error_inputs="real")
 
     def _trials_left(self) -> int | None:
         most, done = self._settings.trials, sum(x.trials for x in self._results.values())
         return None if most is None else max(most - done, 0)
 
-    def _published(self, layout: Layout, pieces: Sequence[Piece], race_s: float) -> TuneResult:
+    def _published(
+        self, layout: Layout, pieces: Sequence[Piece], accuracy: Accuracy, race_s: float
+    ) -> TuneResult:
         source, device, natives = self._source, self._place.device, self._natives
         results = [self._results[x.nodes] for x in pieces if x.is_native]
         if self._is_here and results:
@@ -187,7 +255,7 @@ class Handover:
                 stacklevel=1,
             )
         by = reference.RUNTIME if all(x.checked for x in results) else None
-        extensions, accuracy = set[str](), self._accuracy(results)
+        extensions = set[str]()
         for native in (natives[x.nodes] for x in pieces if x.is_native):
             with read_artifact(native.path) as artifact:
                 extensions.update(cpu.split_target(artifact.manifest["target"])[1])
@@ -231,32 +299,21 @@ class Handover:
             **accuracy._asdict(),
         )
 
-    def _accuracy(self, results: Sequence[TuneResult]) -> Accuracy:
-        """That of the worst native piece."""
-        if not (errors := [x.error for x in results if x.error is not None]):
-            return self._wanted
-        inputs = "real" if self._calibration else "generated"
-        return self._wanted._replace(error=max(errors), error_inputs=inputs)
-
     def _beside_onnxruntime(self, path: str, layout: Layout, seconds: float) -> Comparison:
         self._report("comparing")
         source, feed = self._source, layout.trace.feeds[0]
         ours = partial(load(path, threads=layout.threads).run, None, feed)
         theirs = reference.onnxruntime_call(source, feed, layout.threads)
-        actual, is_exact = ours(), source.precision == "float32" and not self._wanted.max_error
-        if is_exact and not draws_random_numbers(layout.whole.nodes):
-            differences = map(difference, source.output_names, actual, theirs())
-            if wrong := next(filter(None, differences), None):
-                warnings.warn(
-                    "Each native part matches, but the rest of the model magnifies their "
-                    f"rounding, as a threshold does: {wrong}.",
-                    stacklevel=1,
-                )
+        ours()
         return compare({"ours": ours, "theirs": theirs}, 11, seconds, until_steady=True)
 
     def _report(self, stage: str) -> None:
         trials = sum(result.trials for result in self._results.values())
         self._observer(Progress(stage, max(self._budget.remaining_s(), 0), trials, ()))
+
+
+def _has_narrow_layers(result: TuneResult) -> bool:
+    return bool(result.max_error) and any(x.precision != "float32" for x in result.layers)
 
 
 def _one_source(sources: Sequence[Source]) -> Source:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -29,6 +30,8 @@ _MOST_RUNS = 16  # Of one mix.
 
 
 class MixTrials:
+    """Measures mixes on the inputs that are for choosing, and on any that `adopt` has added."""
+
     def __init__(
         self,
         variant: Variant,
@@ -39,16 +42,16 @@ class MixTrials:
         timed: Latencies,
     ) -> None:
         self._variant, self._mixer, self._drafts, self._timed = variant, mixer, drafts, timed
-        self._cases, device = cases.cases[:_MOST_RUNS], drafts.place.device
+        self._groups: list[Sequence[Case]] = [cases.cases[:_MOST_RUNS]]  # Each has its own error.
+        self._in_float32: list[Sequence[accuracy.Outputs]] = []
+        device = drafts.place.device
         self.layers: Sequence[int] = mixer.layers
         self.ladder: Sequence[str] = ladder(device, lowest)
         dot = best_dot(lowest, device.isa, device.extensions)
         # At twice the rate or less, float32 may win by Winograd's algorithm.
         self.lowest_is_fastest = not dot or dot.depth > 2 * dot.cost
-        if lowest == "int8":
-            mixer.samples = self._samples(cases)
 
-    def _runs(self, network: Network, cases: Sequence[Case]) -> Iterator[ModelRun]:
+    def _runs(self, network: Network, cases: Sequence[Case]) -> Generator[ModelRun, None, None]:
         variant = self._variant._replace(network=network)
         for run in self._drafts.run_untuned(variant, [case.inputs for case in cases], {}):
             if run.fault:
@@ -57,36 +60,58 @@ class MixTrials:
                 )
             yield run
 
-    def _samples(self, cases: Cases) -> dict[str, Sample]:
-        """A tensor that is not always finite has none, so the layers that read it stay floats."""
+    def calibrate(self, cases: Cases, may_fix_ranges: bool) -> None:
+        """Gives the mixer samples of each layer's input on these cases, which have to be real."""
         parts: dict[str, list[tuple[Array, Array, Array]]] = defaultdict(list)
         rng, count = np.random.default_rng(0), max(_SAMPLED_ROWS // len(cases.cases), 16)
-        for run in self._runs(self._mixer.probed(), cases.cases):
+        runs = self._runs(self._mixer.probed(), cases.cases)
+        for case, run in zip(cases.cases, runs, strict=True):
+            is_token = np.ravel(case.inputs.get(accuracy.MASK, ())) != 0
             for name, values in run.probes.items():
                 rows = values.reshape(-1, values.shape[-1]).astype(np.float32, copy=False)
+                if len(is_token) == len(rows) and is_token.any() and values.ndim < 4:
+                    rows = rows[is_token]
                 parts[name].append(
                     (rows.min(0), rows.max(0), rows[rng.permutation(len(rows))[:count]])
                 )
-        samples = {}
-        for name, own in parts.items():
-            lows, highs, rows_of = zip(*own, strict=True)
-            if np.isfinite([lows, highs]).all():
-                samples[name] = Sample(np.min(lows, 0), np.max(highs, 0), np.vstack(rows_of))
-        return samples
+        for name, found in parts.items():
+            lows, highs, rows_of = zip(*found, strict=True)
+            sample = Sample(np.min(lows, 0), np.max(highs, 0), np.vstack(rows_of), may_fix_ranges)
+            self._mixer.samples[name] = sample if np.isfinite([lows, highs]).all() else None
 
-    def _outputs(self, precisions: Precisions) -> Sequence[accuracy.Outputs]:
-        return [run.outputs for run in self._runs(self._mixer(precisions), self._cases)]
+    def _outputs(
+        self, precisions: Precisions, groups: Sequence[Sequence[Case]]
+    ) -> Iterator[Sequence[accuracy.Outputs]]:
+        """Builds the mix once, and yields the outputs of each group's runs."""
+        runs = self._runs(self._mixer(precisions), [case for group in groups for case in group])
+        with contextlib.closing(runs):
+            for group in groups:
+                yield [run.outputs for run in itertools.islice(runs, len(group))]
 
-    @cached_property
-    def _in_float32(self) -> Sequence[accuracy.Outputs]:
-        return self._outputs({})
+    def _errors(self, precisions: Precisions, groups: Sequence[Sequence[Case]]) -> list[float]:
+        pairs = zip(groups, self._outputs(precisions, groups), strict=True)
+        return [max(accuracy.errors_of(self._variant.source, *pair)) for pair in pairs]
 
     def error(self, precisions: Precisions) -> float:
-        expected = (case.expected.outputs for case in self._cases)
-        return max(accuracy.errors(self._outputs(precisions), expected))
+        return max(self._errors(precisions, self._groups))
 
     def loss(self, precisions: Precisions) -> float:
-        return max(accuracy.errors(self._outputs(precisions), self._in_float32))
+        if missing := self._groups[len(self._in_float32) :]:
+            self._in_float32 += self._outputs({}, missing)
+        feeds = ([case.inputs for case in group] for group in self._groups)
+        sides = zip(feeds, self._outputs(precisions, self._groups), self._in_float32, strict=True)
+        return max(max(accuracy.errors_on(self._variant.source, *side)) for side in sides)
+
+    def adopt(self, precisions: Precisions, others: Sequence[Cases], max_error: float) -> bool:
+        """Returns whether the mix exceeds the bound on any of the others that are not adopted yet.
+
+        Those then count in every later measurement.
+        """
+        new = [x.cases for x in others if not any(x.cases is group for group in self._groups)]
+        errors = self._errors(precisions, new) if new else []
+        failed = [group for group, error in zip(new, errors, strict=True) if error > max_error]
+        self._groups += failed
+        return bool(failed)
 
     def latencies_s(self, precision: str) -> Mapping[int, float]:
         calls = self._mixer(dict.fromkeys(self.layers, precision)).calls

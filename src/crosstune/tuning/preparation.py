@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from crosstune.check.accuracy import usual_max_error
-from crosstune.check.cases import Cases, generated_cases, given_cases
+from crosstune.check.bounded import BoundedCases
+from crosstune.check.cases import GIVEN, TEXT, Cases, generated_cases, given_cases
 from crosstune.check.inputs import KINDS, ORDINARY_KINDS, sample_inputs
 from crosstune.check.reference import Feed
 from crosstune.check.sizes import cases_at_other_sizes
 from crosstune.compiler.assemble import Variant
 from crosstune.errors import UsageError
 from crosstune.frontend.importer import import_mixer, lowest_precision
+from crosstune.frontend.ranges import Point
 from crosstune.frontend.source import Source
 from crosstune.graph.byte_pairs import widens_weights
 from crosstune.graph.mixer import ladder
 from crosstune.graph.network import Network
+from crosstune.graph.precision import Precisions
 from crosstune.kernel.dots import best_dot
 from crosstune.measure.host import full_target_of
 from crosstune.records.types import Device
@@ -36,6 +40,10 @@ from crosstune.tuning.variants import Opened
 # Shares of the budget: for the reference's runs on further kinds of input, and for choosing
 # bands, or precisions where the fastest will not do.
 _CHECKING_SHARE, _CHOOSING_SHARE = 0.02, 0.25
+# Shares of the bound. In int8, real data may have twice the error of generated inputs. And the
+# final build adds in another order than a trial one, which flips some roundings.
+_GENERATED_SHARE, _HELD_BACK_SHARE = 0.625, 0.95
+_FEWEST_FOR_RANGES = 8  # Images or clips. The range of fewer would clip too much of the next one.
 
 
 class Preparation:
@@ -59,32 +67,74 @@ class Preparation:
         self, drafts: Drafts, first: FirstChoices, on_choosing: Callable[[], None]
     ) -> list[Check]:
         """One for each set of shapes. With ranges, those at other sizes follow."""
-        wanted, seed, checks = self.wanted, self._settings.seed, []
+        checks: list[Check] = []
         seconds = self._settings.budget_s / len(self._given)
         for (source, given), feeds in zip(self._given.items(), self._feeds, strict=True):
             mixer = import_mixer(source, self._place.device)
-            variant = Variant(source, mixer.plain, sample_inputs(source, seed))
+            variant = Variant(source, mixer.plain, sample_inputs(source, self._settings.seed))
             mixer = with_fastest_bands(mixer, variant, first, drafts, _CHOOSING_SHARE * seconds)
-            variant, timed = variant._replace(network=mixer.plain), first.latencies_s
-            if wanted.max_error is None:
+            variant = variant._replace(network=mixer.plain)
+            if self.wanted.max_error is None:
                 _warn_of_large_weights(variant.network, self._place.device)
-                cases = self._cases(source, given, _CHECKING_SHARE * seconds)
+                sized = self._exact_cases(variant, given, _CHECKING_SHARE * seconds)
             else:
-                choosing, cases = calibration.split(source, feeds, given, seed, self._threads)
-                if self._place.machine and len(ladder(self._place.device, wanted.precision)) > 1:
+                inputs = BoundedCases(source, self._settings.seed, self._threads)
+                if not self._settings.reached_from:
+                    feeds, given = calibration.split(feeds, given)
+                sized = self._held_back(variant, inputs, given)
+                lowest = self.wanted.precision
+                if self._place.machine and len(ladder(self._place.device, lowest)) > 1:
                     on_choosing()
-                    trials = MixTrials(variant, mixer, wanted.precision, choosing, drafts, timed)
-                    mix = mixing.choose(trials, wanted.max_error, _CHOOSING_SHARE * seconds)
+                    choosing, timed = inputs.choosing(feeds), first.latencies_s
+                    trials = MixTrials(variant, mixer, lowest, choosing, drafts, timed)
+                    held_back = [cases for _, cases in sized]
+                    mix = self._mix(trials, choosing, held_back, _CHOOSING_SHARE * seconds)
                     variant = variant._replace(network=mixer(mix))
                 else:
-                    variant = variant._replace(network=mixer.uniform(wanted.precision))
-            checks.append(Check(variant, source, cases))
-            if source.ranges and self._place.machine:
-                flops = partial(value_at, sum(call.kernel.flops for call in variant.network.calls))
-                real = next(iter([*given, *feeds]), None)
-                others = cases_at_other_sizes(source, flops, real, seed, self._threads)
-                checks += [Check(variant, *pair, is_extra=True) for pair in others]
+                    variant = variant._replace(network=mixer.uniform(lowest))
+            checks += [Check(variant, *pair, is_extra=n > 0) for n, pair in enumerate(sized)]
         return checks
+
+    def _mix(
+        self, trials: MixTrials, choosing: Cases, held_back: Sequence[Cases], seconds: float
+    ) -> Precisions:
+        """Returns the fastest precisions that keep the bound, on the held-back inputs too."""
+        assert self.wanted.max_error
+        bound = aim = self.wanted.max_error * self._settings.error_share
+        if self.wanted.precision == "int8":
+            kind = self._settings.reached_from or choosing.cases[0].kind
+            if kind in (GIVEN, TEXT) and choosing.are_real:
+                count = sum(_batch_size(case.inputs) for case in choosing.cases)
+                trials.calibrate(choosing, kind == GIVEN and count >= _FEWEST_FOR_RANGES)
+            else:
+                aim *= _GENERATED_SHARE
+        if not bound:
+            return {}
+        end = time.monotonic() + seconds
+        while True:
+            mix = mixing.choose(trials, aim, end - time.monotonic())
+            if not trials.adopt(mix, held_back, _HELD_BACK_SHARE * bound):
+                return mix
+
+    def _held_back(
+        self, variant: Variant, inputs: BoundedCases, real: Sequence[Feed]
+    ) -> list[tuple[Source, Cases]]:
+        """Returns the cases below float32, at the typical sizes and then at any others."""
+        sized = [(variant.source, inputs.held_back(real))]
+        if variant.source.ranges and self._place.machine:
+            sized += inputs.at_other_sizes(real, _flops(variant))
+        return sized
+
+    def _exact_cases(
+        self, variant: Variant, given: Sequence[Feed], seconds: float
+    ) -> list[tuple[Source, Cases]]:
+        """Returns the cases with no bound, at the typical sizes and then at any others."""
+        source, seed = variant.source, self._settings.seed
+        sized = [(source, self._cases(source, given, seconds))]
+        if source.ranges and self._place.machine:
+            real = next(iter(given), None)
+            sized += cases_at_other_sizes(source, _flops(variant), real, seed, self._threads)
+        return sized
 
     def _cases(self, source: Source, given: Sequence[Feed], seconds: float) -> Cases:
         if given:
@@ -92,6 +142,14 @@ class Preparation:
         kinds = len(KINDS) if source.precision == "float32" else ORDINARY_KINDS
         seconds *= self._place.machine is not None
         return generated_cases(source, self._settings.seed, self._threads, seconds, kinds)
+
+
+def _batch_size(feed: Feed) -> int:
+    return max((len(x) for x in feed.values() if x.ndim > 2), default=1)
+
+
+def _flops(variant: Variant) -> Callable[[Point], int]:
+    return partial(value_at, sum(call.kernel.flops for call in variant.network.calls))
 
 
 def wanted_accuracy(settings: Settings, source: Source, place: Placement) -> Accuracy:

@@ -31,8 +31,8 @@ class TuneResult:
     blind_spot: str | None = None  # Why the inputs showed nothing, if that left it unchecked.
     precision: str = "float32"  # The lowest that a layer was allowed.
     max_error: float | None = None  # None where every element was checked in float32.
-    error: float | None = None  # The worst output's relative L2 error.
-    error_inputs: str | None = None  # What that was measured on: "real" or "generated".
+    error: float | None = None  # The worst output's relative L2 error, on real inputs alone.
+    error_inputs: str | None = None  # What the bound was checked on: "real" or "generated".
     layers: tuple[Layer, ...] = ()  # Each product, in the order of a run.
     targets: tuple[str, ...] = ()  # All that the file holds. The other fields are of `target`.
     # For ranges: what each input takes, as `--shape` writes it, and where the latencies were timed.

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 import warnings
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 from crosstune.check import reference
+from crosstune.check.accuracy import OverBound
 from crosstune.compiler import toolchain
 from crosstune.compiler.lowered import LoweredFeatures
 from crosstune.destination import Destination
@@ -59,6 +62,7 @@ _LEAST_GAIN = 0.01  # That a run with no budget goes on for.
 _RANGED_SHARE = 0.4  # That the first timings leave, for choosing and building many programs.
 _SHORTEST_SEARCH_S = 2.0  # About one batch.
 _EXIT_S = 0.7
+_LATER_ERROR_SHARES = 0.6, 0.0  # Of the bound. With none of it, every layer is in float32.
 _USUAL_COMPARISON_S = 5.0
 _GRACE_S = 2.0  # A comparison that is this short is made even when the budget is spent.
 
@@ -91,16 +95,30 @@ class TuningRun:
         self._settings, self._observer, self._budget = settings, observer, budget
         self._stage, self._learning_s = "", 0.0
         self._tuner: Tuner | None = None
-        self._preparation: Preparation | LanguagePreparation
-        if isinstance(opened, LanguageModel):
-            self._preparation = LanguagePreparation(opened, settings, place, self._threads)
-        else:
-            self._preparation = Preparation(opened, settings, place, self._threads)
+        self._opened = opened
+        self._preparation = self._prepared(error_share=1.0)
         self._history: History | None = None
         self._gain: float | None = None
 
+    def _prepared(self, error_share: float) -> Preparation | LanguagePreparation:
+        settings = replace(self._settings, error_share=error_share * self._settings.error_share)
+        if isinstance(self._opened, LanguageModel):
+            return LanguagePreparation(self._opened, settings, self._place, self._threads)
+        return Preparation(self._opened, settings, self._place, self._threads)
+
     def run(self, store: Store, compares: bool = True) -> TuneResult:
-        """Unless it `compares`, the result is not timed here."""
+        """Unless it `compares`, the result is not timed here.
+
+        If a build exceeds the bound on its error, the run starts again with wider layers. Its
+        trials so far are in the store.
+        """
+        for error_share in _LATER_ERROR_SHARES:
+            with contextlib.suppress(OverBound):
+                return self._run(store, compares)
+            self._preparation, self._gain = self._prepared(error_share), None
+        return self._run(store, compares)
+
+    def _run(self, store: Store, compares: bool) -> TuneResult:
         settings, device, budget = self._settings, self._device, self._budget
         with (
             budget.deferring_interrupt(),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, TypeAlias
@@ -16,6 +18,7 @@ Inputs: TypeAlias = Mapping[str, Array] | str | os.PathLike[str]
 Calibration: TypeAlias = Iterable[Mapping[str, Array]] | Inputs
 Shapes = Mapping[str, Sequence[int | range]]
 
+MOST_FEEDS = 256  # That are read of `calibrate`.
 _USUAL_BUDGET_S = 300.0
 _MOST_CONTEXT = 1 << 20
 
@@ -50,6 +53,10 @@ class Settings:
     precision: str | None = None
     max_error: float | None = None
     calibrate: Calibration | None = None
+    # For one part of a model, whose `calibrate` is all for choosing: the kind of the model's own
+    # inputs that those were computed from.
+    reached_from: str | None = None
+    error_share: float = 1.0  # Of the bound that precisions are chosen for. Less, after a miss.
     native: bool = False
     context: int | None = None
 
@@ -65,6 +72,10 @@ class Settings:
         return self.given_budget_s is None and self.trials is None
 
     def __post_init__(self) -> None:
+        if isinstance(self.calibrate, Iterator):
+            # It gives its feeds only once, and may give them all in the same arrays.
+            feeds = map(copy.deepcopy, itertools.islice(self.calibrate, MOST_FEEDS))
+            object.__setattr__(self, "calibrate", list(feeds))
         if not all(map(_are_shapes, listed(self.shapes))):
             raise UsageError(f'Give shapes like {{"input_ids": (1, 128)}}, not {self.shapes!r}.')
         for name, count in (("Trials", self.trials or 0), ("The seed", self.seed)):

@@ -15,7 +15,6 @@ from crosstune.errors import UsageError
 from crosstune.measure.host import check_target, is_gpu
 from crosstune.runtime import cpu
 from crosstune.tuning.budget import Budget
-from crosstune.tuning.calibration import repeatable
 from crosstune.tuning.result import TuneResult
 from crosstune.tuning.settings import Settings
 
@@ -32,8 +31,7 @@ def each_target(settings: Settings) -> list[Settings]:
         raise UsageError(f"Name each target once, as in x86-64-v3,x86-64-v4: {settings.target!r}.")
     if any(map(is_gpu, targets)) or settings.device is not None:
         raise UsageError("A list of targets is for CPUs, and not for cuda or --device. Name one.")
-    calibrate = repeatable(settings.calibrate)
-    return [replace(settings, target=target, calibrate=calibrate) for target in targets]
+    return [replace(settings, target=target) for target in targets]
 
 
 def tune_each(
