@@ -113,7 +113,9 @@ def test_numbers_may_be_written_as_floats(tmp_path):
         ("genai_config.json", b'{"model": [1]}', '"model" is not a JSON object'),
         ("special_tokens_map.json", b"[]", "it is not a JSON object"),
         ("tokenizer_config.json", b"{", "cannot be read"),
+        ("tokenizer_config.json", b"", "cannot be read"),
         ("tokenizer.json", b"{}", "cannot be read"),
+        ("tokenizer.json", b"", "cannot be read"),
         ("chat_template.jinja", "é".encode("latin-1"), "is not in UTF-8"),
     ],
 )

@@ -57,8 +57,10 @@ class Folder:
         return ModelError(f"{self._label}: its {name} cannot be read ({reason}). Copy it again.")
 
     def json(self, name: str) -> dict[str, Any]:
+        if (text := self._text(name)) is None:
+            return {}
         try:
-            found = json.loads(self._text(name) or "{}")
+            found = json.loads(text)
         except ValueError as error:
             raise self._damaged(name, error) from None
         if not isinstance(found, dict):
@@ -82,7 +84,7 @@ class Folder:
         """tokenizer.json as it stands, or None."""
         import tokenizers
 
-        if not (text := self._text(TOKENIZER)):
+        if (text := self._text(TOKENIZER)) is None:
             return None
         try:
             return tokenizers.Tokenizer.from_str(text)
