@@ -100,8 +100,8 @@ def test_files_from_windows_and_in_the_folder_above_are_read(tmp_path):
     assert (again[0].to_str(), again[1]) == (tokenizer.to_str(), chat)
 
 
-def test_numbers_may_be_written_as_floats(tmp_path):
-    config = {"model_type": "llama", "max_position_embeddings": 600.0, "eos_token_id": 7.0}
+def test_numbers_may_be_written_as_floats_and_settings_as_null(tmp_path):
+    config = {"model_type": None, "max_position_embeddings": 600.0, "eos_token_id": 7.0}
     write_files(tmp_path, config=config, generation_config={"eos_token_id": [9.0]})
     folder = Folder(tmp_path, "it")
     assert folder.longest == 600 and {7, 9} <= set(folder.chat()["stop_tokens"])

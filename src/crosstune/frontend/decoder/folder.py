@@ -98,7 +98,8 @@ class Folder:
         None if nothing beside tokenizer.json has a say in it.
         """
         settings = {name: self.json(name) for name in _TOKENIZER_SETTINGS}
-        settings[SETTINGS] = {k: x for k, x in self.json(SETTINGS).items() if k in _FOR_TOKENIZER}
+        model = self.json(SETTINGS)
+        settings[SETTINGS] = {name: model[name] for name in _FOR_TOKENIZER if model.get(name)}
         for found in settings.values():
             correct_class(found, self._tokenizer_file)
         files = {name: json.dumps(found) for name, found in settings.items() if found}
