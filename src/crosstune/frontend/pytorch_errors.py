@@ -19,7 +19,7 @@ def refusing(name: str, what: str) -> Iterator[None]:
             yield
     except Exception as error:
         cause = error.__cause__ or error
-        reason = " ".join(str(cause).split())[:300]
+        reason = " ".join(str(cause).partition("While executing %")[0].split())[:300]
         raise ModelError(f"{name}: {what} ({type(cause).__name__}: {reason}).") from error
     finally:
         logging.disable(before)

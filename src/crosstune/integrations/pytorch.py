@@ -16,7 +16,7 @@ import torch
 
 from crosstune.errors import ModelError, UsageError
 from crosstune.files import scratch_folder
-from crosstune.frontend.pytorch import as_array
+from crosstune.frontend.pytorch.tensors import as_array
 from crosstune.integrations import dynamic_sizes
 from crosstune.integrations.graph_split import Forward, SplitGraph, split_graph
 from crosstune.integrations.weight_watch import WeightWatch

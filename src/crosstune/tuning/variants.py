@@ -31,6 +31,10 @@ _FED = np.ndarray, np.generic, list, dict, type(None)  # The last are for what i
 _NOT_ARRAYS = "Give inputs as a dict of NumPy arrays by name, or as an .npz file."
 
 
+class SuggestedShapes(dict[str, Sequence[int | range]]):
+    """Ranges that crosstune chose for a PyTorch module. The limit on a user's does not apply."""
+
+
 @contextmanager
 def opened(model: Any, settings: Settings, ranged: bool) -> Iterator[list[Opened]]:
     """One for each set of shapes. With ranges, if it may be `ranged`, all have the same source.
@@ -54,17 +58,20 @@ def opened(model: Any, settings: Settings, ranged: bool) -> Iterator[list[Opened
             "A PyTorch model takes its shapes and inputs from its example inputs. Leave --shape "
             "and --inputs out, but for ranges on a CPU."
         )
-    from crosstune.frontend import pytorch
+    # PyTorch is slow to import.
+    from crosstune.frontend.pytorch.original import open_file, open_module
+    from crosstune.tuning.pytorch_export import exported
 
+    original = open_file(Path(model), examples) if is_path else open_module(model, examples)
     with scratch_folder() as folder:
-        if is_path:
-            source, inputs, outputs = pytorch.open_file(Path(model), examples, folder, *shapes[:1])
-        else:
-            source, inputs, outputs = pytorch.open_module(model, examples, folder, *shapes[:1])
-        _require_as_pytorch(source, inputs, outputs)
-        if not fits(inputs, source := _limited(source)):
-            raise UsageError(f"The example {describe_misfit(inputs, source)}.")
-        yield [(source, inputs)]
+        export = exported(original, next(iter(shapes), {}), folder, not settings.native)
+        source = export.source
+        if isinstance(settings.shapes, SuggestedShapes):
+            source = replace(source, ranges_are_given=False)
+        if not fits(original.examples, source := _limited(source)):
+            raise UsageError(f"The example {describe_misfit(original.examples, source)}.")
+        export.compare_within(source)
+        yield [(source, original.examples)]
 
 
 def _require_as_pytorch(source: Source, inputs: Mapping[str, Array], outputs: list[Array]) -> None:

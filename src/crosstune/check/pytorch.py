@@ -1,0 +1,80 @@
+"""Compares an ONNX export with the PyTorch model that it came from."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from crosstune.arrays import resized
+from crosstune.check.cases import GIVEN, Case
+from crosstune.check.inputs import sample_inputs
+from crosstune.check.reference import Feed, Reference
+from crosstune.check.verdict import require_faithful
+from crosstune.errors import MismatchError, ModelError
+from crosstune.frontend.shapes import format_shape
+from crosstune.frontend.skeleton import read_skeleton
+from crosstune.frontend.source import Source
+from crosstune.frontend.support import draws_random_numbers
+from crosstune.kernel.types import Shape
+from crosstune.runtime.cpu import usable_cores
+
+if TYPE_CHECKING:
+    from crosstune.frontend.pytorch.original import Original
+
+
+class ExportComparison:
+    """Runs the export in ONNX Runtime. A difference raises MismatchError."""
+
+    def __init__(self, original: Original, export: Source) -> None:
+        self._original = original
+        self._export = export
+        self._reference = Reference(export, usable_cores())
+        self._is_random = draws_random_numbers(read_skeleton(export.path, export.name).graph.node)
+
+    def on_examples(self) -> None:
+        examples = self._original.examples
+        self._compare(GIVEN, examples, self._original.run(examples))
+
+    def at(self, shapes: Sequence[Shape]) -> bool:
+        """Compares them on inputs of these shapes. Returns False if PyTorch cannot run any."""
+        kind = "inputs of " + ", ".join(dict.fromkeys(map(format_shape, shapes)))
+        has_run = False
+        for inputs in self._inputs(shapes):
+            try:
+                outputs = self._original.run(inputs)
+            except ModelError:
+                continue
+            has_run = True
+            try:
+                self._compare(kind, inputs, outputs)
+            except ModelError as error:
+                raise MismatchError(f"{error} PyTorch runs it on those {kind}.") from None
+            if all(np.isfinite(x).all() for x in outputs):
+                break
+        return has_run
+
+    def _inputs(self, shapes: Sequence[Shape]) -> Iterator[Feed]:
+        """Noise comes first, as an example may be all zeros. The example is of the right kind."""
+        source = self._at(shapes)
+        yield sample_inputs(source, 0)
+        with contextlib.suppress(IndexError):  # An empty example cannot be repeated.
+            yield {x.name: resized(self._original.examples[x.name], x.shape) for x in source.inputs}
+
+    def _at(self, shapes: Sequence[Shape]) -> Source:
+        pairs = zip(self._export.inputs, shapes, strict=True)
+        inputs = tuple(replace(x, shape=shape) for x, shape in pairs)
+        return replace(self._export, inputs=inputs, ranges=None)
+
+    def _compare(self, kind: str, inputs: Feed, outputs: Sequence[np.ndarray]) -> None:
+        source = self._at([inputs[x.name].shape for x in self._export.inputs])
+        if len(outputs) != len(source.output_names):
+            raise ModelError(
+                f"{source.name}: some of its outputs are not tensors. Return tensors only."
+            )
+        case = Case(kind, inputs, self._reference(inputs))
+        if not self._is_random:
+            require_faithful(source, case, outputs, "PyTorch's" if kind == GIVEN else "in PyTorch,")
