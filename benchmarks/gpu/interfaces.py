@@ -72,7 +72,8 @@ def _compiled(dtype: str) -> dict:
     module = nn.Sequential(*layers).eval().to("cuda", getattr(torch, dtype))
     x = torch.randn(2, 3, 16, 16, device="cuda", dtype=getattr(torch, dtype))
     forward, sides = torch.compile(module, backend=backend, options={"trials": 0}), ([], [])
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=False), warnings.catch_warnings():
+        warnings.filterwarnings("error", "This graph runs in PyTorch")  # It would match itself.
         for _ in range(2):
             for side, y in zip(sides, (forward(x), module(x)), strict=True):
                 if not y.is_cuda:

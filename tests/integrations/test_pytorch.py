@@ -1,6 +1,8 @@
 import copy
+import gc
 import io
 import re
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,9 +12,12 @@ import torch
 from torch import nn
 
 import crosstune
-from crosstune.integrations import pytorch, weight_watch
+from crosstune.integrations import tuned_graph, weight_watch
 
-pytestmark = pytest.mark.usefixtures("without_workers")
+pytestmark = [
+    pytest.mark.usefixtures("without_workers"),
+    pytest.mark.filterwarnings("error:This graph runs in PyTorch"),
+]
 
 
 class Net(nn.Module):
@@ -79,9 +84,11 @@ def test_what_cannot_be_tuned_is_refused(model, options, message, tmp_path):
         crosstune.tune(model, tmp_path / "net.ct", trials=0, native=True, **options)
 
 
-def test_torch_compile_follows_new_shapes_and_weights_and_refuses_gradients(monkeypatch):
+def test_torch_compile_follows_new_shapes_and_weights_and_leaves_gradients_to_pytorch(monkeypatch):
     tunings = []
-    monkeypatch.setattr(pytorch, "tune", lambda *a, **k: tunings.append(crosstune.tune(*a, **k)))
+    monkeypatch.setattr(
+        tuned_graph, "tune", lambda *a, **k: tunings.append(crosstune.tune(*a, **k))
+    )
     net = Net().eval()
     fast = torch.compile(net, backend="crosstune", options={"trials": 0})
     with torch.no_grad():
@@ -90,8 +97,9 @@ def test_torch_compile_follows_new_shapes_and_weights_and_refuses_gradients(monk
                 net.norm.running_mean += 1
             inputs = examples(batch)
             assert agree(fast(*inputs), net(*inputs)) and len(tunings) == count
-    with pytest.raises(crosstune.UsageError, match="no gradients"):
-        fast(*examples())
+    with pytest.warns(UserWarning, match="runs in PyTorch.*no gradients"):
+        fast(*inputs)[0].sum().backward()
+    assert net.head.bias.grad.tolist() == [3] * 5
 
 
 @pytest.fixture(autouse=True)
@@ -118,8 +126,8 @@ def builds(monkeypatch):
             run=lambda _, feed: [x.numpy() for x in module(*map(torch.tensor, feed.values()))],
         )
 
-    monkeypatch.setattr(pytorch, "tune", tune)
-    monkeypatch.setattr(pytorch, "load", load)
+    monkeypatch.setattr(tuned_graph, "tune", tune)
+    monkeypatch.setattr(tuned_graph, "load", load)
     return found
 
 
@@ -135,7 +143,9 @@ def numbers_in_and_out(x, scale, power):
 
 def test_numbers_go_in_and_come_out_of_one_tuned_model(monkeypatch):
     tunings = []
-    monkeypatch.setattr(pytorch, "tune", lambda *a, **k: tunings.append(crosstune.tune(*a, **k)))
+    monkeypatch.setattr(
+        tuned_graph, "tune", lambda *a, **k: tunings.append(crosstune.tune(*a, **k))
+    )
     options = {"backend": "crosstune", "options": {"trials": 0}, "fullgraph": True, "dynamic": True}
     fast = torch.compile(numbers_in_and_out, **options)
     for scale, power in ((1.5, 3), (2.5, 2), (0.1, 5), (-0.7, 3)):
@@ -224,14 +234,69 @@ def test_weights_are_read_only_after_pytorch_may_have_written_them(builds, monke
     assert len(read) == len(builds) == 1
 
 
-def test_weights_in_borrowed_memory_are_sampled_and_the_user_is_told(builds):
-    array, layer, x = np.ones((90, 90), "f"), nn.Linear(90, 90), torch.randn(90)
+def borrowed(layer, folder):
+    array = layer.weight.detach().numpy().copy()
     layer.weight = nn.Parameter(torch.from_numpy(array))
+    return array
+
+
+def mapped(layer, folder):
+    torch.save(layer.state_dict(), folder / "weights.pt")
+    layer.load_state_dict(torch.load(folder / "weights.pt", mmap=True), assign=True)
+    return layer.weight.data
+
+
+@pytest.mark.parametrize(
+    "expose",
+    [
+        borrowed,
+        mapped,
+        lambda layer, _: layer.weight.detach().numpy(),
+        lambda layer, _: np.from_dlpack(layer.weight.detach()),
+        lambda layer, _: np.from_dlpack(layer.weight.requires_grad_(False)),
+    ],
+)
+@pytest.mark.parametrize("is_early", [True, False])
+def test_one_value_that_is_written_around_pytorch_is_noticed(expose, is_early, builds, tmp_path):
+    layer, x = nn.Linear(300, 300), torch.ones(300)
     fast = torch.compile(layer, backend="crosstune")
-    with torch.no_grad(), pytest.warns(UserWarning, match="can miss a change"):
+    with torch.no_grad():
+        if not is_early:
+            fast(x)
+        values = expose(layer, tmp_path)
         fast(x)
-        array += 1
+        count = len(builds)
+        fast(x)
+        values[123, 45] += 1
         same([fast(x)], [layer(x)])
+    assert len(builds) == count + 1
+
+
+def test_replaced_weights_and_their_models_are_freed(builds, monkeypatch):
+    layer, x, alive, load = nn.Linear(4, 4), torch.ones(4), [], tuned_graph.load
+
+    def watched_load(path):
+        alive.append(weakref.ref((model := load(path)).run))
+        return model
+
+    monkeypatch.setattr(tuned_graph, "load", watched_load)
+    fast = torch.compile(layer, backend="crosstune")
+    with torch.no_grad():
+        for _ in range(4):
+            layer.load_state_dict(nn.Linear(4, 4).state_dict(), assign=True)
+            alive.append(weakref.ref(layer.weight.untyped_storage()))
+            same([fast(x)], [layer(x)])
+    gc.collect()
+    assert [ref() is not None for ref in alive] == [False] * 6 + [True] * 2
+
+
+def test_two_modules_that_share_a_graph_keep_a_model_each(builds):
+    layers, x = [nn.Linear(4, 4), nn.Linear(4, 4)], torch.ones(4)
+    fast = torch.compile(lambda layer, x: layer(x), backend="crosstune")
+    with torch.no_grad():
+        for layer in layers * 2:
+            same([fast(layer, x)], [layer(x)])
+    assert len(builds) == 2
 
 
 class Pooled(nn.Module):
@@ -247,8 +312,8 @@ class Pooled(nn.Module):
 
 @pytest.fixture
 def tuned(monkeypatch):
-    made, tune = [], pytorch.tune
-    monkeypatch.setattr(pytorch, "tune", lambda *x, **y: made.append(tune(*x, **y)))
+    made, tune = [], tuned_graph.tune
+    monkeypatch.setattr(tuned_graph, "tune", lambda *x, **y: made.append(tune(*x, **y)))
     return made
 
 

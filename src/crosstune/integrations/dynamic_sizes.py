@@ -63,3 +63,15 @@ def takes(taken: Sequence[Taken], examples: Sequence[Shape], shapes: Sequence[Sh
             if not fits or alike.setdefault((axis, own, example), extent) != extent:
                 return False
     return True
+
+
+def includes(taken: Sequence[Taken], others: Sequence[Taken]) -> bool:
+    """Whether each extent of one model's inputs has all the values that it has in another's."""
+    pairs = (
+        pair for shapes in zip(taken, others, strict=True) for pair in zip(*shapes, strict=True)
+    )
+    return all(_values(wide) >= _values(narrow) for wide, narrow in pairs)
+
+
+def _values(extent: int | range) -> set[int]:
+    return set(extent) if isinstance(extent, range) else {extent}

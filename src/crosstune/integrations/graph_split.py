@@ -3,6 +3,8 @@
     arguments -> before -> tensors -> after -> outputs
 
 Only `tensors` is tuned. The other two run in Python at every call, so no number goes stale.
+`tensors` gives only tensors with memory of their own. An output that is a view is taken in `after`,
+by PyTorch, so it shares its memory with whatever it does in eager mode.
 """
 
 from __future__ import annotations
@@ -13,11 +15,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Interpreter, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
+
+from crosstune.errors import ModelError
+from crosstune.integrations.graph_watch import Observed, observe
+from crosstune.integrations.memory_order import Order
 
 Forward = Callable[..., Sequence[Any]]
 
 _NUMBERS = bool, int, float, torch.Size
+_READ_SHAPES = frozenset(("size", "getattr", "numel", "dim"))
 # Beside a float32 tensor, these treat a number and a float32 tensor with no axes alike.
 _TAKE_TENSORS = frozenset(
     (
@@ -33,41 +40,29 @@ class SplitGraph:
     # From the arguments: those that are tensors, the numbers that `tensors` takes as float32
     # tensors, and the numbers that have to be built into it.
     before: Callable[..., tuple[Sequence[torch.Tensor], Sequence[float], Sequence[Any]]]
-    tensors: Forward  # From all of those, in that order.
+    tensors: Forward  # From all of those, in that order. It may change the tensors in `changed`.
     after: Forward  # From the arguments, and then the results of `tensors`.
-    devices: Sequence[torch.device | None]  # Where each of those results belongs.
-
-
-class _Types(Interpreter):
-    """Runs a graph, to learn each node's dtype if it is a tensor, and its type if not."""
-
-    def __init__(self, module: GraphModule) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self.found: dict[Node, Any] = {}
-        self.devices: dict[Node, torch.device] = {}
-
-    def run_node(self, n: Node) -> Any:
-        value = super().run_node(n)
-        self.found[n] = value.dtype if torch.is_tensor(value) else type(value)
-        if torch.is_tensor(value):
-            self.devices[n] = value.device
-        return value
+    changed: Sequence[int]  # Places among the tensors. Their new values are the last results.
+    devices: Sequence[torch.device]  # Where each result belongs.
+    orders: Sequence[Order]  # How each result's axes lie in memory in eager mode.
 
 
 def split_graph(module: GraphModule, arguments: Sequence[Any]) -> SplitGraph:
-    run = _Types(module)
-    run.run(*(x.detach().clone() if torch.is_tensor(x) else x for x in arguments))
-    types, nodes = run.found, list(module.graph.nodes)
-    inputs, output = [n for n in nodes if n.op == "placeholder"], nodes[-1]
+    """Runs the graph once, on copies. Raises ModelError if no split would do what it does."""
+    seen, nodes = observe(module, arguments), list(module.graph.nodes)
+    types, inputs, output = seen.types, [n for n in nodes if n.op == "placeholder"], nodes[-1]
     early = _early(nodes, types)
     late = _late(nodes, types)
     work = [n for n in nodes[:-1] if n.op != "placeholder" and n not in early | late]
-    results = [n for n in work if any(user in late for user in n.users)]
-    # A number that the work needs too is in both parts.
-    while shared := [n for n in results if types[n] in _NUMBERS]:
+    # A number or a view that the work needs too is in both parts.
+    while True:
+        read = {seen.first(x) for n in late for x in n.all_input_nodes}
+        results = [n for n in work if n in read and n not in late]
+        if not (shared := [n for n in results if types[n] in _NUMBERS or n in seen.views]):
+            break
         late.update(shared)
-        results = [n for n in work if n not in late and any(user in late for user in n.users)]
+    changed = [n for n in inputs if n in seen.written]
+    _require_separable(seen, late, [*results, *changed])
 
     uses = [(x, n) for n in work for x in n.all_input_nodes if x in early]
     flexible = {n for _, n in uses if _takes_tensors(n, types, early)}
@@ -76,11 +71,26 @@ def split_graph(module: GraphModule, arguments: Sequence[Any]) -> SplitGraph:
     tensors = [n for n in inputs if n not in early and not {*n.users}.isdisjoint(work)]
     around = [n for n in nodes[:-1] if n.op != "placeholder" and n in early | late]
     return SplitGraph(
-        _part(module, inputs, [n for n in around if n in early], (tensors, fed, fixed)),
-        _tensor_part(module, (tensors, fed, fixed), work, flexible, results),
-        _part(module, [*inputs, *results], around, output.args[0]),
-        [run.devices.get(node) for node in results],
+        _part(module, inputs, [n for n in around if n in early], (tensors, fed, fixed), seen),
+        _tensor_part(module, (tensors, fed, fixed), work, flexible, [*results, *changed]),
+        _part(module, [*inputs, *results], around, output.args[0], seen),
+        list(map(tensors.index, changed)),
+        [seen.devices[node] for node in (*results, *changed)],
+        [seen.orders[node] for node in (*results, *changed)],
     )
+
+
+def _require_separable(seen: Observed, late: Collection[Node], results: Sequence[Node]) -> None:
+    """The `late` nodes run when all of the work is done, and see only what that leaves."""
+    if not all(node in seen.orders for node in results):
+        raise ModelError("It gives or changes a value that is no tensor without gaps.")
+    for node in late:
+        for tensor in map(seen.first, node.all_input_nodes):
+            if tensor in seen.reshaped:
+                raise ModelError("It changes the shape of a result in place.")
+            reads_values = seen.types[node] in _NUMBERS and _name(node) not in _READ_SHAPES
+            if reads_values and seen.owners.get(tensor) in seen.written:
+                raise ModelError("It reads a number from a tensor that it changes.")
 
 
 def _name(node: Node) -> str:
@@ -135,12 +145,14 @@ def _placeholders(graph: Graph, nodes: Sequence[Node], prefix: str) -> dict[Node
     return {node: graph.placeholder(f"{prefix}{n}") for n, node in enumerate(nodes)}
 
 
-def _part(module: GraphModule, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Any) -> Any:
+def _part(
+    module: GraphModule, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Any, seen: Observed
+) -> Any:
     graph = Graph()
     copies = _placeholders(graph, inputs, "argument")
     for node in nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(map_arg(outputs, copies.__getitem__))
+        copies[node] = graph.node_copy(node, lambda x: copies[seen.first(x)])
+    graph.output(map_arg(outputs, lambda x: copies[seen.first(x)]))
     return GraphModule(module, graph).forward
 
 

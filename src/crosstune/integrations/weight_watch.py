@@ -4,89 +4,103 @@ A tensor's version counter misses fused optimisers, batch norm's statistics, `.d
 was made under `inference_mode`. So its memory is marked as copy-on-write, with no copy kept.
 PyTorch takes that mark off before it writes by any route, and a call only has to look at the marks.
 Some reads take it off too, such as `torch.save`, so a digest then decides.
+
+Memory that others can write to without PyTorch, such as a NumPy array's or a mapped file's, is
+compared whole with a copy at every call.
 """
 
 from __future__ import annotations
 
 import hashlib
-import warnings
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 
-_MOST_READ_WHOLE = 4096  # Elements, which covers a norm's statistics.
-_SAMPLES = 256
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from crosstune.frontend.pytorch.tensors import as_array
+from crosstune.integrations.memory_order import order_of
 
 # Graphs share weights, and one that marks a weight again must not hide a write from the others.
 _markings: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
 
 
 class WeightWatch:
-    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        self._weights = [_Watched(weight) for weight in weights]
-        if not all(weight.marked for weight in self._weights):
-            warnings.warn(
-                "Some weights lie in shared memory, a mapped file or a NumPy array, where "
-                "crosstune can miss a change to a few of their values. After such a change, call "
-                "torch.compiler.reset().",
-                stacklevel=1,
-            )
+    """It holds no reference to the weights, so each call is given them again."""
 
-    def has_changed(self) -> bool:
-        return not all(weight.is_untouched() or weight.has_its_values() for weight in self._weights)
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        self._watched = list(map(_Watched, weights))
+
+    @property
+    def compared_bytes(self) -> int:
+        """How much of the weights each call has to read."""
+        return sum(x.copy.nbytes for x in self._watched if x.copy is not None)
+
+    def has_changed(self, weights: Sequence[torch.Tensor]) -> bool:
+        pairs = zip(self._watched, weights, strict=True)
+        return not all(watched.is_same(weight) for watched, weight in pairs)
 
 
 class _Watched:
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor, self._digest = tensor, _digest(tensor)
-        self._start()
+        self._digest = _digest(tensor)
+        self._start(tensor)
 
-    def _start(self) -> None:
-        tensor = self._tensor
-        # It is held, so that no other memory comes to have its address.
-        self._storage = tensor.untyped_storage()
-        # Memory that cannot be resized has been lent, or borrowed, so others may write to it.
-        is_own = self._storage.resizable() and not self._storage.is_shared()
-        self._sample = None if is_own else _Sample(tensor)
-        self.marked = _mark(tensor)
-        self._signs = self._current_signs()
+    def _start(self, tensor: torch.Tensor) -> None:
+        self._is_exposed = _is_exposed(tensor)
+        self.copy = None if not self._is_exposed and _mark(tensor) else _Copy(tensor)
+        self._signs = _signs(tensor)
 
-    def _current_signs(self) -> tuple[object, ...]:
-        tensor = self._tensor
-        return (
-            tensor.const_data_ptr(),  # type: ignore[attr-defined]
-            _is_marked(tensor) and _markings.get(self._storage),
-            0 if tensor.is_inference() else tensor._version,
-            self._sample and self._sample.read(),
-        )
-
-    def is_untouched(self) -> bool:
-        return self._current_signs() == self._signs
-
-    def has_its_values(self) -> bool:
-        if same := _digest(self._tensor) == self._digest:
-            self._start()
+    def is_same(self, tensor: torch.Tensor) -> bool:
+        if self.copy is not None:
+            same = self.copy.equals(tensor)
+            if same and self._is_exposed and not _is_exposed(tensor):
+                self._start(tensor)
+            return same
+        if _signs(tensor) == self._signs:
+            return True
+        if same := _digest(tensor) == self._digest:
+            self._start(tensor)
         return same
 
 
-class _Sample:
-    """All of a small tensor's values, and the same scattered few of a large one's."""
-
+class _Copy:
     def __init__(self, tensor: torch.Tensor) -> None:
-        values = tensor.detach().view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
-        self._values = values if values.is_cuda else values.numpy()
-        size, rng = tensor.numel(), np.random.default_rng(0)
-        self._places = rng.integers(size, size=_SAMPLES) if size > _MOST_READ_WHOLE else None
+        data = _bytes(tensor)
+        self.nbytes = len(data)
+        # Python compares a bytearray with any buffer by `memcmp`, with no array in between.
+        self._data = data.clone() if data.is_cuda else bytearray(as_array(data).data)
 
-    def read(self) -> bytes:
-        values, places = self._values, self._places
-        if isinstance(values, np.ndarray):
-            return (values if places is None else values.flat[places]).tobytes()
-        chosen = values if places is None else values.take(torch.from_numpy(places).cuda())
-        return bytes(chosen.cpu().numpy().tobytes())
+    def equals(self, tensor: torch.Tensor) -> bool:
+        if isinstance(self._data, bytearray):
+            return self._data == as_array(_bytes(tensor)).data
+        return torch.equal(self._data, _bytes(tensor))
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a view of its bytes, or a copy if it has gaps."""
+    dense = tensor.detach().permute(order_of(tensor)).contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def _is_exposed(tensor: torch.Tensor) -> bool:
+    """Whether something may write to its memory without PyTorch's knowledge."""
+    storage = tensor.untyped_storage()
+    # Memory that cannot be resized is borrowed, or has been lent by `Tensor.numpy`.
+    if not storage.resizable() or (storage.is_shared() and not tensor.is_cuda):
+        return True
+    # An array from DLPack leaves no such trace, but holds the tensor or a view of it. The storage's
+    # two usual users are the tensor and the Python object here.
+    users = torch._C._storage_Use_Count(storage._cdata)
+    return bool(users > 2 or tensor._use_count() > 1)  # type: ignore[attr-defined]
+
+
+def _signs(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Returns values of which one changes with any write that PyTorch makes."""
+    return (
+        tensor.const_data_ptr(),  # type: ignore[attr-defined]
+        _is_marked(tensor) and _markings.get(tensor.untyped_storage()),
+        0 if tensor.is_inference() else tensor._version,
+    )
 
 
 def _is_marked(tensor: torch.Tensor) -> bool:
@@ -107,6 +121,6 @@ def _mark(tensor: torch.Tensor) -> bool:
 
 def _digest(tensor: torch.Tensor) -> bytes:
     """Of a copy, since lending the memory itself to NumPy would take its mark off."""
-    copy = torch.empty(tensor.numel(), dtype=tensor.dtype)
+    copy = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
     copy.view(tensor.shape).copy_(tensor.detach())
     return hashlib.sha256(copy.view(torch.uint8).numpy().data).digest()
