@@ -72,6 +72,11 @@ class Kernel:
     def attr(self, name: str) -> Any:
         return dict(self.attrs)[name]
 
+    @property
+    def family(self) -> str:
+        """The name under which it is stored, and compared with other kernels."""
+        return self.op
+
     @cached_property
     def precision(self) -> str:
         """That of the factors of its products. Sums are float32, or int32 for int8."""
