@@ -141,6 +141,17 @@ def test_a_failed_check_sends_the_graph_to_pytorch_once(monkeypatch):
     assert fast(x).equal(x + 1) and len(failures) == 1
 
 
+def test_a_single_query_in_int8_keeps_the_bound(tunings):
+    module = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 16))
+    query = torch.randn(1, 64).index_fill(1, torch.tensor([0]), 300)
+    options = {"trials": 0, "precision": "int8", "max_error": 0.005}
+    found, expected = (
+        torch.compile(module, backend="crosstune", options=options)(query),
+        module(query),
+    )
+    assert (found - expected).norm() <= 0.005 * expected.norm() and len(tunings) == 1
+
+
 def test_a_bad_index_raises_pytorchs_error_and_spoils_nothing(tunings):
     table = nn.Embedding(5, 4)
     fast = compiled(table)

@@ -84,6 +84,18 @@ def test_what_cannot_be_tuned_is_refused(model, options, message, tmp_path):
         crosstune.tune(model, tmp_path / "net.ct", trials=0, native=True, **options)
 
 
+class Joined(nn.Module):
+    def forward(self, history, a, b):
+        return torch.cat([history, a - 2 * b]), b
+
+
+def test_examples_may_be_empty_or_one_tensor_twice_and_an_input_may_be_returned(tmp_path):
+    x, out = torch.zeros(3), tmp_path / "net.ct"
+    crosstune.tune(Joined().eval(), out, example_inputs=(torch.zeros(0), x, x), trials=0)
+    feed = {"history": np.zeros(0, "f"), "a": np.full(3, 5, "f"), "b": np.ones(3, "f")}
+    assert [y.tolist() for y in crosstune.load(out).run(None, feed)] == [[3] * 3, [1] * 3]
+
+
 def test_torch_compile_follows_new_shapes_and_weights_and_leaves_gradients_to_pytorch(monkeypatch):
     tunings = []
     monkeypatch.setattr(

@@ -5,25 +5,22 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from crosstune.arrays import resized
+from crosstune.arrays import Array, resized
 from crosstune.check.cases import GIVEN, Case
 from crosstune.check.inputs import sample_inputs
 from crosstune.check.reference import Feed, Reference
 from crosstune.check.verdict import require_faithful
 from crosstune.errors import MismatchError, ModelError
+from crosstune.frontend.pytorch.original import Original
 from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source
 from crosstune.frontend.support import draws_random_numbers
 from crosstune.kernel.types import Shape
 from crosstune.runtime.cpu import usable_cores
-
-if TYPE_CHECKING:
-    from crosstune.frontend.pytorch.original import Original
 
 
 class ExportComparison:
@@ -37,25 +34,30 @@ class ExportComparison:
 
     def on_examples(self) -> None:
         examples = self._original.examples
-        self._compare(GIVEN, examples, self._original.run(examples))
+        outputs = self._original.run(examples)
+        self._compare(Case(GIVEN, examples, self._reference(examples)), outputs)
 
     def at(self, shapes: Sequence[Shape]) -> bool:
         """Compares them on inputs of these shapes. Returns False if PyTorch cannot run any."""
         kind = "inputs of " + ", ".join(dict.fromkeys(map(format_shape, shapes)))
-        has_run = False
+        is_compared, failure = False, None
         for inputs in self._inputs(shapes):
             try:
                 outputs = self._original.run(inputs)
             except ModelError:
                 continue
-            has_run = True
             try:
-                self._compare(kind, inputs, outputs)
+                case = Case(kind, inputs, self._reference(inputs))
             except ModelError as error:
-                raise MismatchError(f"{error} PyTorch runs it on those {kind}.") from None
+                failure = f"{error} PyTorch runs it on those {kind}."
+                continue
+            self._compare(case, outputs)
+            is_compared = True
             if all(np.isfinite(x).all() for x in outputs):
                 break
-        return has_run
+        if failure and not is_compared:
+            raise MismatchError(failure)
+        return is_compared
 
     def _inputs(self, shapes: Sequence[Shape]) -> Iterator[Feed]:
         """Noise comes first, as an example may be all zeros. The example is of the right kind."""
@@ -69,12 +71,12 @@ class ExportComparison:
         inputs = tuple(replace(x, shape=shape) for x, shape in pairs)
         return replace(self._export, inputs=inputs, ranges=None)
 
-    def _compare(self, kind: str, inputs: Feed, outputs: Sequence[np.ndarray]) -> None:
-        source = self._at([inputs[x.name].shape for x in self._export.inputs])
+    def _compare(self, case: Case, outputs: Sequence[Array]) -> None:
+        source = self._at([case.inputs[x.name].shape for x in self._export.inputs])
         if len(outputs) != len(source.output_names):
             raise ModelError(
                 f"{source.name}: some of its outputs are not tensors. Return tensors only."
             )
-        case = Case(kind, inputs, self._reference(inputs))
         if not self._is_random:
-            require_faithful(source, case, outputs, "PyTorch's" if kind == GIVEN else "in PyTorch,")
+            whose = "PyTorch's" if case.kind == GIVEN else "in PyTorch,"
+            require_faithful(source, case, outputs, whose)

@@ -63,7 +63,7 @@ def exported(original: Original, shapes: Shapes, folder: Path, may_branch: bool)
 
 def _ranges_of(original: Original, shapes: Shapes) -> Ranges | None:
     examples: dict[str, Any] = {name: x.shape for name, x in original.examples.items()}
-    declared = {name: (None,) * len(shape) for name, shape in examples.items()}
+    declared = {name: (None,) * len(x) if name in shapes else x for name, x in examples.items()}
     given: dict[str, Any] = {**examples, **shapes}
     bound = bind_shapes(original.name, declared, given, ranged=True)
     if ranges := Ranges.of(bound, declared):
