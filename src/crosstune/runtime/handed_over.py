@@ -18,7 +18,7 @@ class HandedOver:
     share: float  # Of a run's time.
 
 
-OUTRUN = HandedOver(
+FALLBACK = OUTRUN = HandedOver(
     "the whole model was slower natively, and runs so only without onnxruntime", {}, (), 1.0
 )
 
@@ -48,4 +48,4 @@ def as_tuned(artifact: ArtifactReader) -> tuple[float, tuple[HandedOver, ...]]:
     """The share of its time in native code, and the rest."""
     if artifact.parts:
         return native_share(artifact.parts), by_reason(artifact.parts)
-    return (0.0, (OUTRUN,)) if artifact.has(GRAPH) else (1.0, ())
+    return (0.0, (FALLBACK,)) if artifact.has(GRAPH) else (1.0, ())

@@ -121,6 +121,27 @@ class Model:
         )
 
     @property
+    def manifest(self) -> Mapping[str, Any]:
+        """The artifact's manifest. For a model with ranges, it is at their typical sizes."""
+        return self._manifest
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self._is_on_gpu
+
+    @property
+    def is_in_parts(self) -> bool:
+        return "parts" in self._manifest
+
+    @property
+    def is_language_model(self) -> bool:
+        return "decoder" in self._manifest
+
+    def probe(self, feed: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+        """Runs the native code, and returns the inner values that the artifact has probes for."""
+        return self._probed(feed)
+
+    @property
     def _is_on_gpu(self) -> bool:
         return isinstance(self._engine, GpuEngine)
 
