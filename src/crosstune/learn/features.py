@@ -221,7 +221,7 @@ def _kernel_token(kernel: Kernel) -> Floats:
         len(kernel.prologue),
     ]
     logs = [_log(size) / 8 for size in sizes]
-    return np.concatenate([_token(kernel.op), _sum_tokens(attrs), logs], dtype=np.float32)
+    return np.concatenate([_token(kernel.family), _sum_tokens(attrs), logs], dtype=np.float32)
 
 
 def device_token(device: Device) -> Floats:

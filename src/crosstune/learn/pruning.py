@@ -56,7 +56,7 @@ def _draw(
     for number, group in enumerate(groups):
         on_progress(0.5 + number / len(groups) / 2)
         kernel, paid = group[0].kernel, joint.attention(model, [r.features for r in group])
-        kind = kernel.op, group[0].device.key
+        kind = kernel.family, group[0].device.key
         kinds[kind] += group
         unusual = ranks(np.linalg.norm(paid - paid.mean(0), axis=1))
         weights[kind].append(unusual * np.log2(2.0 + kernel.flops))

@@ -40,22 +40,22 @@ def _profile(kernel: Kernel, device: Device) -> list[float]:
 
 class Seeds:
     def __init__(self, exemplars: Iterable[Exemplar]) -> None:
-        self._by_op: dict[str, list[Exemplar]] = defaultdict(list)
+        self._by_family: dict[str, list[Exemplar]] = defaultdict(list)
         for exemplar in exemplars:
-            self._by_op[exemplar.kernel.op].insert(0, exemplar)  # The latest wins a tie.
+            self._by_family[exemplar.kernel.family].insert(0, exemplar)  # The latest wins ties.
         self._profiles = {
-            op: np.array([_profile(x.kernel, x.device) for x in members])
-            for op, members in self._by_op.items()
+            family: np.array([_profile(x.kernel, x.device) for x in members])
+            for family, members in self._by_family.items()
         }
 
     def __call__(self, space: Space, count: int) -> list[Candidate]:
         """Up to `count` winners, fitted to this space, the most similar kernel's first."""
-        if (op := space.kernel.op) not in self._profiles:
+        if (family := space.kernel.family) not in self._profiles:
             return []
-        gaps = np.abs(self._profiles[op] - _profile(space.kernel, space.device))
+        gaps = np.abs(self._profiles[family] - _profile(space.kernel, space.device))
         distances = gaps.sum(1) + _UNEQUAL * np.count_nonzero(gaps, axis=1)
         nearest = np.argsort(distances, kind="stable")[:_NEIGHBOURS]
-        fitted = (space.nearest(self._by_op[op][at].candidate) for at in nearest)
+        fitted = (space.nearest(self._by_family[family][at].candidate) for at in nearest)
         return list(dict.fromkeys(filter(None, fitted)))[:count]
 
 
