@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from pytest import approx
 
-from crosstune.commands import bench
+from crosstune.commands import bench, bench_check
 from crosstune.measure import compare
 from crosstune.report.results import bench_summary
 from crosstune.tuning import run
@@ -86,7 +86,7 @@ def test_rounds_that_disagree_give_no_ratio_and_that_is_said(theirs_s, speedup, 
     noisy = compare.Comparison({"ours": [1] * len(theirs_s), "theirs": theirs_s})
     timings = iter([compare.Comparison({"ours": [1] * 3, "theirs": [2] * 3}), noisy])
     monkeypatch.setattr(bench, "compare", lambda *_: next(timings))
-    monkeypatch.setattr(bench, "_checked", lambda *_: ({}, "ONNX Runtime", None, print))
+    monkeypatch.setattr(bench_check, "checked", lambda *_: ({}, "ONNX Runtime", None, print))
     result = bench.bench(Path(__file__).parents[1] / "release/fixtures/model.ct", "model.onnx")
     assert [row.speedup for row in result.by_shape] == [2, speedup] and result.speedup == speedup
     assert ("too noisy" in bench_summary(result)) == (speedup is None)

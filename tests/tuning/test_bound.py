@@ -5,11 +5,10 @@ import pytest
 
 import crosstune
 from crosstune.commands.bench import bench
-from crosstune.runtime.model import Model
 from crosstune.tuning import cut_races
 from crosstune.tuning.mix_trials import MixTrials
 from tests.compiling import parse
-from tests.tuning.test_handover import races_end
+from tests.tuning.test_handover import change_native_outputs, races_end
 from tests.tuning.test_uncalibrated import error_on, int8_is_fastest, tuned  # noqa: F401
 
 pytestmark = [
@@ -103,8 +102,7 @@ def test_it_holds_for_the_outputs_of_a_model_in_parts(
 @pytest.mark.parametrize("zero", [0, 1e-9])
 def test_a_part_whose_rounding_changes_a_float32_output_is_handed_over(zero, tmp_path, monkeypatch):
     races_end(monkeypatch, cut_races, **{"with": 1, "without": 2})
-    run = Model.run
-    monkeypatch.setattr(Model, "run", lambda *x: [y + np.float32(zero) for y in run(*x)])
+    change_native_outputs(monkeypatch, lambda y: y + np.float32(zero))
     text = "(float[500,256] x) => (int64[2,n] y) { a = MatMul(x, w)  b = Relu(a)  y = NonZero(b) }"
     result = tuned(parse(text, w=np.eye(256, dtype="f")), tmp_path, precision=None)
     assert (result.native_share == 0) == bool(zero)

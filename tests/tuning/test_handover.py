@@ -21,7 +21,8 @@ from crosstune.commands import bench, profile
 from crosstune.measure.compare import Comparison
 from crosstune.partition import pieces
 from crosstune.partition.checking import difference
-from crosstune.runtime.model import Model
+from crosstune.runtime.cpu_engine import CpuEngine
+from crosstune.runtime.fallback_executor import without_fallback
 from crosstune.tuning import cut_races, outrun
 from crosstune.tuning.run import TuningRun
 from tests.compiling import parse
@@ -44,6 +45,17 @@ def saved(folder, text, domain=None, opset=17, **weights):
         model.opset_import.add(domain=domain, version=1)
     onnx.save(model, folder / "model.onnx")
     return folder / "model.onnx"
+
+
+def change_native_outputs(monkeypatch, change):
+    run = CpuEngine.run
+
+    def changed(engine, variant, inputs, outputs):
+        run(engine, variant, inputs, outputs)
+        for output in outputs:
+            output[...] = change(output)
+
+    monkeypatch.setattr(CpuEngine, "run", changed)
 
 
 def races_end(monkeypatch, module, **latencies_s):
@@ -85,8 +97,8 @@ def test_a_native_part_follows_one_whose_size_the_data_decides(picking, monkeypa
     (group,) = result.handed_over
     assert (group.operators, group.nodes) == ({"NonZero": 1}, ("found",))
     assert result.checked and result.native_share == pytest.approx(1 - group.share)
-    model, native, run = crosstune.load(result.path), [], Model.run
-    monkeypatch.setattr(Model, "run", lambda *x: [run(*x), native.append(1)][0])
+    model, native, run = crosstune.load(result.path), [], CpuEngine.run
+    monkeypatch.setattr(CpuEngine, "run", lambda *x: [run(*x), native.append(1)])
     # The second native part was not built for no rows, or for so few.
     for count, native_runs in ((300, 2), (411, 2), (0, 1), (1, 1)):
         native.clear()
@@ -173,8 +185,7 @@ def test_a_piece_after_random_numbers_is_checked_on_what_reaches_it(
 ):
     races_end(monkeypatch, cut_races, **{"with": 1, "without": 2})
     if is_wrong:
-        run = Model.run
-        monkeypatch.setattr(Model, "run", lambda *x: [1.01 * y for y in run(*x)])
+        change_native_outputs(monkeypatch, lambda y: 1.01 * y)
     result = tuned(saved(tmp_path, NOISY, w=np.eye(256, dtype="f")))
     assert (result.native_share == 0) == is_wrong
     assert any("A native piece is handed over" in str(x.message) for x in recwarn) == is_wrong
@@ -291,7 +302,7 @@ def test_a_whole_native_model_that_loses_twice_runs_in_onnxruntime(ours_s, tmp_p
     path = saved(tmp_path, "(float[2,3] x) => (float[2,4] y) { y = MatMul(x, w) }", w=(3, 4))
     result = tuned(path)
     model = crosstune.load(result.path)
-    assert result.native_share == (type(model) is Model) == (ours_s == 0.01)
+    assert result.native_share == (without_fallback(model) is model) == (ours_s == 0.01)
     assert_as_onnxruntime(path, {"x": X}, model)
     CliRunner().invoke(app, ["export", str(result.path), str(tmp_path)], catch_exceptions=False)
     assert (tmp_path / "libmodel.so").exists()

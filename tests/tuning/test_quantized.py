@@ -30,7 +30,7 @@ pytestmark = [
 
 
 def check(built, source, inputs):
-    runs = ((built.model.run(None, feed), built.model._probed(feed)) for feed in inputs)
+    runs = ((built.model.run(None, feed), built.model.probe(feed)) for feed in inputs)
     layerwise.judge_all(source, given_cases(source, inputs, 1), runs)
 
 
@@ -107,7 +107,7 @@ def test_the_check_passes_flips_that_change_the_output(convnet):
     step = np.zeros((1, 3, 14, 18), np.float32)
     step[0, 1, 6, 7] = 0.025  # About one step of the input.
     moved = {"x": inputs[0]["x"] + step}
-    ours, exact = built.model._probed(moved), built.model._probed(inputs[0])
+    ours, exact = built.model.probe(moved), built.model.probe(inputs[0])
     assert sum(np.count_nonzero(ours[name] != exact[name]) for name in ours) > 20
     runs = [(built.model.run(None, moved), ours)]
     layerwise.judge_all(built.source, given_cases(built.source, inputs, 1), runs)

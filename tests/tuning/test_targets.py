@@ -43,7 +43,7 @@ def test_load_takes_the_best_that_the_cpu_has(model, tmp_path, monkeypatch):
     for target in reversed(result.targets):
         pretend(monkeypatch, cpu.flags_of(target))
         loaded, about = crosstune.load(path, shared=True), info(path)
-        assert loaded._manifest["target"] == about.target == target
+        assert loaded.manifest["target"] == about.target == target
         assert about.targets == list(result.targets) and about.checked_against
         assert loaded.run(None, {"x": X})[0] == pytest.approx(X @ WEIGHT, abs=1e-5)
     pretend(monkeypatch, cpu.flags_of("x86-64-v2") - {"popcnt"})

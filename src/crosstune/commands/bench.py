@@ -15,7 +15,6 @@ from crosstune.measure.compare import compare
 from crosstune.measure.language import rates
 from crosstune.runtime import cpu, cuda
 from crosstune.runtime.artifact import read_artifact
-from crosstune.runtime.decoder import Decoder
 from crosstune.runtime.loading import model_of
 from crosstune.runtime.manifest import accuracy_of
 from crosstune.runtime.model import Model
@@ -67,20 +66,20 @@ def bench(
         raise UsageError("--inputs fix the shapes. Leave --shape out.")
     with read_artifact(path) as artifact:
         model = model_of(artifact)
-        if isinstance(model, Decoder):
+        if model.is_language_model:
             samples = []
         elif artifact.parts:
             samples = [sample_feed(artifact.manifest, shapes) for shapes in at or [{}]]
         else:
             samples = [artifact.at(shapes)[1] for shapes in at] or artifact.sample_inputs()
         max_error = accuracy_of(artifact.manifest).max_error
-    if isinstance(model, Decoder):
+    if model.is_language_model:
         if any(at) or inputs:
             raise UsageError(
                 f"{path} is a language model, which `bench` takes no --shape or --inputs for."
             )
         return _of_language_model(path, model, against, max_error)
-    gpu = cuda.open_gpu().name if model._is_on_gpu else None
+    gpu = cuda.open_gpu().name if model.is_on_gpu else None
     threads = cpu.usable_cores() if gpu else model.threads
     real = _real_feeds(inputs, model) if inputs else []
     rows, by, errors = [], None, []
@@ -132,7 +131,7 @@ def _real_feeds(inputs: Path, model: Model) -> list[dict[str, Array]]:
 
 
 def _of_language_model(
-    path: Path, model: Decoder, against: str | None, max_error: float | None
+    path: Path, model: Model, against: str | None, max_error: float | None
 ) -> BenchResult:
     from crosstune.check.language.loaded import judge_loaded
 
@@ -158,7 +157,7 @@ def _of_language_model(
         max_error=max_error,
         error=error if on == "real" else None,
         error_inputs=on,
-        context=model._about["context"],
+        context=model.manifest["decoder"]["context"],
         **found._asdict(),
     )
 

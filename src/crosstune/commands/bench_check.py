@@ -19,7 +19,6 @@ from crosstune.frontend.source import Source, defaults_of, open_model
 from crosstune.partition.checking import judge_parts, whole_error
 from crosstune.runtime.manifest import accuracy_of
 from crosstune.runtime.model import Model
-from crosstune.runtime.parted_model import PartedModel
 
 _CHECKING_S = 6.0
 _OTHER_MODEL = "Give --against the model that was tuned."
@@ -38,7 +37,7 @@ def checked(
     """Checks it on the `real` feeds, or else on others of the sample's shapes."""
     shapes = {name: x.shape for name, x in sample.items() if hasattr(x, "shape")}
     try:
-        source = open_model(against, shapes, sample, lenient=isinstance(model, PartedModel))
+        source = open_model(against, shapes, sample, lenient=model.is_in_parts)
         real = [defaults_of(source) | dict(feed) for feed in real]
         feed, by, error, blind_spot = _judged(model, source, sample, real, threads)
     except UsageError as failure:
@@ -60,10 +59,10 @@ def _judged(
     model: Model, source: Source, sample: Feed, real: Sequence[Feed], threads: int
 ) -> tuple[Feed, str, float | None, str | None]:
     """Returns a feed that it ran on, the reference, the error, and why nothing showed, if so."""
-    stored, feed, by, error = accuracy_of(model._manifest), sample, reference.RUNTIME, None
+    stored, feed, by, error = accuracy_of(model.manifest), sample, reference.RUNTIME, None
     are_real, blind_spot = bool(real), None
     try:
-        if isinstance(model, PartedModel):
+        if model.is_in_parts:
             judge_parts(model, source, sample, threads)
             if real and stored.max_error:
                 error = whole_error(model, source, real, threads, stored.max_error)

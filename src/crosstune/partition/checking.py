@@ -21,15 +21,16 @@ from crosstune.frontend.source import Source, TensorSpec
 from crosstune.frontend.support import draws_random_numbers, precision_of
 from crosstune.partition.graph_files import WholeGraph
 from crosstune.runtime.manifest import accuracy_of
-from crosstune.runtime.parted_model import PartedModel
+from crosstune.runtime.model import Model
+from crosstune.runtime.parts_executor import pipeline_of
 
 
-def judge_parts(model: PartedModel, source: Source, feed: Mapping[str, Any], threads: int) -> None:
+def judge_parts(model: Model, source: Source, feed: Mapping[str, Any], threads: int) -> None:
     """Checks each part on the values that reach it. Raises MismatchError."""
-    whole, values = WholeGraph(source), model._pipeline.run(feed)
+    whole, values = WholeGraph(source), pipeline_of(model).run(feed)
     if source.output_names != tuple(x.name for x in model.get_outputs()):
         raise UsageError(f"Its outputs are {', '.join(source.output_names)}.")
-    for part in model._pipeline.parts:
+    for part in pipeline_of(model).parts:
         own = {name: values[name] for name in part.inputs}
         types = {name: _type_of(x) for name, x in own.items() if name not in feed}
         with scratch_folder() as folder:
@@ -41,7 +42,7 @@ def judge_parts(model: PartedModel, source: Source, feed: Mapping[str, Any], thr
             if part.native:
                 specs = tuple(TensorSpec(name, x.shape, x.dtype.name) for name, x in own.items())
                 cut = Source(source.name, file.path, specs, (*part.outputs,), precision_of(graph))
-                bound = accuracy_of(part.native._manifest).max_error
+                bound = accuracy_of(part.native.manifest).max_error
                 cases = given_cases(cut, [own], threads)
                 judge_model(part.native, cut, cases, bound)
             elif not draws_random_numbers(graph.node):
@@ -52,7 +53,7 @@ def judge_parts(model: PartedModel, source: Source, feed: Mapping[str, Any], thr
 
 
 def whole_error(
-    model: PartedModel,
+    model: Model,
     source: Source,
     feeds: Sequence[Mapping[str, Any]],
     threads: int,

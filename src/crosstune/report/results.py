@@ -13,7 +13,7 @@ from rich.table import Table
 from crosstune.frontend.shapes import format_shape
 from crosstune.report import language
 from crosstune.report.text import print_line, printable
-from crosstune.runtime.handed_over import OUTRUN, HandedOver
+from crosstune.runtime.handed_over import FALLBACK, HandedOver
 
 if TYPE_CHECKING:
     from crosstune.commands.bench import BenchResult, ShapeResult
@@ -138,7 +138,7 @@ def handover_lines(native_share: float, groups: Sequence[HandedOver]) -> list[st
     if native_share:
         count = sum(len(group.nodes) for group in groups)
         head = f"ONNX Runtime runs {count:,} of its nodes, for {1 - native_share:.1%} of its time."
-    head += " Loading it needs onnxruntime." * (tuple(groups) != (OUTRUN,))
+    head += " Loading it needs onnxruntime." * (tuple(groups) != (FALLBACK,))
     lines = (f"  {x.share:6.1%}  {operator_counts(x)}: {x.reason}" for x in groups)
     return [head, *map(printable, lines)]
 
@@ -260,7 +260,7 @@ def print_profile(profile: Profile) -> None:
     ):
         table.add_row(name, "", "", duration(time_s), f"{time_s / profile.latency_s:.1%}")
     print_table(table)
-    share = 0 if profile.handed_over == (OUTRUN,) else profile.native_share
+    share = 0 if profile.handed_over == (FALLBACK,) else profile.native_share
     for line in handover_lines(share, profile.handed_over):
         print_line(line)
     if not profile.peak_gflops:

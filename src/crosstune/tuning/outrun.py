@@ -15,7 +15,7 @@ from crosstune.files import scratch_folder
 from crosstune.measure.compare import compare, in_turn
 from crosstune.partition.graph_files import WholeGraph
 from crosstune.partition.writer import add_graph
-from crosstune.runtime.handed_over import OUTRUN
+from crosstune.runtime.handed_over import FALLBACK
 from crosstune.runtime.loading import load
 from crosstune.tuning.budget import Budget
 from crosstune.tuning.result import TuneResult
@@ -61,7 +61,7 @@ def with_faster_runtime(
         speedup=None,
         elapsed_s=budget.elapsed_s(),
         native_share=0.0,
-        handed_over=(OUTRUN,),
+        handed_over=(FALLBACK,),
     )
 
 

@@ -8,19 +8,19 @@ from crosstune.check.language.scripts import scripts_for
 from crosstune.errors import MismatchError
 from crosstune.frontend.decoder.finding import find_language_model
 from crosstune.measure.agent import run_once
-from crosstune.runtime.decoder import Decoder
+from crosstune.runtime.model import Model
 
 
 def judge_loaded(
-    model: Decoder, against: str, max_error: float | None
+    model: Model, against: str, max_error: float | None
 ) -> tuple[str, float | None, str]:
     """Whose logits it matched, to what divergence, and whether that was on real text."""
-    about, kernels = model._about, model._manifest["kernels"]
+    about, kernels = model.manifest["decoder"], model.manifest["kernels"]
     names = [[x["name"] for x in about[side]] for side in ("inputs", "outputs")]
     source = find_language_model(against)
     if not source or list(map(list, source.interface)) != names:
         raise MismatchError(f"{against} has other inputs or outputs")
-    calls = model._manifest["variants"][0]["calls"]
+    calls = model.manifest["variants"][0]["calls"]
     flops = sum(kernels[call["kernel"]]["kernel"]["flops"] for call in calls)
     scripts = scripts_for(source.folder.tokenizer, None, about, flops, 0)
     cases = LanguageReference(source, about, model.threads).cases(scripts.checking)
