@@ -174,6 +174,13 @@ def test_an_export_that_differs_only_at_other_sizes_is_refused(is_wrong):
         exported(Forward(function), (1, 10, 8), (1, range(2, 65), 8))
 
 
+def test_a_search_can_train_in_the_callers_inference_mode_and_autocast():
+    settings = Settings(example_inputs=torch.ones(2))
+    with torch.inference_mode(), torch.autocast("cpu"), opened(nn.ReLU().eval(), settings, True):
+        score = nn.Linear(2, 1)(torch.ones(2))
+    assert score.requires_grad and score.dtype == torch.float32
+
+
 def test_an_example_outside_the_ranges_is_refused():
     with pytest.raises(crosstune.UsageError, match=r"x=1x10x8, which is not within x=1x2\.\.8x8"):
         exported(Forward(windowed), (1, 10, 8), (1, range(2, 9), 8))

@@ -59,7 +59,7 @@ def opened(model: Any, settings: Settings, ranged: bool) -> Iterator[list[Opened
             "and --inputs out, but for ranges on a CPU."
         )
     # PyTorch is slow to import.
-    from crosstune.frontend.pytorch.original import open_file, open_module
+    from crosstune.frontend.pytorch.original import default_modes, open_file, open_module
     from crosstune.tuning.pytorch_export import exported
 
     original = open_file(Path(model), examples) if is_path else open_module(model, examples)
@@ -71,7 +71,8 @@ def opened(model: Any, settings: Settings, ranged: bool) -> Iterator[list[Opened
         if not fits(original.examples, source := _limited(source)):
             raise UsageError(f"The example {describe_misfit(original.examples, source)}.")
         export.compare_within(source)
-        yield [(source, original.examples)]
+        with default_modes():
+            yield [(source, original.examples)]
 
 
 def _require_as_pytorch(source: Source, inputs: Mapping[str, Array], outputs: list[Array]) -> None:

@@ -143,6 +143,13 @@ def _open_program(program: ExportedProgram, name: str, examples: Any) -> Origina
     return Original(name, module, arguments, list(tensor_inputs(program)))
 
 
+@contextlib.contextmanager
+def default_modes() -> Iterator[None]:
+    """Leaves the caller's inference mode and autocast, under which no cost model can be trained."""
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        yield
+
+
 def _as_arguments(examples: Any) -> Arguments:
     if isinstance(examples, Mapping):
         return (), dict(examples)
