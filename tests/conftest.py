@@ -24,6 +24,23 @@ def home(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
 
 
 @pytest.fixture(autouse=True, scope="session")
+def shared_cache(tmp_path_factory):
+    """One build cache for the whole run and all its processes, so nothing is compiled twice."""
+    root = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
+    with mock.patch.dict(os.environ, CROSSTUNE_BUILD_CACHE=str(root / "builds")):
+        yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
+    """For a test that has to see something being built, or that patches the code that builds it."""
+    monkeypatch.setenv("CROSSTUNE_BUILD_CACHE", str(tmp_path / "builds"))
+    return tmp_path / "builds"
+
+
+@pytest.fixture(autouse=True, scope="session")
 def typical_cpu():
     """Probing each new home would take a second, and make first choices differ from run to run."""
 

@@ -35,6 +35,7 @@ def _case(name: str) -> tuple[str, dict, list[dict]]:
 
 
 def measure(name: str) -> dict:
+    shutil.rmtree(results.WORK / "handover-home" / "cache" / "builds", ignore_errors=True)
     for stored in (results.WORK / "handover-home").glob("*"):  # Only the exports are kept.
         if stored.name != "cache":
             shutil.rmtree(stored) if stored.is_dir() else stored.unlink()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import itertools
 import os
 import resource
 import signal
@@ -62,6 +63,10 @@ class Worker:
         self.connection = Connection(ours.detach())
         self.connection.send(self._recipe)
         self._ready = False
+
+    def is_starting(self) -> bool:
+        """Whether a call would have to wait for the process to load."""
+        return not self._ready and not self.connection.poll()
 
     def wait_until_ready(self) -> None:
         for attempts_left in (2, 1, 0):
@@ -123,9 +128,13 @@ def share_out(
 ) -> Iterator[tuple[_Key, Any]]:
     """Calls `method` with each job's arguments. Yields its key, and its result or its exception.
 
-    A job is drawn only when a worker is free for it, so making one overlaps with the others' work.
+    Making a job overlaps with the workers' work: jobs are drawn while the workers load, and after
+    that only when one is free.
     """
-    waiting = iter(jobs)
+    waiting, early = iter(jobs), []
+    while workers and workers[0].is_starting() and not stop() and (job := next(waiting, None)):
+        early.append(job)
+    waiting = itertools.chain(early, waiting)
     busy: dict[Worker, _Key] = {}
     while True:
         for worker in workers:

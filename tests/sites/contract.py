@@ -50,7 +50,8 @@ class Contract:
     def test_a_crash_and_a_wrong_answer_are_records(self, runner, tmp_path):
         asked = trials(3)
         for (features, *_), body in zip(asked, ("*(volatile int *)8 = 0;", ""), strict=False):
-            runner._objects[SPACE.kernel, features.candidate] = planted(body, features, tmp_path)
+            code = planted(body, features, tmp_path)
+            runner._objects._code[SPACE.kernel, features.candidate] = code
         crash, wrong, good = runner.measure(asked, lambda: False)
         assert crash.status is Status.CRASH and "Segmentation" in crash.detail
         assert (wrong.status, good.status) == (Status.WRONG, Status.OK)

@@ -23,7 +23,7 @@ def address(cluster):
 class TestRay(Contract):
     def test_both_nodes_build_and_time(self, runner):
         members = runner._site._members
-        assert len(members) == 2 and runner._builders._members == members
+        assert len(members) == 2 and runner._objects.start_builders()._members == members
         answers = runner._site.ask(SPACE.device, "describe", [[False]] * 2, lambda: False)
         assert len(list(answers)) == 2
 

@@ -45,8 +45,10 @@ def test_a_good_candidate_is_timed_beside_the_reference(runner):
     assert min(record.times_s) > 0 and record.reference_s > 0
 
 
-def test_a_program_is_built_while_the_next_is_chosen(runner, monkeypatch):
-    programs = list({(SPACE.kernel, SPACE.sample(RNG)) for _ in range(3)} - set(runner._objects))
+def test_a_program_is_built_while_the_next_is_chosen(runner, monkeypatch, empty_cache):
+    runner._objects.start_builders().wait_until_ready()
+    drawn = {(SPACE.kernel, SPACE.sample(RNG)) for _ in range(3)}
+    programs = list(drawn - set(runner._objects._code))
     submitted, under_way, submit = [], [], Worker.submit
     monkeypatch.setattr(Worker, "submit", lambda *job: submitted.append(submit(*job)))
 
@@ -90,7 +92,7 @@ def test_a_fault_becomes_a_record_and_the_batch_goes_on(
     monkeypatch.setattr(agent, "_TIMING_LIMIT_S", 3)
     bad = trial()
     code = planted(body, bad.features, tmp_path)
-    runner._objects[SPACE.kernel, bad.features.candidate] = code
+    runner._objects._code[SPACE.kernel, bad.features.candidate] = code
     first, second = measure(runner, bad, trial())
     assert (first.status, first.cost, second.status) == (status, math.inf, Status.OK)
     assert detail in first.detail
@@ -104,7 +106,7 @@ def test_a_candidate_that_cannot_be_built_is_a_record(runner):
 
 def test_workers_killed_while_idle_blame_no_candidate(runner):
     measure(runner, trial())
-    for worker in (*runner._builders._workers, runner._site._agent._timer):
+    for worker in (*runner._objects._builders._workers, runner._site._agent._timer):
         worker.process.kill()
         worker.process.wait()
     assert {record.status for record in measure(runner, trial(), trial())} == {Status.OK}

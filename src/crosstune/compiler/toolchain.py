@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import platform
 import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
-from functools import cache
 from importlib import resources
 
 from crosstune.compiler import glibc
 from crosstune.errors import CrosstuneError
 from crosstune.files import scratch_folder
+from crosstune.records import cache
 from crosstune.records.types import Device
 from crosstune.runtime.cpu import INSTRUCTION_SETS
 
@@ -50,7 +51,10 @@ def compiler(isa: str) -> list[str]:
 
 
 def _run_compiler(isa: str, arguments: Sequence[str], files: Mapping[str, bytes]) -> bytes:
-    """An argument that is the name of one of the `files` stands for it, also after a `=`."""
+    """Runs the compiler on `files`, and returns its output.
+
+    An argument that is the name of one of the files stands for it, also after a `=`.
+    """
     with scratch_folder() as folder:
         for name, content in files.items():
             (folder / name).write_bytes(content)
@@ -67,15 +71,27 @@ def _run_compiler(isa: str, arguments: Sequence[str], files: Mapping[str, bytes]
         return (folder / "output").read_bytes()
 
 
+def _run_cached(isa: str, arguments: Sequence[str], files: Mapping[str, bytes]) -> bytes:
+    """Returns what `_run_compiler` does, from the build cache if that has it.
+
+    The compiler is known by its executable's size and date, which change with its version.
+    """
+    command = compiler(isa)
+    executables = map(os.stat, filter(None, map(shutil.which, command)))
+    stamps = [(status.st_size, status.st_mtime_ns) for status in executables]
+    key = cache.key_for("c", command, stamps, arguments, list(files), *files.values())
+    return cache.read_or_make(key, lambda: _run_compiler(isa, arguments, files))
+
+
 def _compiled(isa: str, arguments: Sequence[str], files: Mapping[str, bytes]) -> bytes:
-    """One object, of any number of C files."""
-    return _run_compiler(isa, [*_COMPILING, "-r", "-nostdlib", f"-I{_SOURCES}", *arguments], files)
+    """Compiles any number of C files into one object."""
+    return _run_cached(isa, [*_COMPILING, "-r", "-nostdlib", f"-I{_SOURCES}", *arguments], files)
 
 
-@cache
+@functools.cache
 def _glibc_stubs(isa: str) -> dict[str, bytes]:
     return {
-        name: _run_compiler(
+        name: _run_cached(
             isa,
             ["-shared", "-nostdlib", f"-Wl,-soname,{name}", "-Wl,--version-script=map", "stub.s"],
             {"stub.s": code.encode(), "map": script.encode()},
@@ -85,7 +101,7 @@ def _glibc_stubs(isa: str) -> dict[str, bytes]:
 
 
 def link(isa: str, objects: Sequence[bytes], exported: str = "*") -> bytes:
-    """A shared library of this object code, which shows the symbols that match `exported`."""
+    """Links a shared library, which exports the symbols that match `exported`."""
     files, stubs = {f"{number}.o": code for number, code in enumerate(objects)}, _glibc_stubs(isa)
     script = f"{{ global: {exported}; {'' if exported == '*' else 'local: *;'} }};"
     flags = ["-shared", "-s", "-nodefaultlibs", "-Wl,-z,defs,-z,noexecstack,--as-needed"]
@@ -93,27 +109,27 @@ def link(isa: str, objects: Sequence[bytes], exported: str = "*") -> bytes:
     return _run_compiler(isa, flags, files | stubs | {"map": script.encode()})
 
 
-@cache
+@functools.cache
 def _runtime_object(isa: str, names: tuple[str, ...]) -> bytes:
     sources = (str(_SOURCES / f"{name}.c") for name in names)
     return _compiled(isa, ["-fvisibility=hidden", *sources], {})
 
 
 def compile_runtime(isa: str) -> None:
-    """Ahead of the first `model_library`, which otherwise spends a second on it."""
+    """Compiles the runtime now, which spares the first `model_library` about a second."""
     _runtime_object(isa, tuple(_RUNTIME.split()))
 
 
 def model_library(isa: str, plan: str, objects: Sequence[bytes], embeds: bool = False) -> bytes:
-    """The kernels, with the C source of their plan and the runtime that follows it."""
+    """Links the kernels with the C source of their plan, and with the runtime that follows it."""
     runtime = _runtime_object(isa, (*_RUNTIME.split(), *["embedded"] * embeds))
-    own = _compiled(isa, ["-fvisibility=hidden", "plan.c"], {"plan.c": plan.encode()})
-    return link(isa, [runtime, own, *objects], "crosstune_*")
+    compiled_plan = _compiled(isa, ["-fvisibility=hidden", "plan.c"], {"plan.c": plan.encode()})
+    return link(isa, [runtime, compiled_plan, *objects], "crosstune_*")
 
 
-@cache
+@functools.cache
 def probe_library(device: Device) -> bytes:
-    """The thread pool, with the fixed kernels that measuring needs."""
+    """Links the thread pool with the fixed kernels that measuring needs."""
     flags = ["-ffp-contract=fast", f"-DVECTOR_BYTES={device.vector_bits // 8}"]
     sources = _SOURCES / "pool.c", resources.files("crosstune") / "measure" / "probes.c"
     code = _compiled(device.isa, [*flags, *_VECTOR_FLAGS[device.isa], *map(str, sources)], {})

@@ -6,14 +6,14 @@ from pathlib import Path
 import platformdirs
 
 
-def _chosen() -> Path | None:
-    chosen = os.environ.get("CROSSTUNE_HOME")
+def _folder_in(variable: str) -> Path | None:
+    chosen = os.environ.get(variable)
     return Path(chosen).expanduser().absolute() if chosen else None
 
 
 def home() -> Path:
     """`CROSSTUNE_HOME`, or else the platform's user data folder. It may not exist yet."""
-    return _chosen() or platformdirs.user_data_path("crosstune", appauthor=False)
+    return _folder_in("CROSSTUNE_HOME") or platformdirs.user_data_path("crosstune", appauthor=False)
 
 
 def store_path() -> Path:
@@ -28,5 +28,10 @@ def store_files() -> list[Path]:
 
 def cache_folder() -> Path:
     """For what can be made again: inside `CROSSTUNE_HOME`, or else the user's cache folder."""
-    chosen = _chosen()
+    chosen = _folder_in("CROSSTUNE_HOME")
     return chosen / "cache" if chosen else platformdirs.user_cache_path("crosstune").absolute()
+
+
+def build_cache_folder() -> Path:
+    """`CROSSTUNE_BUILD_CACHE`, or else `builds` in the cache folder. It may not exist yet."""
+    return _folder_in("CROSSTUNE_BUILD_CACHE") or cache_folder() / "builds"

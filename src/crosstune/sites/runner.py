@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any, NamedTuple, Protocol
 
 from crosstune.compiler.backends import BACKENDS
+from crosstune.compiler.cache import ObjectCache
 from crosstune.errors import CrosstuneError
 from crosstune.kernel.types import Kernel
 from crosstune.measure.agent import Feed, ModelRun, TimerSetup, record_of
@@ -38,7 +39,7 @@ def _never() -> bool:
 
 
 def _rivals_of(trial: Trial, built: Collection[Choice]) -> tuple[Candidate | float, ...]:
-    """The last arguments of `Agent.time`."""
+    """Returns the last arguments of `Agent.time`: the programs to time this trial against."""
     kernel, leader, anchor = trial.features.kernel, trial.leader, trial.anchor
     if not leader or (kernel, leader) not in built:
         return ()
@@ -50,10 +51,11 @@ def _rivals_of(trial: Trial, built: Collection[Choice]) -> tuple[Candidate | flo
 class LiveRunner:
     def __init__(self, device: Device, site: Site | None = None) -> None:
         """It closes the site when it is closed itself."""
-        self._device, self._backend, self._site = device, BACKENDS[device.kind], site or LocalSite()
-        self._objects: dict[Choice, bytes] = {}
+        self._device = device
+        self._backend = BACKENDS[device.kind]
+        self._site = site or LocalSite()
+        self._objects = ObjectCache(device, self._site.builders)
         self.versions = {"crosstune": __version__, **self._backend.versions()}
-        self._builders = self._site.builders(device)
 
     def __enter__(self) -> LiveRunner:
         return self
@@ -62,57 +64,54 @@ class LiveRunner:
         self.close()
 
     def close(self) -> None:
-        self._builders.close()
+        self._objects.close()
         self._site.close()
 
     @property
     def setup(self) -> TimerSetup:
         return TimerSetup(self._device, self._backend.probes(self._device))
 
+    def start_builders(self) -> None:
+        """Starts the build workers now, for a caller that knows that it will need them."""
+        self._objects.start_builders()
+
     def start_timer(self) -> None:
+        """Starts the workers that a search needs, so that they load while it prepares."""
+        self.start_builders()
         self._ask("start", self.setup)
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         (answer,) = self._site.ask(self._device, method, [arguments], _never)
         return answer
 
-    def _build(
-        self, programs: Sequence[Choice], stop: Callable[[], bool] = _never
-    ) -> dict[Choice, Failure]:
-        """Leaves object code in `_objects`, and returns the failures."""
-        failures: dict[Choice, Failure] = {}
-        new = [program for program in dict.fromkeys(programs) if program not in self._objects]
-        for program, outcome in self._builders.build(new, stop):
-            if isinstance(outcome, Failure):
-                failures[program] = outcome
-            else:
-                self._objects[program] = outcome
-        return failures
-
     def build_ahead(self, programs: Iterable[Choice]) -> None:
         """Builds each while the next is being chosen. A failure is left for `objects` to report."""
-        new = (program for program in programs if program not in self._objects)
-        built = self._builders.build(new, _never)
-        self._objects |= {x: code for x, code in built if not isinstance(code, Failure)}
+        self._objects.build(programs, _never)
 
     def objects(self, winners: Mapping[Kernel, dispatch.Choice]) -> list[bytes]:
-        """The object code of programs that a model cannot do without."""
-        return self._required(
-            [(k, x) for k, own in winners.items() for x in dispatch.programs_of(own)]
-        )
+        """Returns the object code of a model's programs, and stores it for later runs."""
+        programs = [(k, x) for k, choice in winners.items() for x in dispatch.programs_of(choice)]
+        code = self._required(programs)
+        self._objects.store(programs)
+        return code
 
     def _required(self, programs: Sequence[Choice]) -> list[bytes]:
-        if self._build(programs) and (failures := self._build(programs)):  # A worker may be killed.
+        """Returns each program's object code, or raises if one cannot be compiled."""
+        failures = self._objects.build(dict.fromkeys(programs), _never)
+        if failures := self._objects.build(failures, _never):  # A worker may have been killed.
             (kernel, _), failure = next(iter(failures.items()))
             name = dict(kernel.attrs).get("name", kernel.op)
             raise CrosstuneError(f"A {name} kernel cannot be compiled: {failure.detail}")
         return [self._objects[program] for program in programs]
 
     def library(self, programs: Sequence[Choice]) -> tuple[list[Choice], bytes]:
-        """Those that can be built, and their code, for timing elsewhere."""
-        failures = self._build(programs)
+        """Returns the programs that can be built and a library of them, for timing elsewhere."""
+        failures = self._objects.build(programs, _never)
         built = [program for program in programs if program not in failures]
-        return built, self._backend.link(self._device, [self._objects.pop(x) for x in built])
+        library = self._backend.link(self._device, [self._objects[x] for x in built])
+        for program in built:
+            self._objects.release(program)
+        return built, library
 
     def measure(self, trials: Sequence[Trial], stop: Callable[[], bool]) -> Iterator[Record]:
         programs = [(trial.features.kernel, trial.features.candidate) for trial in trials]
@@ -122,10 +121,11 @@ class LiveRunner:
             for rival in (x.leader, x.anchor.candidate if x.anchor else None)
             if rival and self._device.kind == "cpu"
         ]
-        failures = self._build([*programs, *rivals], stop)
+        needed = dict.fromkeys([*programs, *rivals])
+        failures = self._objects.build(needed, stop)
         if stop():
             return
-        built = [self._objects[x] for x in dict.fromkeys([*programs, *rivals]) if x not in failures]
+        built = [self._objects[x] for x in needed if x not in failures]
         at_hand = set(rivals) - set(failures)
         library, setup = self._backend.link(self._device, built) if built else b"", self.setup
         pairs = list(zip(trials, programs, strict=True))
@@ -134,14 +134,14 @@ class LiveRunner:
             for trial, x in pairs
             if x not in failures
         ]
-        self._builders.wait_until_ready()
+        self._objects.wait_until_ready()
         timings = self._site.ask(self._device, "time", jobs, stop)
         for trial, program in pairs:
             if (outcome := failures.get(program) or next(timings, None)) is None:
                 return
             record = record_of(trial.features, outcome, self.versions)
             if record.cost > _WORTH_KEEPING * trial.best_cost:
-                self._objects.pop(program, None)
+                self._objects.release(program)
             yield record
 
     def time_networks(
@@ -153,7 +153,7 @@ class LiveRunner:
         )
         start = time.monotonic()
         library = self._backend.link(self._device, self._required(programs))
-        self._builders.wait_until_ready()
+        self._objects.wait_until_ready()
         seconds -= time.monotonic() - start
         times_s = self._ask("time_networks", self.setup, library, lineups, arena_bytes, seconds)
         return None if isinstance(times_s, Failure) else times_s
@@ -161,12 +161,12 @@ class LiveRunner:
     def run_model(
         self, artifact: bytes, feeds: Sequence[Feed], seconds: float | None
     ) -> Sequence[ModelRun]:
-        self._builders.wait_until_ready()
+        self._objects.wait_until_ready()
         done: Sequence[ModelRun] = self._ask("run_model", self._device, artifact, feeds, seconds)
         return done
 
     def race_models(
         self, artifacts: Sequence[bytes], feeds: Sequence[Feed], seconds: float
     ) -> float:
-        self._builders.wait_until_ready()
+        self._objects.wait_until_ready()
         return float(self._ask("race_models", self._device, artifacts, feeds, seconds))
