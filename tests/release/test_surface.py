@@ -34,6 +34,12 @@ from crosstune.tuning import tune
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "surface.json").read_text())
 MODULES = "crosstune", "crosstune.integrations.metaschedule", "crosstune.integrations.pytorch"
+# Members that the tuner uses and the user docs do not show. They may change.
+INTERNAL = {
+    *(f"crosstune.Model.{x}" for x in ("signature", "executor", "manifest", "probe")),
+    *(f"crosstune.Model.{x}" for x in ("is_on_gpu", "is_in_parts", "is_language_model")),
+    "crosstune.Sequence.extend_keeping",
+}
 # The commands that take long. Each prints what this function returns.
 RESULTS = {
     "tune": tune.run_tuning,
@@ -85,6 +91,7 @@ def python_surface():
         names = (name for name in vars(instance) if name[0] != "_")
         found |= {f"crosstune.{type(instance).__name__}.{name}": {} for name in names}
     found |= {f"TensorInfo.{x}": {} for x in model.get_inputs()[0]._fields}
+    found = {name: x for name, x in found.items() if name not in INTERNAL}
     return found | {f"torch.compile option {x}": {} for x in pytorch._OPTIONS}
 
 
