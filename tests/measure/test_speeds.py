@@ -82,11 +82,10 @@ def test_a_record_keeps_the_speeds_that_it_was_made_with(tmp_path):
 
 def test_a_stored_record_gets_todays_features_and_another_tuners_stays():
     today = Record(best(product(8, 64, 64), DEVICE), Status.OK, (1.0,))
-    old = replace(today, features=replace(today.features, derived={"estimate_us": 9}, loops=()))
+    old = replace(today, features=replace(today.features, derived={"estimate_us": 9}))
     foreign = replace(old.features, candidate=replace(old.candidate, sketch="ansor", version=0))
     found = with_todays_features([old, replace(old, features=foreign)])
     assert [r.features for r in found] == [today.features, foreign]
-    assert found[0].features.loops == today.features.loops != ()
 
 
 def test_threads_share_the_way_to_memory():

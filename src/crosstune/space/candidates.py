@@ -32,7 +32,6 @@ from crosstune.space.cpu.split_depth import SplitDepth
 from crosstune.space.cpu.top_k import TopK
 from crosstune.space.cpu.window import SlidingWindow
 from crosstune.space.cpu.winograd import WinogradConv
-from crosstune.space.cpu.work import Work
 from crosstune.space.gpu import (
     attention,
     gather,
@@ -69,11 +68,8 @@ def plan_for(kernel: Kernel, device: Device, candidate: Candidate) -> Sketch:
 
 def features_of(kernel: Kernel, device: Device, candidate: Candidate) -> Features:
     plan = plan_for(kernel, device, candidate)
-    work = plan.work()
-    loops = work.nest if isinstance(work, Work) else ()
-    return Features(
-        kernel, device, candidate, tuple(plan.primitives()), work.features(device), loops
-    )
+    primitives = tuple(plan.primitives())
+    return Features(kernel, device, candidate, primitives, plan.work().features(device))
 
 
 def phase_symbols(kernel: Kernel, candidate: Candidate, phases: int) -> list[str]:

@@ -20,7 +20,7 @@ from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
 from crosstune.kernel.dots import dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
-from crosstune.records.types import Device, Loop, Primitive
+from crosstune.records.types import Device, Primitive
 from crosstune.sizes import smaller
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.packing import stage_panel
@@ -31,7 +31,6 @@ from crosstune.space.cpu.tile import (
     Tile,
     tile_choices,
     tile_is_plausible,
-    tile_loops,
     tile_primitives,
     tile_registers,
 )
@@ -134,12 +133,6 @@ class Attention(Sketch):
             + reread * overflow(l2, device.l2_bytes),
             dot=self.dot,
             dot_ops=scores * self.depth + outputs * self.key_words,
-            nest=(
-                Loop("task", self.tasks, "w"),
-                Loop("serial", self.items / self.tasks, "w"),
-                Loop("serial", ceil_div(self.keys, self.rows), "io"),
-                *tile_loops(self.rows, queries.vectors, self.unroll, self.depth, queries.lanes),
-            ),
         )
 
     def scaling(self) -> Scaling:

@@ -14,7 +14,7 @@ from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
 from crosstune.kernel.dots import dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
-from crosstune.records.types import Device, Loop, Primitive
+from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.matmul import has_packed_weights
 from crosstune.space.cpu.packing import stage_panel
@@ -24,7 +24,6 @@ from crosstune.space.cpu.tile import (
     Tile,
     tile_choices,
     tile_is_plausible,
-    tile_loops,
     tile_primitives,
     tile_registers,
 )
@@ -109,12 +108,6 @@ class BatchedMatmul(Sketch):
             l3_traffic_bytes=operand_bytes(self.kernel, False),
             dot=self.dot,
             dot_ops=cells * self.depth,
-            nest=(
-                Loop("task", self.tasks, "wo"),
-                Loop("serial", self.items / self.tasks, "wo"),
-                Loop("serial", self.tiles / self.row_parts, "io"),
-                *tile_loops(self.rows, columns.vectors, self.unroll, self.depth, columns.lanes),
-            ),
         )
 
     def scaling(self) -> Scaling:

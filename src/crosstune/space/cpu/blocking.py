@@ -17,7 +17,7 @@ from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
 from crosstune.kernel.dots import dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
-from crosstune.records.types import Device, Loop, Primitive
+from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.packing import PanelPacking
 from crosstune.space.cpu.shares import TaskGrid, divisors, largest_share, task_counts
@@ -29,7 +29,6 @@ from crosstune.space.cpu.tile import (
     panel_task_counts,
     tile_choices,
     tile_is_plausible,
-    tile_loops,
     tile_primitives,
     tile_registers,
     weight_stream,
@@ -151,8 +150,6 @@ class Blocking:
         l3 += weights * (self.tasks.rows - 1) * overflow(kept + l2, device.l2_bytes)
         kept = inputs if self.tasks.threads_split_panels else inputs / self.tasks.rows
         l3 += inputs * (self.tasks.panels - 1) * overflow(kept + panel, device.l2_bytes)
-        inner = Loop("serial", self.task_panels, "wo"), Loop("serial", task_tiles, "io")
-        run = self.taps * self.block // runs
         return Work(
             vector_ops=cells * (k_steps * self.dot.cost + steps.vector_ops(self.kernel.epilogue)),
             loads=tiles * k_steps * (rows * columns.panels + columns.total_vectors) + resumed,
@@ -175,13 +172,6 @@ class Blocking:
             prefetched=bool(self.prefetch_panels) and self.blocks * columns.panels > 2,
             dot=self.dot,
             dot_ops=cells * k_steps,
-            nest=(
-                *self.tasks.loops(),
-                Loop("serial", self.blocks, "wi"),
-                *(inner[::-1] if self.tiles_outside else inner),
-                Loop("serial", runs, "w"),
-                *tile_loops(rows, columns.vectors, self.unroll, run, columns.lanes),
-            ),
         )
 
     def scaling(self, tiles: int, row_units: int) -> Scaling:

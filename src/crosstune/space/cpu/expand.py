@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
 from crosstune.kernel.types import Kernel, operand_bytes
-from crosstune.records.types import Device, Loop, Primitive
+from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.expanding import Expanding, expanding_choices
 from crosstune.space.cpu.shares import largest_share
 from crosstune.space.cpu.tile import (
@@ -25,7 +25,6 @@ from crosstune.space.cpu.tile import (
     Stream,
     Tile,
     tile_is_plausible,
-    tile_loops,
     tile_primitives,
     tile_registers,
 )
@@ -114,13 +113,6 @@ class ExpandDepthwise(Expanding, Sketch):
             prefetched=bool(self.prefetch_panels) and self.tasks.panels > 2 * device.threads,
             dot=self.dot,
             dot_ops=cells * self.depth,
-            nest=(
-                *self.tasks.loops(),
-                Loop("serial", tiles / self.tiles / self.tasks.rows, "io"),
-                Loop("serial", self.task_panels, "wo"),
-                Loop("serial", self.tiles, "io"),
-                *tile_loops(self.rows, columns.vectors, self.unroll, self.depth, columns.lanes),
-            ),
         )
 
     def scaling(self) -> Scaling:

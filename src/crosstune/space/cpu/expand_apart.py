@@ -17,14 +17,13 @@ from typing import TYPE_CHECKING
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
 from crosstune.kernel.types import Kernel, operand_bytes
-from crosstune.records.types import Device, Loop, Primitive
+from crosstune.records.types import Device, Primitive
 from crosstune.sizes import larger
 from crosstune.space.cpu.expanding import Expanding, expanding_choices
 from crosstune.space.cpu.shares import largest_share
 from crosstune.space.cpu.tile import (
     Tile,
     tile_is_plausible,
-    tile_loops,
     tile_primitives,
     tile_registers,
     weight_stream,
@@ -133,12 +132,6 @@ class ExpandApart(Expanding, Sketch):
             phases=2,
             dot=self.dot,
             dot_ops=cells * self.depth,
-            nest=(
-                *tasks.loops(),
-                Loop("serial", columns.panels / tasks.panels, "wo"),
-                Loop("serial", self.tiles / tasks.rows, "io"),
-                *tile_loops(self.rows, columns.vectors, self.unroll, self.depth, columns.lanes),
-            ),
         )
 
     def scaling(self) -> Scaling:

@@ -27,7 +27,7 @@ from crosstune.dtypes import itemsize
 from crosstune.kernel import steps
 from crosstune.kernel.dots import dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
-from crosstune.records.types import Device, Loop, Primitive
+from crosstune.records.types import Device, Primitive
 from crosstune.sizes import largest
 from crosstune.space.cpu import transcendental
 from crosstune.space.cpu.elementwise import Epilogue
@@ -40,7 +40,6 @@ from crosstune.space.cpu.tile import (
     row_choices,
     tile_choices,
     tile_is_plausible,
-    tile_loops,
     tile_primitives,
     tile_registers,
 )
@@ -166,14 +165,6 @@ class OnlineAttention(Sketch):
             prefetched=bool(self.prefetches),
             dot=self.dot,
             dot_ops=scores * self.depth + sums * words,
-            nest=(
-                Loop("task", self.tasks, "wo"),
-                Loop("serial", self.items / self.tasks, "wo"),
-                Loop("serial", blocks, "i"),
-                Loop("serial", self.group, "w"),
-                Loop("serial", ceil_div(self.block, self.rows), "io"),
-                *tile_loops(self.rows, queries.vectors, self.unroll, self.depth, queries.lanes),
-            ),
         )
 
     def scaling(self) -> Scaling:

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
 from crosstune.kernel.types import Kernel, Step, operand_bytes
-from crosstune.records.types import Device, Loop, Primitive
+from crosstune.records.types import Device, Primitive
 from crosstune.sizes import largest
 from crosstune.space.cpu.elementwise import emit_step
 from crosstune.space.cpu.shares import fewer_threads, largest_share, task_counts
@@ -110,14 +110,6 @@ class Rows(Sketch):
             largest_task=largest_share(self.items, self.tasks),
             l1_footprint_bytes=4 * self.row_floats,
             l3_traffic_bytes=operand_bytes(self.kernel, False),
-            nest=(
-                Loop("task", self.tasks, "io"),
-                Loop("serial", self.items / self.tasks, "io"),
-                Loop("serial", passes, ""),
-                Loop("serial", math.prod(self.inner), "io"),
-                Loop("unrolled", columns.vectors, "io"),
-                Loop("lanes", columns.lanes, "io"),
-            ),
         )
 
     def scaling(self) -> Scaling:

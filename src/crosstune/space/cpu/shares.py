@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
-from crosstune.records.types import Device, Loop, Primitive
+from crosstune.records.types import Device, Primitive
 
 if TYPE_CHECKING:
     from crosstune.space.cpu.builder import Builder, Expr
@@ -73,10 +73,6 @@ class TaskGrid:
 
     def primitive(self) -> Primitive:
         return Primitive("parallel", (self.count, self.rows, self.panels), self.order)
-
-    def loops(self, by_rows: str = "io", by_panels: str = "wo") -> tuple[Loop, ...]:
-        both = Loop("task", self.rows, by_rows), Loop("task", self.panels, by_panels)
-        return both[::-1] if self.threads_split_panels else both
 
     def locate(self, b: Builder) -> tuple[Expr, Expr]:
         """This task's share of the rows, and of the panels."""

@@ -19,7 +19,7 @@ from crosstune.kernel import steps
 from crosstune.kernel.dots import dot_of
 from crosstune.kernel.geometry import reduces_rows
 from crosstune.kernel.types import Kernel, operand_bytes
-from crosstune.records.types import Device, Loop, Primitive
+from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.matmul import has_packed_weights
 from crosstune.space.cpu.packing import PanelPacking
@@ -31,7 +31,6 @@ from crosstune.space.cpu.tile import (
     panel_task_counts,
     tile_choices,
     tile_is_plausible,
-    tile_loops,
     tile_primitives,
     tile_registers,
 )
@@ -135,13 +134,6 @@ class SplitDepth(Sketch):
             phases=2,
             dot=self.dot,
             dot_ops=cells * words,
-            nest=(
-                Loop("task", self.parts, "wi"),
-                Loop("task", self.panel_tasks, "wo"),
-                Loop("serial", columns.panels / self.panel_tasks, "wo"),
-                Loop("serial", self.tiles, "io"),
-                *tile_loops(self.rows, columns.vectors, self.unroll, self.depth, columns.lanes),
-            ),
         )
 
     def _packing(self) -> PanelPacking:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel.dots import FLOAT, Dot
-from crosstune.records.types import Device, Loop, Primitive
+from crosstune.records.types import Device, Primitive
 from crosstune.sizes import is_variable, largest
 from crosstune.space.cpu.dot_code import accumulate, spread
 from crosstune.space.cpu.shares import task_counts
@@ -64,16 +64,6 @@ def tile_primitives(
         Primitive("unroll", (unroll, rows, vectors), ("k", "row", "vector")),
         Primitive("vectorize", (lanes,), ("column",)),
     ]
-
-
-def tile_loops(rows: int, vectors: int, unroll: int, depth: int, lanes: int) -> tuple[Loop, ...]:
-    return (
-        Loop("serial", depth / unroll, "wi"),
-        Loop("unrolled", unroll, "wi"),
-        Loop("unrolled", rows, "io"),
-        Loop("unrolled", vectors, "wo"),
-        Loop("lanes", lanes, "wo"),
-    )
 
 
 class Panel(NamedTuple):

@@ -27,7 +27,7 @@ from crosstune.dtypes import BYTES
 from crosstune.kernel import steps
 from crosstune.kernel.geometry import window_axes
 from crosstune.kernel.types import Kernel, operand_bytes
-from crosstune.records.types import Device, Loop, Primitive
+from crosstune.records.types import Device, Primitive
 from crosstune.sizes import is_fixed, largest
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.packing import PanelPacking
@@ -258,16 +258,6 @@ class SlidingWindow(Sketch):
             l2_traffic_bytes=moved * (1 + slider.y.taps / 2 * overflow(l1, self.device.l1_bytes)),
             l3_traffic_bytes=moved * scattered,
             weight_bytes=operand_bytes(self.kernel, True),
-            nest=(
-                *self.tasks.loops(by_panels="wio"),
-                Loop("serial", slider.lines / self.tasks.rows, "io"),
-                Loop("serial", ceil_div(slider.x.outputs, slider.pixels), "io"),
-                Loop("serial", vectors.panels / self.tasks.panels, "wio"),
-                Loop("serial", slider.y.taps * slider.members, "w"),
-                Loop("unrolled", slider.x.taps, "w"),
-                Loop("unrolled", slider.pixels, "io"),
-                Loop("lanes", vectors.lanes, "wio"),
-            ),
         )
 
     def scaling(self) -> Scaling:

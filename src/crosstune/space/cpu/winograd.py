@@ -21,7 +21,7 @@ import numpy as np
 from crosstune.arithmetic import ceil_div
 from crosstune.arrays import Array
 from crosstune.kernel.types import Kernel, operand_bytes
-from crosstune.records.types import Device, Loop, Primitive
+from crosstune.records.types import Device, Primitive
 from crosstune.sizes import smaller
 from crosstune.space.cpu import cook_toom
 from crosstune.space.cpu.packing import PanelPacking
@@ -33,7 +33,6 @@ from crosstune.space.cpu.tile import (
     Tile,
     tile_choices,
     tile_is_plausible,
-    tile_loops,
     tile_primitives,
     tile_registers,
     weight_stream,
@@ -182,14 +181,6 @@ class WinogradConv(Sketch):
             weight_bytes=weights * min(self.blocks, device.threads),
             prefetched=bool(self.prefetch_panels),
             phases=1 + self.shared_input,
-            nest=(
-                Loop("task", self.blocks, "io"),
-                Loop("task", self.panel_tasks, "wo"),
-                Loop("serial", columns.panels / self.panel_tasks, "wo"),
-                Loop("serial", self.positions, "wio"),
-                Loop("serial", self.tiles / self.blocks, "io"),
-                *tile_loops(rows, columns.vectors, self.unroll, self.depth, columns.lanes),
-            ),
         )
 
     def _packing(self) -> WinogradPacking:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from crosstune.kernel.dots import FLOAT, Dot
-from crosstune.records.types import Device, Loop
+from crosstune.records.types import Device
 
 # The estimate only has to order candidates roughly; measurements correct it. It counts in cycles of
 # a core with two pipes, whose clock is whatever gives the device's rate of float32 arithmetic.
@@ -41,7 +41,6 @@ class Work:
     phases: int = 1
     dot: Dot = FLOAT
     dot_ops: float = 0  # Those of the vector operations that are its instruction.
-    nest: tuple[Loop, ...] = ()
 
     @property
     def useful_ops(self) -> float:

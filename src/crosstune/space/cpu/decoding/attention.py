@@ -22,7 +22,7 @@ from crosstune.arithmetic import ceil_div, round_up
 from crosstune.dtypes import itemsize
 from crosstune.kernel.decoding import CACHE, PAGE
 from crosstune.kernel.types import Kernel
-from crosstune.records.types import Device, Loop, Primitive
+from crosstune.records.types import Device, Primitive
 from crosstune.sizes import larger, smaller
 from crosstune.space.cpu.shares import divisors, largest_share, task_counts
 from crosstune.space.cpu.tile import (
@@ -30,7 +30,6 @@ from crosstune.space.cpu.tile import (
     Stream,
     Tile,
     row_choices,
-    tile_loops,
     tile_primitives,
     tile_registers,
 )
@@ -139,13 +138,6 @@ class CausalAttention(Sketch):
             weight_bytes=self.heads * head_bytes,
             prefetched=bool(self.ahead),
             phases=1 + (self.splits > 1) + (self.tokens > _APPENDED_BY_A_TASK),
-            nest=(
-                Loop("task", self.tasks, "io"),
-                Loop("serial", self.items / self.tasks, "io"),
-                Loop("serial", visits / self.items, "wo"),
-                Loop("serial", PAGE // (self.vectors * lanes), "wo"),
-                *tile_loops(self.rows, self.vectors, self.unroll, self.depth, lanes),
-            ),
         )
 
     def scaling(self) -> Scaling:

@@ -24,7 +24,7 @@ from crosstune.kernel import steps
 from crosstune.kernel.blocks import Format
 from crosstune.kernel.decoding import gates
 from crosstune.kernel.types import Kernel, operand_bytes
-from crosstune.records.types import Device, Loop, Primitive
+from crosstune.records.types import Device, Primitive
 from crosstune.sizes import smaller
 from crosstune.space.cpu.decoding import activations
 from crosstune.space.cpu.decoding.weights import PackedBlock, StagedBlock, staged_vectors
@@ -36,7 +36,6 @@ from crosstune.space.cpu.tile import (
     Columns,
     panel_task_counts,
     row_choices,
-    tile_loops,
     tile_primitives,
 )
 from crosstune.space.cpu.work import Work, overflow
@@ -155,13 +154,6 @@ class Dense(Sketch):
             prefetched=bool(self.ahead),
             dot=form.dot,
             dot_ops=cells * blocks * form.steps,
-            nest=(
-                *tasks.loops(),
-                Loop("serial", columns.panels / tasks.panels, "wo"),
-                Loop("serial", self.tiles / tasks.rows, "io"),
-                Loop("serial", blocks, "wi"),
-                *tile_loops(self.rows, self.streams, self.unroll, form.steps, form.lanes),
-            ),
         )
 
     def scaling(self) -> Scaling:
