@@ -17,10 +17,11 @@ import onnx
 from crosstune.arrays import Array
 from crosstune.check.widened import as_numbers, widen
 from crosstune.errors import ModelError
+from crosstune.frontend.exact_sums import keep_sums_exact
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source
 from crosstune.frontend.walks import nodes_behind
-from crosstune.frontend.weights import load_tensor, stored_tensors, unshare_signed_bytes
+from crosstune.frontend.weights import load_tensor, stored_tensors
 from crosstune.runtime.cpu import usable_cores
 from crosstune.runtime.exact_session import exact_session
 from crosstune.runtime.parts import brief
@@ -142,7 +143,7 @@ def open_part(source: Source, part: onnx.ModelProto, by: str) -> Run:
     model.CopyFrom(part)
     if source.precision == "bfloat16":
         widen(model, source.path.parent)
-    unshare_signed_bytes(model.graph)
+    keep_sums_exact(model)
     initializers = {tensor.name for tensor in model.graph.initializer}
     for tensor in stored_tensors(model.graph):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
