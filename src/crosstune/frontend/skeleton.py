@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from crosstune.errors import ModelError
 from crosstune.frontend.functions import inlined
-from crosstune.frontend.walks import sort_nodes
+from crosstune.frontend.walks import nested_nodes, sort_nodes
 
 # Field numbers in onnx.proto: ModelProto.graph, GraphProto.initializer, TensorProto.raw_data.
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
@@ -53,12 +53,22 @@ def read_skeleton(path: Path, label: str) -> onnx.ModelProto:
         model = onnx.ModelProto()
     if model.graph.output and model.opset_import:
         sort_nodes(model.graph)
-        return inlined(model, label)
+        return _with_all_opsets(inlined(model, label))
     if head.startswith(_FIRST_BYTE):
         raise ModelError(
             f"{label}: the ONNX file is truncated or damaged. Download or export it again."
         )
     raise ModelError(f"{label}: this is not an ONNX model. {_EXPORT}")
+
+
+def _with_all_opsets(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Declares the domains that a file leaves out, which only ONNX Runtime lets pass."""
+    declared = {"", "ai.onnx", *(opset.domain for opset in model.opset_import)}
+    for domain in sorted({node.domain for node in nested_nodes(model.graph.node)} - declared):
+        # ONNX Runtime then takes its latest version, which is 1 for each of its own domains.
+        version = onnx.defs.onnx_ml_opset_version() if domain == onnx.defs.ONNX_ML_DOMAIN else 1
+        model.opset_import.add(domain=domain, version=version)
+    return model
 
 
 def is_lfs_pointer(head: bytes) -> bool:
