@@ -168,7 +168,10 @@ def _late_guards(graph: Graph) -> Graph:
 
 
 def _split_depths(graph: Graph) -> Graph:
-    """A product keeps one float32 total for each result, which a very long sum would wear out."""
+    """A product keeps one float32 total for each result, which a very long sum would wear out.
+
+    A depth that varies, and an attention's keys, are summed in blocks by the kernel itself.
+    """
 
     def rule(node: Node, new: New) -> Node | None:
         depth = node.args[0].shape[-1] if node.op == "matmul" else 0

@@ -31,6 +31,7 @@ from crosstune.records.types import Device, Primitive
 from crosstune.sizes import largest
 from crosstune.space.cpu import transcendental
 from crosstune.space.cpu.elementwise import Epilogue
+from crosstune.space.cpu.long_sums import LONGEST_PLAIN_SUM
 from crosstune.space.cpu.packing import stage_panel
 from crosstune.space.cpu.scores import score_keys, weigh_keys
 from crosstune.space.cpu.shares import largest_share, task_counts
@@ -78,6 +79,8 @@ class OnlineAttention(Sketch):
         *self.heads, queries, width = kernel.output.shape
         self.dot, (self.keys, self.elements) = dot_of(kernel), kernel.inputs[1].shape[-2:]
         self.depth, self.block, self.group = self.dot.words(self.elements), d["block"], d["group"]
+        # Each block adds one term to a query's float32 totals, so very many keys get larger ones.
+        self.block *= ceil_div(largest(self.keys), self.block * LONGEST_PLAIN_SUM)
         self.rows, self.value_rows, self.unroll = d["rows"], d["value_rows"], d["unroll"]
         self.tasks, self.prefetches = d["tasks"], d["prefetch_keys"]
         self.queries = Columns(1, queries, d["vectors"], device.lanes)
@@ -243,7 +246,13 @@ class OnlineAttention(Sketch):
                 b.store(state + (self.peaks + at), peak.value)
                 b.store(fading + at, factor)
                 totals.append(b.register(b.load(state + (self.totals + at)) * factor))
-            weigh_keys(b, self.dot, scores, width, keys, peaks, totals, prefetch)
+            if largest(self.keys) <= LONGEST_PLAIN_SUM:
+                weigh_keys(b, self.dot, scores, width, keys, peaks, totals, prefetch)
+            else:
+                in_block = [b.register(b.constant(0.0)) for _ in totals]
+                weigh_keys(b, self.dot, scores, width, keys, peaks, in_block, prefetch)
+                for total, more in zip(totals, in_block, strict=True):
+                    total.set(total.value + more.value)
             for at, total in zip(places, totals, strict=True):
                 b.store(state + (self.totals + at), total.value)
             self._add_values(b, state + self.sums, widths, self.dot.words(keys))

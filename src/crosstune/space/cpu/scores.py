@@ -9,6 +9,7 @@ from crosstune.kernel.dots import FLOAT, Dot
 from crosstune.kernel.types import Kernel
 from crosstune.space.cpu import transcendental
 from crosstune.space.cpu.elementwise import Operands
+from crosstune.space.cpu.long_sums import sum_in_blocks
 from crosstune.space.cpu.tile import Tile
 
 if TYPE_CHECKING:
@@ -60,10 +61,13 @@ def weigh_keys(
             value = weights[0] if dot is FLOAT else _as_bfloat16_word(b, weights)
             b.store(scores + word * width + v * b.lanes, value)
 
+    def weigh_words(first: Expr, count: int) -> None:
+        if count:
+            with b.loop(0, count) as word:
+                weigh(word + first, dot.depth)
+
     whole, rest = divmod(keys, dot.depth)
-    if whole:
-        with b.loop(0, whole) as word:
-            weigh(word, dot.depth)
+    sum_in_blocks(b, totals, whole, weigh_words)
     for members in b.cases(rest, range(1, dot.depth)):
         weigh(whole, members)
 

@@ -15,6 +15,7 @@ from crosstune.kernel.dots import FLOAT, Dot
 from crosstune.records.types import Device, Primitive
 from crosstune.sizes import is_variable, largest
 from crosstune.space.cpu.dot_code import accumulate, spread
+from crosstune.space.cpu.long_sums import LONGEST_PLAIN_SUM, sum_in_blocks
 from crosstune.space.cpu.shares import task_counts
 from crosstune.space.sketch import Choices
 
@@ -188,6 +189,29 @@ class Tile:
 
         `w` points to words. `a` points to elements or to words, and `depth` counts the same.
         """
+        members = 1 if a.dtype == "float32" else self._dot.depth
+
+        def add(first: Expr, count: int) -> None:
+            word = self._b.divmod(first, members)[0]
+            factors = a + first * a_strides[1], a_strides, w + word * w_stride, w_stride
+            self._add_products(*factors, count, unroll, stream, padded)
+
+        if self._dot.sums == "float32" and largest(depth) > LONGEST_PLAIN_SUM:
+            sum_in_blocks(self._b, list(itertools.chain(*self._acc)), depth, add)
+        else:
+            self._add_products(a, a_strides, w, w_stride, depth, unroll, stream, padded)
+
+    def _add_products(
+        self,
+        a: Pointer,
+        a_strides: Sequence[int],
+        w: Pointer,
+        w_stride: int,
+        depth: int,
+        unroll: int,
+        stream: Stream | None,
+        padded: bool,
+    ) -> None:
         b, dot, (row_stride, k_stride) = self._b, self._dot, a_strides
         shape = self.rows, len(self.widths), depth, unroll
         if b.outlined(shape, a, a_strides, w, w_stride):
