@@ -4,8 +4,14 @@ import numpy as np
 import onnx
 from onnxruntime import quantization
 
-from crosstune.frontend.importer import within_its_limits
+import crosstune
+from crosstune.compiler.assemble import Variant, write_artifact
+from crosstune.compiler.objects import CpuCompiler
+from crosstune.frontend.importer import import_network, within_its_limits
 from crosstune.frontend.source import open_model
+from crosstune.measure.host import host_device
+from crosstune.space.dispatch import programs_of
+from crosstune.tuning.drafts import _first_choice
 from tests.compiling import parse
 
 INTEGERS = {"zero": 0, "one": 1, "two": 2, "last": -1, "zeros": [0], "ones": [1], "twos": [2]}
@@ -69,9 +75,9 @@ MODELS = {
 }
 
 
-def saved(text, weights, path):
+def saved(text, weights, path, opset=17):
     used = {name: np.array(x) for name, x in INTEGERS.items() if name in text}
-    onnx.save(parse(text, **used, **weights), path)
+    onnx.save(parse(text, opset, **used, **weights), path)
     return path
 
 
@@ -90,6 +96,17 @@ def model_file(name, folder):
 
         quantization.quantize_static(path, path, Reader(), per_channel=True)
     return path, shapes
+
+
+def built(source, folder):
+    """With each kernel's first choice, and no check."""
+    device = host_device(None, 2)
+    network = import_network(source, device)
+    winners = {k: _first_choice(k, device, source.ranges.typical) for k in network.kernels}
+    objects = [CpuCompiler(device).build(k, x) for k, y in winners.items() for x in programs_of(y)]
+    with (folder / "m.ct").open("wb") as file:
+        write_artifact(file, [Variant(source, network, {})], device, winners, objects)
+    return crosstune.load(folder / "m.ct")
 
 
 def opened(name, folder):

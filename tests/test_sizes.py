@@ -63,6 +63,7 @@ def test_nothing_takes_a_size_for_one_number(use):
         (lambda h, w: sizes.equal(w // 16 * 2, w // 8), [range(3, 201), range(16, 193, 16)]),
         (lambda h, w: sizes.equal(h // 2 * 2 * w, h * w), [range(4, 201, 2), range(3, 201)]),
         (lambda h, w: sizes.equal(h, w), [range(3, 201)]),
+        (lambda h, w: sizes.at_least(w - 2 * -(-w // 3), 1), [range(3, 201), range(5, 201)]),
     ],
 )
 def test_what_a_model_demands_narrows_its_ranges(demand, left):
@@ -71,3 +72,21 @@ def test_what_a_model_demands_narrows_its_ranges(demand, left):
         demand(*ranges.shapes[0])
     narrower = ranges.within(raised.value)
     assert list(narrower.values) == left and demand(*narrower.shapes[0])
+
+
+@pytest.mark.parametrize("last", [100, 100_000])
+def test_a_constraint_between_two_sizes_rules_out_no_value_that_can_meet_it(last):
+    a, b = (sizes.variable(number, range(1, last + 1)) for number in (0, 1))
+    with pytest.raises(Undecided):
+        sizes.at_least(a, b)
+    with pytest.raises(Constraint) as raised:
+        sizes.equal(a, 2 * b)
+    assert raised.value.number == 0 and raised.value.allowed[1::2].all()
+
+
+def test_a_size_that_is_tied_to_another_follows_it():
+    ranges = Ranges(("a", "b"), (range(1, 9), range(3, 18, 2)), (("a",), ("b",)))
+    (a,), (b,) = ranges.shapes
+    with pytest.raises(Constraint) as raised:
+        sizes.equal(2 * a + 1, b)
+    assert ranges.within(raised.value).shapes_at((4,)) == [(5,), (11,)]

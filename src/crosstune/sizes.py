@@ -5,8 +5,8 @@ such polynomials. It stands wherever an extent or a stride may, and has an int's
 would need its value raises `Undecided`, so no code can quietly take it for one number.
 
 - Two sizes are equal if their formulas are, and a size is true.
-- An order holds if it holds over all of the ranges. But a size that may exceed 1 counts as
-  exceeding it, since what is right for a long axis is right for a short one.
+- An order holds if it holds over all of the ranges. But an extent that varies counts as exceeding
+  1, since what is right for a long axis is right for a short one.
 """
 
 from __future__ import annotations
@@ -14,13 +14,13 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from numbers import Integral
 from typing import Any, NamedTuple, TypeGuard
 
 MOST_VALUES = 1 << 22  # Of one variable, all of which are tried where bounds decide nothing.
-_OTHER_VALUES = 32
+_MOST_FIRST_ZEROS = 64  # Of a variable's values, which are tried one by one.
 _SAMPLES = 48  # Of the first values of several variables, shared out among them.
 
 # While code is generated, this gives a size as the generator's expression. Arithmetic between the
@@ -33,10 +33,17 @@ class Undecided(Exception):
 
 
 class Constraint(Exception):
-    """The model works only where a variable has one of the `allowed` values, or equals another."""
+    """The model works only where a variable has one of the `allowed` values, or equals another.
+
+    Variables count through their ranges from 0, so two that are equal may stand for unlike sizes.
+    """
 
     def __init__(self, number: int, allowed: Any = None, other: int | None = None) -> None:
         self.number, self.allowed, self.other = number, allowed, other
+
+
+class MayBroadcast(Constraint):
+    """The sizes of two variables have to be equal, unless one of them is 1."""
 
 
 class Atom(NamedTuple):
@@ -102,7 +109,7 @@ def _atom(op: str, a: Any, b: Any) -> Any:
 
 
 def _quotient(a: Any, b: Any) -> Any:
-    """A size is taken to be positive where it divides."""
+    """A size is taken to be positive where it divides, and counts as 1 where it is not."""
     if isinstance(b, Size) and (exact := _exact_quotient(a, b)) is not None:
         return exact
     if not isinstance(b, Size) and (b := int(b)) < 0:
@@ -110,7 +117,7 @@ def _quotient(a: Any, b: Any) -> Any:
     if isinstance(a, Size) and all(factor < 0 for atoms, factor in a.terms.items() if atoms):
         return -((b - 1 - a) // b)  # As `ceil_div` asks for it.
     if isinstance(b, Size):
-        return _atom("//", a, b)
+        return _atom("//", a, larger(b, 1))
     whole = _made({atoms: factor // b for atoms, factor in a.terms.items()})
     rest = _made({atoms: factor % b for atoms, factor in a.terms.items()})
     if not isinstance(rest, Size):
@@ -147,6 +154,8 @@ def _exact_quotient(a: Any, b: Size) -> Any:
 def _order(compare: Callable[[Any, Any], Any], beside_one: bool | None = None) -> Any:
     def decide(a: Size, b: Any) -> Any:
         if isinstance(b, Size | int | float | Integral):
+            if beside_one is not None and b == 1 and a.bounds == (0, 1):
+                return beside_one
             gap, to = (a, b) if isinstance(b, float) else (a - b, 0)
             if len(answers := {compare(x, to) for x in (smallest(gap), largest(gap))}) == 1:
                 return answers.pop()
@@ -242,6 +251,25 @@ def _bounds(size: Size) -> tuple[int, int]:
         ((number, last),) = size.variables.items()
         values = value_at(size, {number: np.arange(last + 1)})
         return int(values.min()), int(values.max())
+    if len(size.variables) > 1 and min(factors) < 0 < max(factors):
+        for own_low, own_high in filter(None, (_bounds_by(size, n) for n in size.variables)):
+            low, high = max(low, own_low), min(high, own_high)
+    return low, high
+
+
+def _bounds_by(size: Size, number: int) -> tuple[int, int] | None:
+    """Bounds a size such as (h - h // 2) * w by the exact bounds of its factors in a variable."""
+    coefficients: dict[tuple[Atom, ...], _Terms] = {}
+    for atoms, factor in size.terms.items():
+        mine = tuple(x for x in atoms if Size({(x,): 1}).variables.keys() == {number})
+        coefficients.setdefault(tuple(x for x in atoms if x not in mine), {})[mine] = factor
+    if len(coefficients) == len(size.terms):
+        return None
+    low = high = 0
+    for others, terms in coefficients.items():
+        a, b = _made(terms), _made({others: 1})
+        ends = [x * y for x in (smallest(a), largest(a)) for y in (smallest(b), largest(b))]
+        low, high = low + min(ends), high + max(ends)
     return low, high
 
 
@@ -300,15 +328,15 @@ def may_be_zero(extent: Any) -> bool:
     return isinstance(extent, Size) and extent.bounds[0] < 1
 
 
-def _sample_grid(variables: Mapping[int, int], whole: int | None = None) -> dict[int, Any]:
+def _sample_grid(variables: Mapping[int, int], whole: Collection[int] = ()) -> dict[int, Any]:
     """Returns values of each variable as arrays that broadcast, for `value_at`.
 
-    They are its first few, its last, and some between. Variable `whole` has all of its values.
+    They are its first few, its last, and some between. Those in `whole` have all their values.
     """
     import numpy as np
 
     def values(number: int, last: int) -> Any:
-        if number == whole or len(variables) == 1:
+        if number in whole or len(variables) == 1:
             return np.arange(last + 1)
         count = max(_SAMPLES // len(variables), 2)
         spread = np.geomspace(1, last, count // 2).round().astype(np.int64)
@@ -316,6 +344,24 @@ def _sample_grid(variables: Mapping[int, int], whole: int | None = None) -> dict
 
     grid = np.ix_(*(values(number, last) for number, last in variables.items()))
     return dict(zip(variables, grid, strict=True))
+
+
+def past_first_zeros(size: Any) -> dict[int, Any]:
+    """Returns each variable, raised past those of its first values that make `size` 0 alone."""
+    found = {}
+    for number, last in size.variables.items():
+        first = 0
+        while first < min(last, _MOST_FIRST_ZEROS) and substituted(size, {number: first}) == 0:
+            first += 1
+        found[number] = larger(count_variable(number, last), first)
+    return found
+
+
+def is_zero_with(size: Any, extent: Any) -> bool:
+    """Whether the formulas show that `size` is 0 wherever `extent` is."""
+    if not may_be_zero(extent) or size % extent == 0:
+        return True
+    return is_variable(size) and smallest(substituted(extent, past_first_zeros(size))) > 0
 
 
 def point_where_positive(size: Size) -> dict[int, int]:
@@ -356,20 +402,45 @@ def equal(a: Any, b: Any) -> bool:
         first, second = atoms = sorted(gap.atoms(), key=lambda atom: repr(atom.left))[:2]
         if all(atom.op == "size" for atom in atoms) and first.right == second.right:
             raise Constraint(second.left, other=first.left)
-    return _constrain(gap, operator.eq)
+    try:
+        return _constrain(gap, operator.eq)
+    except Undecided:
+        _rule_out_clamping(gap)
+        raise
+
+
+def _rule_out_clamping(gap: Size) -> None:
+    """Two formulas may differ only in how they clamp small sizes. Without those, they are one."""
+    for _, op, left, right in gap.atoms():
+        if op in ("min", "max") and len(variables := (difference := left - right).variables) == 1:
+            sign = 1 if value_at(difference, variables) >= 0 else -1
+            at_least(sign * difference, 0)
+
+
+def simplest(size: Any) -> Any:
+    """Returns a size such as min(n, 2) + max(n - 2, 0) as the linear formula that it equals."""
+    if not isinstance(size, Size) or len(size.variables) > 1:
+        return size
+    ((number, last),) = size.variables.items()
+    first, second = (value_at(size, {number: count}) for count in (0, 1))
+    linear = first + (second - first) * count_variable(number, last)
+    gap = size - linear
+    return size if is_variable(gap) and value_at(gap, _sample_grid(gap.variables)).any() else linear
 
 
 def _constrain(gap: Size, holds: Callable[[Any, int], Any]) -> bool:
-    """Rules out values of one variable for which no small value of the others will do."""
+    """Rules out the values of one variable for which no values of the others will do."""
     import numpy as np
 
-    for number, last in gap.variables.items():
-        others = {n: np.arange(min(end + 1, _OTHER_VALUES)) for n, end in gap.variables.items()}
-        grid = np.ix_(*(others | {number: np.arange(last + 1)}).values())
-        if math.prod(axis.size for axis in grid) > 4 * MOST_VALUES:
+    is_small = math.prod(last + 1 for last in gap.variables.values()) <= MOST_VALUES
+    for place, number in enumerate(gap.variables):
+        grid = _sample_grid(gap.variables, whole=gap.variables if is_small else [number])
+        if math.prod(axis.size for axis in grid.values()) > 8 * MOST_VALUES:
             continue
-        fits = holds(value_at(gap, dict(zip(others, grid, strict=True))), 0)
-        allowed = fits.any(tuple(axis for axis, n in enumerate(others) if n != number))
+        gaps, others = value_at(gap, grid), tuple(np.delete(np.arange(len(grid)), place))
+        allowed = holds(gaps, 0).any(others)
+        if not is_small:  # A gap that changes its sign may be 0 between two of the samples.
+            allowed |= (gaps.min(others) < 0) & (gaps.max(others) > 0)
         if not allowed.any():
             return False
         if not allowed.all():
@@ -407,7 +478,7 @@ def broadcast_shapes(*shapes: Sequence[Any]) -> tuple[Any, ...]:
     rank, result = max(map(len, shapes), default=0), []
     for extents in zip(*((1,) * (rank - len(x)) + tuple(x) for x in shapes), strict=True):
         first, *others = dict.fromkeys(n for n in extents if n != 1) or [1]
-        if smallest(first) < 0 or not all(equal(first, other) for other in others):
+        if not at_least(first, 0) or not all(equal(first, other) for other in others):
             raise ValueError("the shapes do not broadcast")
         result.append(first if is_variable(first) else int(first))
     return tuple(result)

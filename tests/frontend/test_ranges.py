@@ -9,16 +9,11 @@ import crosstune
 from benchmarks.outputs import first_mismatch
 from crosstune.check import reference
 from crosstune.check.inputs import sample_inputs
-from crosstune.compiler.assemble import Variant, write_artifact
-from crosstune.compiler.objects import CpuCompiler
 from crosstune.frontend import hub
 from crosstune.frontend.importer import import_network, within_its_limits
 from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import open_model
-from crosstune.measure.host import host_device
-from crosstune.space.dispatch import programs_of
-from crosstune.tuning.drafts import _first_choice
-from tests.ranged_models import model_file, saved
+from tests.ranged_models import built, model_file, saved
 
 SIZES = "s = Shape(x)  h = Gather(s, twos)  w = Gather(s, threes)  n = Squeeze(w, zeros)"
 WEIGHTS = {"half": np.float32([0.5]), "odd": np.float32([1, 1, 1.5, 2.25]), "few": np.array([1, 3])}
@@ -30,6 +25,18 @@ BODIES = {
     "slice that is clamped": "y = Slice(x, zeros, threes, threes)",
     "slice from the end": "m = Neg(twos)  y = Slice(x, m, end, twos)",
     "slice of nothing": "e = Slice(x, twos, twos, ones)  y = Concat<axis=1>(x, e)",
+    "split in three": """k = Div(w, threes)  r = Sub(w, k)  m = Sub(r, k)
+        t = Concat<axis=0>(k, m, k)  a, b, c = Split<axis=3>(x, t)  y = Concat<axis=3>(c, a, b)""",
+    "slice that may be empty": "y = Slice(x, threes, end, threes)",
+    "slice from a place that may be negative": "m = Sub(w, threes)  y = Slice(x, m, end, threes)",
+    "difference of two slices": """m = Neg(twos)  a = Slice(x, twos, end, threes)
+        b = Slice(x, zeros, m, threes)  y = Sub(a, b)""",
+    "roll": """a = Slice(x, twos, end, threes)  b = Slice(x, zeros, twos, threes)
+        c = Concat<axis=3>(a, b)  y = Add(c, x)""",
+    "sum of a slice that may be empty": "a = Slice(x, threes, end, threes)  y = ReduceSum(a)",
+    "zeros up to a multiple": """m = Neg(w)  k = Mod(m, threes)  r = Slice(s, zeros, threes)
+        t = Concat<axis=0>(r, k)  o = ConstantOfShape(t)  y = Concat<axis=3>(x, o)""",
+    "range that may be empty": "r = Range(two, n, one)  y = Cast<to=1>(r)",
     "flip": "m = Neg(end)  y = Slice(x, rest, m, threes, rest)",
     "expand": "t = Concat<axis=0>(w, ones, ones, ones, ones)  y = Expand(x, t)",
     "expand as exported": """t = Concat<axis=0>(h, rest, rest, rest, rest)  e = Equal(t, rest)
@@ -54,6 +61,7 @@ BODIES = {
 }
 LIMITED = {
     "y = SpaceToDepth<blocksize=2>(x)": "1x2x2..6:2x2..20:2",
+    "a, b, y = Split<axis=3>(x)": "1x2x1..6x3..18:3",
     "y = Conv(x, filters)": "1x2x3..6x3..20",
     'y = Pad<mode="reflect">(x, ends)': "1x2x2..6x3..20",
     "y = Gather<axis=3>(x, few)": "1x2x1..6x4..20",
@@ -70,15 +78,8 @@ def opened(body, folder):
 
 
 def assert_matches_everywhere(source, folder):
-    device, ranges = host_device(None, 2), source.ranges
-    network = import_network(source, device)
-    winners = {kernel: _first_choice(kernel, device, ranges.typical) for kernel in network.kernels}
-    objects = [
-        CpuCompiler(device).build(k, x) for k, own in winners.items() for x in programs_of(own)
-    ]
-    with (folder / "m.ct").open("wb") as file:
-        write_artifact(file, [Variant(source, network, {})], device, winners, objects)
-    model, theirs = crosstune.load(folder / "m.ct"), reference.open_session(source.path, 1, False)
+    ranges, model = source.ranges, built(source, folder)
+    theirs = reference.open_session(source.path, 1, False)
     for point in itertools.product(*(range(len(own)) for own in ranges.values)):
         feed = sample_inputs(source.at(point), 0)
         assert first_mismatch(["y"], model.run(None, feed), theirs(feed)) is None, feed["x"].shape

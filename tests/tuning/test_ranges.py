@@ -194,7 +194,7 @@ def test_a_fault_at_only_the_smallest_size_is_found(tmp_path, monkeypatch):
     ("options", "message"),
     [
         ({}, r"such as --shape ids=1\.\.8x1\.\.512 --shape mask="),
-        ({"shapes": {"ids": (range(0, 4), 3)}}, "has a bad range"),
+        ({"shapes": {"ids": (range(-1, 4), 3)}}, "has a bad range"),
         ({"shapes": {"ids": (range(5, 2), 3)}}, "has a bad range"),
         ({"shapes": [{"ids": (range(1, 4), 3)}, {"ids": (5, 3)}]}, "either ranges or a list"),
         ({"shapes": {"ids": (range(1, 4), 3), "mask": (2, 3)}}, r"batch both 1\.\.3 .* and 2"),
@@ -208,3 +208,25 @@ def test_a_fault_at_only_the_smallest_size_is_found(tmp_path, monkeypatch):
 def test_ranges_that_cannot_be_met_are_refused(options, message, nvcc, tmp_path):
     with pytest.raises(crosstune.UsageError, match=message):
         crosstune.tune(model_file("encoder", tmp_path)[0], tmp_path / "m.ct", trials=0, **options)
+
+
+def test_the_check_runs_the_sizes_at_which_a_tensor_is_empty(tmp_path, monkeypatch):
+    path = saved("(float[n,8] x) => (float[1,1] y) { y = ReduceSum(x) }", {}, tmp_path / "m.onnx")
+    never_empty = ops.never_empty
+    monkeypatch.setattr(ops, "never_empty", lambda x, axis, fill: never_empty(x, axis, 1))
+    with pytest.raises(crosstune.MismatchError, match="on inputs of 0x8"):
+        crosstune.tune(path, tmp_path / "m.ct", shapes={"x": (range(9), 8)}, trials=0)
+
+
+def test_it_outlives_onnxruntime_on_an_empty_einsum(tmp_path):
+    text = '(float[b,4,n] x) => (float[b,4,4] y) { y = Einsum<equation="bcn,bdn->bcd">(x, x) }'
+    path, shapes = saved(text, {}, tmp_path / "m.onnx"), {"x": (range(3), 4, range(9))}
+    model = crosstune.load(crosstune.tune(path, tmp_path / "m.ct", shapes=shapes, trials=0).path)
+    (y,) = model.run(None, {"x": np.ones((2, 4, 0), "f")})
+    np.testing.assert_array_equal(y, np.zeros((2, 4, 4), "f"), strict=True)
+
+
+def test_a_quantised_file_is_checked_on_given_inputs_of_several_sizes(tmp_path):
+    path, shapes = model_file("int8 encoder", tmp_path)
+    options = {"shapes": shapes, "inputs": [feed_of(2, 9), feed_of(1, 4)], "trials": 0}
+    assert crosstune.tune(path, tmp_path / "m.ct", **options).checked

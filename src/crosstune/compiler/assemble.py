@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -156,8 +157,9 @@ def _entry(
     arena_offsets, arena_bytes = network.plan_memory()
     arena_bytes = ranged.activation_bytes if ranged else arena_bytes
 
-    def address(view: View, packing: Packing | None) -> tuple[int, int]:
-        buffer = view.buffer
+    def address(view: View, packing: Packing | None, skipped: int = 0) -> tuple[int, int]:
+        # An empty slice may start outside its buffer.
+        buffer, view = view.buffer, replace(view, offset=view.offset * (1 - skipped))
         if buffer.kind == "constant":
             return WEIGHTS, weight_offsets[buffer, packing] + view.offset_bytes
         if buffer.kind == "arena" and ranged:
@@ -171,8 +173,12 @@ def _entry(
     calls = [
         {
             "kernel": numbers[call.kernel],
-            "addresses": [(ARENA, arena_bytes), *(address(*x) for x in _operands(call, programs))],
+            "addresses": [
+                (ARENA, arena_bytes),
+                *(address(*x, call.skipped) for x in _operands(call, programs)),
+            ],
             **_index_error(source, call),
+            **({"skipped": call.skipped} if call.skipped else {}),
         }
         for call in network.calls
     ]
@@ -246,7 +252,8 @@ def _index_error(source: Source, call: KernelCall) -> dict[str, Any]:
         return {}
     names = " and ".join(repr(source.inputs[number].name) for number in call.index_sources)
     if call.error:
-        return {"index_error": f"With this input {names}, {call.error}."}
+        subject = f"this input {names}" if names else "these inputs"
+        return {"index_error": f"With {subject}, {call.error}."}
     extent = call.kernel.inputs[0].shape[1]
     if is_variable(extent):
         return {

@@ -125,9 +125,10 @@ def _formulas(manifest: Mapping[str, Any]) -> str:
         )
         addresses = _array("crosstune_address", (f"{{{region}, {at}}}" for region, at in places))
         choice = -1 - kernel["phases"]["choice"] if "arguments" in kernel else 0
+        skipped = _number(call.get("skipped", 0))
         for same in zip(*_alternatives(kernel["phases"]), strict=True):
             phases = _array("Phase", (f"{{{name}, {_number(tasks)}}}" for name, tasks in same))
-            steps.append(f"{{{choice}, {phases}, {len(places)}, {addresses}}}")
+            steps.append(f"{{{choice}, {phases}, {len(places)}, {addresses}, {skipped}}}")
             errors.append(_string(call.get("index_error", "")))
     dims = [dim for spec in variant["inputs"] for dim in spec["dims"]]
     fields = [

@@ -12,6 +12,7 @@ from crosstune.errors import ModelError
 from crosstune.frontend import support
 from crosstune.frontend.operators import CONVERTERS, definitions, sequences, shape_arithmetic
 from crosstune.frontend.operators.call import Call, Converter
+from crosstune.frontend.operators.stretching import STRETCHER, Stretcher
 from crosstune.frontend.operators.tensor import Tensor, constant
 from crosstune.frontend.refusal import Refusal, TooLarge, Unsupported
 from crosstune.frontend.support import describe_node, operator_name
@@ -65,6 +66,7 @@ class Conversion:
         self._opset = next(standard, 1)
         self._weights = {x.name: x for x in model.graph.initializer}
         self.values: dict[str, Value] = {}
+        self.stretcher: Stretcher | None = None  # For ranges whose sizes may broadcast.
 
     def __getitem__(self, name: str) -> Value:
         if name not in self.values:
@@ -73,6 +75,7 @@ class Conversion:
 
     def add(self, node: onnx.NodeProto) -> None:
         """Raises Unsupported, and then gives none of the node's results a value."""
+        before = STRETCHER.set(self.stretcher)
         try:
             results = self._results(node)
         except (ModelError, MemoryError):
@@ -90,6 +93,8 @@ class Conversion:
                 raise ModelError(message) from error
             own = reason if isinstance(error, Refusal) else "this form of it is not compiled"
             raise Unsupported(message, own) from error
+        finally:
+            STRETCHER.reset(before)
         self.values.update((x, value) for x, value in zip(node.output, results, strict=False) if x)
 
     def _results(self, node: onnx.NodeProto) -> Sequence[Value]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx
@@ -11,7 +11,9 @@ import onnx
 from crosstune.dtypes import BYTES, PRECISIONS
 from crosstune.errors import ModelError, UsageError
 from crosstune.frontend.conversion import Conversion, NeedsFixedSizes, input_tensor, is_float64
+from crosstune.frontend.narrowing import narrowed
 from crosstune.frontend.operators import quantization
+from crosstune.frontend.operators.stretching import Stretcher
 from crosstune.frontend.operators.tensor import Tensor, constant
 from crosstune.frontend.refusal import Unsupported
 from crosstune.frontend.skeleton import read_skeleton
@@ -35,17 +37,7 @@ def within_its_limits(source: Source) -> Source:
     What else stands in the way becomes its `refusal`. Raises ModelError if the top of the ranges
     that the user gave is past the limit on a tensor's elements.
     """
-    graph = None
-    while ranges := source.ranges:
-        try:
-            graph = import_graph(source)
-            break
-        except Unsupported as error:
-            constraint = error.constraint if isinstance(error, NeedsFixedSizes) else None
-            if not (narrower := constraint and ranges.within(constraint)):
-                source = replace(source, refusal=source.refusal or error.with_traceback(None))
-                break
-            source = source.with_ranges(narrower)
+    source, graph = narrowed(source, partial(_imported, mapped=True))
     if source.ranges_are_given:
         check_top_of_ranges(source, graph)
     return source
@@ -112,6 +104,8 @@ def _start_conversion(
     model = read_skeleton(source.path, source.name)
     nodes, _ = nodes_behind(model.graph, source.output_names)
     conversion = Conversion(model, source.path.parent, source.name, mapped=mapped)
+    if source.ranges:
+        conversion.stretcher = Stretcher(source.ranges.formulas, source.ranges.broadcasts)
     shapes = source.ranges.shapes if source.ranges else [x.shape for x in source.inputs]
     for number, (spec, shape) in enumerate(zip(source.inputs, shapes, strict=True)):
         if spec.fixed is not None:
@@ -139,10 +133,15 @@ def tensor_sizes(source: Source) -> dict[str, int]:
 
 def import_graph(source: Source) -> Graph:
     """Its outputs are `source.output_names`, which may name any of the model's values."""
+    return _imported(source)[0]
+
+
+def _imported(source: Source, mapped: bool = False) -> tuple[Graph, set[int]]:
+    """Returns the graph, and the extents that the model's values have."""
     for spec in source.inputs:
         if not spec.is_numeric:
             raise source.refusal or Unsupported(f"{source.name}: {spec.name} holds no numbers.")
-    conversion, nodes = _start_conversion(source)
+    conversion, nodes = _start_conversion(source, mapped)
     for node in nodes:
         conversion.add(node)
     found = {name: conversion[name] for name in source.output_names} | conversion.values
@@ -154,4 +153,5 @@ def import_graph(source: Source) -> Graph:
     quantizing = (node for node in nodes if operator_name(node) in quantization.CONVERTERS)
     results = {name: values[name] for node in quantizing for name in node.output if name}
     probes = {name: x.node for name, x in results.items() if x.dtype in BYTES}
-    return Graph([values[name].node for name in source.output_names], probes)
+    graph = Graph([values[name].node for name in source.output_names], probes)
+    return graph, {extent for x in values.values() for extent in x.shape}

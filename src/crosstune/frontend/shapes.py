@@ -78,9 +78,9 @@ def _check_fit(label: str, declared: Mapping[str, Dims | None], name: str, shape
     if shape == declared[name]:
         return
     for size in (x for x in shape if isinstance(x, range)):
-        if not 0 < len(size) <= MOST_VALUES or size.start < 1 or size.step < 1:
+        if not 0 < len(size) <= MOST_VALUES or size.start < 0 or size.step < 1:
             raise UsageError(
-                f"{flag} has a bad range. One rises from at least 1, through at most "
+                f"{flag} has a bad range. One rises from 0 or more, through at most "
                 f"{MOST_VALUES:,} sizes."
             )
     if not all(isinstance(size, range) or (isinstance(size, int) and size > 0) for size in shape):

@@ -33,7 +33,9 @@ def check_top_of_ranges(source: Source, graph: Graph | None) -> None:
 
     if largest_at(top) <= MOST_ELEMENTS:
         return
-    lower = ranges.lowered(top, lambda point: largest_at(point) <= MOST_ELEMENTS)
+    lower = replace(ranges, broadcasts=(), may_be_empty=()).lowered(
+        top, lambda point: largest_at(point) <= MOST_ELEMENTS
+    )
     values = tuple(x[: last + 1] for x, last in zip(ranges.values, lower, strict=True))
     shapes = zip(source.inputs, ranges.taken, replace(ranges, values=values).taken, strict=True)
     flags = (f"--shape {x.name}={format_shape(new)}" for x, old, new in shapes if new != old)

@@ -22,28 +22,30 @@ from crosstune.sizes import (
     is_variable,
     larger,
     may_be_zero,
+    past_first_zeros,
     point_where_positive,
     smaller,
     substituted,
 )
 
-_MOST_RULED_OUT = 64  # Of a variable's first values, which are tried one by one.
-
 
 def with_empty_results_skipped(network: Network) -> Network:
     """This comes last: afterwards a kernel's extents may differ from those of its call's views."""
-    return replace(network, calls=tuple(map(_skipped_if_empty, network.calls)))
+    return replace(network, calls=tuple(filter(None, map(_skipped_if_empty, network.calls))))
 
 
-def _skipped_if_empty(call: KernelCall) -> KernelCall:
+def _skipped_if_empty(call: KernelCall) -> KernelCall | None:
+    """Returns None for a call that never runs."""
     if not (extents := list(filter(may_be_zero, call.output.shape))):
         return call
     skipped = 1 - math.prod(smaller(extent, 1) for extent in extents)
     kernel = call.kernel
     # Most extents are 0 only at the start of a range, which leaves simple formulas.
-    for stand_ins in (_past_the_first_values, _at_a_point_that_runs):
+    for stand_ins in (past_first_zeros, _at_a_point_that_runs):
         if size := [x for x in kernel.output.shape if may_be_zero(x)]:
             kernel = _with_variables(kernel, stand_ins(math.prod(size)))
+    if 0 in kernel.output.shape:
+        return None
     # These are all positive now, but bounds cannot always show that, and tiles are fitted to those.
     doubted = set(filter(may_be_zero, kernel.output.shape))
 
@@ -53,17 +55,6 @@ def _skipped_if_empty(call: KernelCall) -> KernelCall:
     attrs = tuple((name, positive(x) if name == "shape" else x) for name, x in kernel.attrs)  # type: ignore[arg-type]
     kernel = _with_operands(kernel, lambda x: replace(x, shape=positive(x.shape)))
     return replace(call, kernel=replace(kernel, attrs=attrs), skipped=skipped)
-
-
-def _past_the_first_values(size: Any) -> dict[int, Any]:
-    """Raises each variable past those of its first values that make `size` 0 on their own."""
-    found = {}
-    for number, last in size.variables.items():
-        first = 0
-        while first < min(last, _MOST_RULED_OUT) and substituted(size, {number: first}) == 0:
-            first += 1
-        found[number] = larger(count_variable(number, last), first)
-    return found
 
 
 def _at_a_point_that_runs(size: Any) -> dict[int, Any]:

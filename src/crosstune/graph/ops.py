@@ -24,7 +24,10 @@ from crosstune.sizes import (
     broadcast_shapes,
     count_of,
     is_fixed,
+    larger,
     largest,
+    may_be_zero,
+    simplest,
     smallest,
     span,
 )
@@ -200,8 +203,8 @@ def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
 
 
 def mean(x: Node, axes: Sequence[int]) -> Node:
-    total = reduce("sum", x, axes)
-    return elementwise("divide", total, x.size // total.size)
+    count = math.prod(x.shape[axis] for axis in {a % len(x.shape) for a in axes})
+    return elementwise("divide", reduce("sum", x, axes), count)
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
@@ -221,8 +224,25 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
 
 def _joined(parts: Sequence[Node], axis: int) -> Node:
     shape = list(parts[0].shape)
-    shape[axis] = sum(part.shape[axis] for part in parts)
+    shape[axis] = simplest(sum(part.shape[axis] for part in parts))
     return Node("concat", tuple(parts), tuple(shape), parts[0].dtype, {"axis": axis})
+
+
+def never_empty(x: Node, axis: int, fill: float) -> Node:
+    """Returns `x`, with one slice of `fill` along that axis at the sizes where it has none."""
+    if not may_be_zero(extent := x.shape[axis]):
+        return x
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    filler = broadcast(const(fill, x.dtype), (*before, larger(1 - extent, 0), *after))
+    return Node(
+        "concat", (x, filler), (*before, larger(extent, 1), *after), x.dtype, {"axis": axis}
+    )
+
+
+def counting(extent: int, axis: int = 0, rank: int = 1, dtype: str = "int64") -> Node:
+    """0, 1, 2 and so on, shaped to broadcast along one axis."""
+    shape = [largest(extent) if a == axis else 1 for a in range(rank)]
+    return sliced(const(np.arange(largest(extent)).reshape(shape), dtype), axis, span(0, extent))
 
 
 def without_zeros(x: Node, axis: int) -> tuple[Node, int, int]:
@@ -232,7 +252,7 @@ def without_zeros(x: Node, axis: int) -> tuple[Node, int, int]:
         return transpose(inner, x.attrs["order"]), before, after
     if x.op == "concat" and x.attrs["axis"] == axis:
         kept = [number for number, part in enumerate(x.args) if not _is_zero(part)]
-        if len(kept) == 1:
+        if len(kept) == 1 and not may_be_zero(x.args[kept[0]].shape[axis]):
             before, inner = sum(part.shape[axis] for part in x.args[: kept[0]]), x.args[kept[0]]
             return inner, before, x.shape[axis] - inner.shape[axis] - before
     return x, 0, 0

@@ -9,6 +9,7 @@ import onnx
 
 from crosstune.dtypes import NUMERIC
 from crosstune.frontend.conversion import Conversion, NeedsFixedSizes, input_tensor, is_float64
+from crosstune.frontend.operators.stretching import Stretcher
 from crosstune.frontend.operators.tensor import Tensor
 from crosstune.frontend.refusal import Refusal, Unsupported
 from crosstune.frontend.support import operator_fault, refusal
@@ -67,6 +68,8 @@ class _Walk:
             }
             pairs = zip(ranges.names, ranges.values, strict=True)
             sizes = {name: self._extents.declare(seen[name], values) for name, values in pairs}
+            if ranges.broadcasts:
+                self._conversion.stretcher = Stretcher(sizes, ranges.broadcasts)
             shapes = [tuple(extent_of(dim, sizes) for dim in dims) for dims in ranges.dims]
         for spec, shape in zip(source.inputs, shapes, strict=True):
             self._enter(spec.name, shape, spec.dtype)

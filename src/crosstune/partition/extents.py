@@ -78,7 +78,7 @@ class Extents:
         given = [(np.array(base), own) for base, own in self._sizes[: self._given]]
         if varied := [(base, own) for base, own in given if base.std()]:
             base, values = max(varied, key=lambda pair: np.corrcoef(pair[0], found)[0, 1])
-            last = base.argmax()
+            base, last = np.maximum(base, 1), base.argmax()
             lows, highs = found * values[0] / base, found[last : last + 1] * values[-1] / base[last]
         first = max(int(lows.min()) // _ROOM, 1)
         stop = int(max(highs.max(), found.max())) * _ROOM + 1
@@ -108,7 +108,9 @@ def ranges_of(shapes: Sequence[Shape]) -> Ranges | None:
         else:
             step = math.gcd(*(factor for atoms, factor in size.terms.items() if atoms))
             dims[size] = f"size{len(bases)}"
-            bases[size] = range(smallest(size), largest(size) + 1, step)[: sizes.MOST_VALUES]
+            bases[size] = range(max(smallest(size), 0), largest(size) + 1, step)[
+                : sizes.MOST_VALUES
+            ]
     names, axes = [str(dims[x]) for x in bases], (tuple(dims.get(x, x) for x in s) for s in shapes)
     return Ranges(tuple(names), tuple(bases.values()), tuple(axes)) if bases else None
 

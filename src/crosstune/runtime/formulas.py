@@ -79,15 +79,17 @@ def taken_shapes(manifest: Mapping[str, Any]) -> dict[str, Taken]:
 
 
 def shapes_for(manifest: Mapping[str, Any], given: Mapping[str, Sequence[int]]) -> list[Any] | None:
-    """Those of all inputs. A size that none of the `given` ones has is its typical one.
+    """Those of all inputs. None if the model does not take them.
 
-    None if the model does not take them.
+    A size that none of the `given` ones has is its typical one, unless it has to broadcast with one
+    that they have.
     """
     inputs, taken = manifest["variants"][0]["inputs"], taken_shapes(manifest)
-    sizes = {size["name"]: size["typical"] for size in manifest["sizes"]}
+    sizes: dict[str, int] = {}
     for spec in inputs:
         pairs = zip(spec["dims"], given.get(spec["name"], ()), strict=False)
         sizes |= {dim: extent for dim, extent in pairs if isinstance(dim, str)}
+    sizes = {x["name"]: _unless_given(x, sizes) for x in manifest["sizes"]} | sizes
     shapes = {x["name"]: [extent_of(dim, sizes) for dim in x["dims"]] for x in inputs}
     fits = all(shapes.get(name) == list(shape) for name, shape in given.items()) and all(
         extent in allowed
@@ -96,6 +98,13 @@ def shapes_for(manifest: Mapping[str, Any], given: Mapping[str, Sequence[int]]) 
         if isinstance(allowed, range)
     )
     return list(shapes.values()) if fits else None
+
+
+def _unless_given(size: Mapping[str, Any], given: Mapping[str, int]) -> int:
+    values = range(size["first"], size["last"] + 1, size["step"])
+    if not (met := [given[name] for name in size.get("meets", ()) if name in given]):
+        return int(size["typical"])
+    return next((extent for extent in (max(met), 1) if extent in values), size["typical"])
 
 
 def describe(manifest: Mapping[str, Any]) -> str:

@@ -23,6 +23,7 @@ from crosstune.frontend.operators.tensor import (
 from crosstune.frontend.operators.windows import (
     Sweep,
     axis_settings,
+    halved,
     shared_out,
     sweeps_of,
     with_channels_last,
@@ -32,6 +33,8 @@ from crosstune.graph import ops
 from crosstune.graph.nodes import Node
 from crosstune.kernel.types import Shape
 from crosstune.sizes import equal, is_fixed, larger, span
+
+_DEEPEST_FILTER = 1 << 15  # Terms in one float32 total, which a longer sum would wear out.
 
 
 def _conv(c: Call) -> Tensor:
@@ -52,11 +55,26 @@ def _conv(c: Call) -> Tensor:
 
 
 def _convolved(x: Tensor, filters: Tensor, sweeps: list[Sweep], groups: int) -> Tensor:
+    for axis in range(2, x.rank):  # A window may see nothing but padding.
+        x = Tensor(ops.never_empty(x.node, axis, 0))
     if not filters.is_constant:
         return _as_product(x, filters, sweeps, groups)
     if len(sweeps) > 2:
         return _plane_by_plane(x, filters, sweeps, groups)
+    is_deep = math.prod(filters.shape[1:]) > _DEEPEST_FILTER and max(filters.shape[2:]) > 1
+    if is_deep and "steps" not in filters.node.attrs:  # Sums of integers are exact.
+        return _in_halves(x, filters, sweeps, groups)
     return Tensor(_sketched(x, filters, sweeps, groups))
+
+
+def _in_halves(x: Tensor, filters: Tensor, sweeps: list[Sweep], groups: int) -> Tensor:
+    """Adds up the two halves of the window, along its longest axis."""
+    n = max(range(len(sweeps)), key=lambda n: sweeps[n].taps)
+    first, second = (
+        _convolved(part, filters.slice(2 + n, taps), [*sweeps[:n], way, *sweeps[n + 1 :]], groups)
+        for part, way, taps in halved(x, 2 + n, sweeps[n])
+    )
+    return first + second
 
 
 def _taps(x: Tensor, axis: int, sweep: Sweep) -> list[Tensor]:

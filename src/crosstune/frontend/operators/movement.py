@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
@@ -15,6 +16,7 @@ from crosstune.frontend.operators import definitions, shape_arithmetic
 from crosstune.frontend.operators.call import Call, Converter
 from crosstune.frontend.operators.tensor import (
     Tensor,
+    aligned,
     along,
     clip,
     common_shape,
@@ -26,12 +28,14 @@ from crosstune.frontend.operators.tensor import (
     where,
 )
 from crosstune.frontend.refusal import Refusal
+from crosstune.graph import ops
 from crosstune.sizes import (
     Positions,
     at_least,
     equal,
     is_fixed,
     is_variable,
+    is_zero_with,
     larger,
     smaller,
     span,
@@ -42,23 +46,38 @@ def _slice(c: Call) -> Tensor:
     x, starts, ends = c[0], c.setting("starts", 1, []), c.setting("ends", 2, [])
     axes, steps = c.setting("axes", 3, range(len(starts))), c.setting("", 4, [1] * len(starts))
     for axis, start, end, step in zip(map(c.axis, axes), starts, ends, steps, strict=True):
-        x = x.slice(axis, _sliced(x.shape[axis], start, end, step))
+        x = _clamped_slice(x, axis, start, end, step)
     return x
+
+
+def _clamped_slice(x: Tensor, axis: int, start: int, end: int, step: int = 1) -> Tensor:
+    positions = _sliced(x.shape[axis], start, end, step)
+    if isinstance(positions, range) or step < 0:
+        return x.slice(axis, positions)
+    return Tensor(ops.sliced(x.node, axis, positions))  # Their bounds may not show that they fit.
 
 
 def _sliced(extent: int, start: int, end: int, step: int = 1) -> Positions:
     if is_fixed((extent, start, end)):
         return range(extent)[max(start, -extent) : end : step]
-    start, end = (at + extent if at < 0 else at for at in (start, end))
-    last = extent - (step < 0)
-    return span(smaller(larger(start, 0), last), smaller(larger(end, -(step < 0)), last), step)
+    start, end = (_from_the_start(at, extent) for at in (start, end))
+    if step > 0:  # In this form, slices of one length have one formula for it.
+        first = larger(start, 0)
+        return span(first, first + larger(smaller(end, extent) - first, 0), step)
+    first = smaller(larger(start, 0), extent - 1)
+    return span(first, first - larger(first - larger(end, -1), 0), step)
+
+
+def _from_the_start(place: int, extent: int) -> Any:
+    """A negative place counts from the end. One that varies may be negative at only some sizes."""
+    return place + extent * smaller(larger(-place, 0), 1)
 
 
 def _range(c: Call) -> Tensor | list[Tensor]:
     if all(x.formulas is None for x in c.tensors):
         return definitions.of_constants(c)
     start, stop, step = map(shape_arithmetic.whole_number, c.tensors)
-    places = counting(ceil_div(stop - start, step))
+    places = counting(larger(ceil_div(stop - start, step), 0))
     places = places * step if step != 1 else places
     return (places + start if start else places).cast(c[0].dtype)
 
@@ -67,15 +86,24 @@ def _split(c: Call) -> list[Tensor]:
     axis, count = c.axis(c.attr("axis", 0)), len(c.node.output)
     extent = c[0].shape[axis]
     sizes = c.setting("split", 1)
-    if sizes and not equal(sum(sizes), extent):
+    if sizes and not (equal(sum(sizes), extent) and all(at_least(n, 0) for n in sizes)):
         raise Refusal(f"its parts do not add up to {extent}")
+    # Only `num_outputs` lets the last part be shorter than the others.
+    if is_variable(extent) and not (sizes or c.attr("num_outputs") or equal(extent % count, 0)):
+        raise Refusal(f"{count} equal parts cannot be made of {extent}")
     bounds = [0, *itertools.accumulate(sizes or [ceil_div(extent, count)] * count)]
-    return [c[0].slice(axis, _sliced(extent, a, b)) for a, b in itertools.pairwise(bounds)]
+    return [_clamped_slice(c[0], axis, a, b) for a, b in itertools.pairwise(bounds)]
 
 
 def _reshape(c: Call) -> Tensor:
-    sizes = enumerate(c.setting("shape", 1, []))
-    return c[0].reshape(*(n if n or c.attr("allowzero") else c[0].shape[a] for a, n in sizes))
+    x, shape = c[0], c.setting("shape", 1, [])
+    if c.attr("allowzero"):
+        return x.reshape(*shape)
+    # A 0 stands for the input's own extent, so a size may be 0 only where that one is.
+    for axis, extent in enumerate(shape):
+        if not is_zero_with(x.shape[axis] if axis < x.rank else 1, extent):
+            at_least(extent, 1)
+    return x.reshape(*(extent or x.shape[axis] for axis, extent in enumerate(shape)))
 
 
 def _flatten(c: Call) -> Tensor:
@@ -86,7 +114,7 @@ def _flatten(c: Call) -> Tensor:
 
 def _squeeze(c: Call) -> Tensor:
     x, given = c[0], np.ravel(c.setting("axes", 1, [])).tolist()
-    if not given and any(is_variable(n) and n.bounds[0] == 1 for n in x.shape):
+    if not given and any(is_variable(n) and n.bounds[0] <= 1 for n in x.shape):
         raise Refusal("its result has fewer axes where a size is 1")
     axes = set(map(c.axis, given)) or {axis for axis, n in enumerate(x.shape) if n == 1}
     return x.reshape(*(extent for axis, extent in enumerate(x.shape) if axis not in axes))
@@ -104,7 +132,8 @@ def _shape(c: Call) -> Tensor:
 
 
 def _expand(c: Call) -> Tensor:
-    return c[0].broadcast(*common_shape(c[0].shape, tuple(c[1].value.tolist())))
+    x, other = aligned([c[0], constant(False).broadcast(*c[1].value.tolist())])
+    return x.broadcast(*common_shape(x.shape, other.shape))
 
 
 def _constant_of_shape(c: Call) -> Tensor:
@@ -138,10 +167,11 @@ def _padded_places(extent: int, ends: tuple[int, int], mode: str) -> Tensor:
     places = counting(extent + sum(ends)) - ends[0]
     if mode == "edge":
         return clip(places, 0, extent - 1)
-    if not at_least(extent, larger(*ends) + (mode == "reflect")):
+    if not at_least(extent, 1 if mode == "wrap" else larger(*ends) + 1):
         raise Refusal("its padding is longer than its input")
     if mode == "wrap":
-        return where(places < extent, places, places - extent)
+        places += extent * ends[0]  # So that none is negative.
+        return places - places / extent * extent
     return where(places < 0, -places, where(places < extent, places, -places + (2 * extent - 2)))
 
 

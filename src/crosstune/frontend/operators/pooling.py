@@ -23,6 +23,7 @@ from crosstune.frontend.operators.tensor import (
 )
 from crosstune.frontend.operators.windows import (
     Sweep,
+    halved,
     sweeps_of,
     with_channels_last,
 )
@@ -30,9 +31,10 @@ from crosstune.frontend.refusal import Refusal
 from crosstune.graph import ops
 from crosstune.graph.nodes import Node
 from crosstune.kernel.types import Shape
-from crosstune.sizes import Undecided, is_fixed, largest
+from crosstune.sizes import Undecided, at_least, is_fixed, largest
 
 _MOST_SUMMED = 1024  # Taps. The sum of a larger window is made one axis at a time.
+_MOST_SUMMED_ALONG = 1 << 12  # Taps on one axis. More are summed in parts.
 _MOST_OVERLAP = 4
 
 
@@ -41,6 +43,37 @@ def _has_sketch(c: Call, sweeps: list[Sweep]) -> bool:
 
 
 def _pooled(
+    x: Tensor, sweeps: list[Sweep], reduce: str, counts: np.ndarray | None = None
+) -> Tensor:
+    if not all(at_least(sweep.extent, 1) for sweep in sweeps):
+        raise Refusal("its windows see nothing but padding")
+
+    if reduce == "sum" and math.prod(sweep.taps for sweep in sweeps) > _MOST_SUMMED:
+        total = _long_sums(x, sweeps)
+        return total if counts is None else total / counts
+    return _in_one_kernel(x, sweeps, reduce, counts)
+
+
+def _long_sums(x: Tensor, sweeps: list[Sweep]) -> Tensor:
+    """Sums along one axis at a time, and a very long axis in parts."""
+
+    def along_axis(x: Tensor, axis: int, sweep: Sweep) -> Tensor:
+        if sweep.taps > _MOST_SUMMED_ALONG:
+            first, second = (along_axis(y, axis, way) for y, way, _ in halved(x, axis, sweep))
+            return first + second
+        # The axis becomes the first of two, since the taps along the second are unrolled.
+        x = x.move(axis, 2)
+        width = math.prod(x.shape[3:])
+        ways = [sweep, Sweep(width, 1, 1, 1, 0, 0, width)]
+        sums = _in_one_kernel(x.reshape(*x.shape[:3], width), ways, "sum")
+        return sums.reshape(*sums.shape[:3], *x.shape[3:]).move(2, axis)
+
+    for axis, sweep in enumerate(sweeps, 2):
+        x = along_axis(x, axis, sweep)
+    return x
+
+
+def _in_one_kernel(
     x: Tensor, sweeps: list[Sweep], reduce: str, counts: np.ndarray | None = None
 ) -> Tensor:
     def make(image: Node, shape: Shape, attrs: dict[str, Any]) -> Node:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from crosstune.dtypes import HALVES, loaded_as
 from crosstune.frontend.limits import check_size
+from crosstune.frontend.operators.stretching import STRETCHER
 from crosstune.frontend.refusal import Refusal
 from crosstune.graph import ops
 from crosstune.graph.nodes import Node
@@ -29,7 +30,9 @@ from crosstune.sizes import (
     equal,
     is_fixed,
     is_variable,
+    is_zero_with,
     largest,
+    may_be_zero,
     span,
 )
 
@@ -53,8 +56,8 @@ class Tensor:
             node.size,
         )
         check_size(self.shape)
-        if not all(at_least(n, 1) for n in filter(is_variable, self.shape)):
-            raise Refusal("one of its tensors is empty at every size")
+        if not all(at_least(n, 0) for n in filter(is_variable, self.shape)):
+            raise Refusal("one of its tensors has a negative extent at every size")
         self.node = node if self.size else _empty(self.shape, self.dtype)
 
     @property
@@ -153,7 +156,10 @@ class Tensor:
         if positions.step < 0:
             return self.take(counting(count_of(positions)) * positions.step + positions.start, axis)
         last = positions.start + (count_of(positions) - 1) * positions.step
-        if not (at_least(positions.start, 0) and at_least(self.shape[axis], last + 1)):
+        is_inside = largest(positions.stop - self.shape[axis]) <= 0
+        if not at_least(positions.start, 0) or not (
+            is_inside or at_least(self.shape[axis], last + 1)
+        ):
             raise Refusal(f"it reads past the end of an axis of {self.shape[axis]}")
         return Tensor(ops.sliced(self.node, axis % self.rank, positions))
 
@@ -173,20 +179,22 @@ class Tensor:
             raise Refusal(f"its indices are {at.dtype}")
         ends = (int(at.value.min()), int(at.value.max())) if at.is_constant and at.size else ()
         fits = at_least(extent, max(-ends[0], ends[1] + 1)) if ends else _stays_within(at, extent)
-        if not fits:
-            raise Refusal(f"it indexes past the end of an axis of {extent}")
         shape = (*self.shape[:axis], *at.shape, *self.shape[axis + 1 :])
+        if not (fits and (is_zero_with(math.prod(shape), extent) or at_least(extent, 1))):
+            raise Refusal(f"it indexes past the end of an axis of {extent}")
         return made(shape, self.dtype, lambda: ops.gather(self.node, at.node, axis))
 
     def reduce(self, op: str, axes: Sequence[int], keep: bool = True) -> Tensor:
         """`op` is sum, mean, prod, max or min."""
         axes = [axis % self.rank for axis in axes]
+        shape = [1 if axis in axes else n for axis, n in enumerate(self.shape)]
         if not self.size:
-            nothing = {"sum": 0, "prod": 1, "mean": math.nan if self.is_float else 0}
-            fill = nothing[op] if op in nothing else extreme(self.dtype, highest=op == "min")
-            shape = [1 if axis in axes else n for axis, n in enumerate(self.shape)]
-            check_size(shape)
-            result = constant(np.full(shape, fill, self.dtype))
+            result = constant(_of_nothing(op, self.dtype), self.dtype).broadcast(*shape)
+        elif not all(is_zero_with(math.prod(shape), self.shape[axis]) for axis in axes):
+            node, fill = self.node, _of_nothing(op, self.dtype)
+            for axis in axes:
+                node = ops.never_empty(node, axis, fill)
+            result = Tensor(node).reduce(op, axes)
         else:
             result = Tensor(
                 ops.mean(self.node, axes) if op == "mean" else ops.reduce(op, self.node, axes)
@@ -202,7 +210,7 @@ class Tensor:
     def pad(self, axis: int, before: int, after: int, fill: Value = 0) -> Tensor:
         axis %= self.rank
         filler = (fill if isinstance(fill, Tensor) else constant(fill, self.dtype)).reshape()
-        if not is_fixed((before, after)):  # Either may be 0, which no tensor's extent may.
+        if not is_fixed((before, after)) and not may_be_zero(self.shape[axis]):
             places = counting(before + self.shape[axis] + after) - before
             inside = clip(places, 0, self.shape[axis] - 1)
             kept = places.equals(inside).reshape(-1, *[1] * (self.rank - 1 - axis))
@@ -238,9 +246,13 @@ def of_sizes(values: Any, dtype: str = "int64") -> Tensor:
 def counting(extent: int, axis: int = 0, rank: int = 1, dtype: str = "int64") -> Tensor:
     """0, 1, 2 and so on, shaped to broadcast along one axis."""
     check_size([largest(extent)])
-    shape = [largest(extent) if a == axis % rank else 1 for a in range(rank)]
-    whole = ops.const(np.arange(largest(extent)).reshape(shape), dtype)
-    return Tensor(ops.sliced(whole, axis % rank, span(0, extent)))
+    return Tensor(ops.counting(extent, axis % rank, rank, dtype))
+
+
+def _of_nothing(op: str, dtype: str) -> float:
+    """Returns what a reduction gives for no values. The mean is ONNX Runtime's."""
+    known = {"sum": 0, "prod": 1, "mean": 0}
+    return known[op] if op in known else extreme(dtype, highest=op == "min")
 
 
 def _stays_within(indices: Tensor, extent: int) -> bool:
@@ -292,7 +304,16 @@ def alike(*values: Value) -> list[Tensor]:
     return [x if isinstance(x, Tensor) else constant(x, dtype) for x in values]
 
 
+def aligned(tensors: Sequence[Tensor], last_axes: int = 0) -> Sequence[Tensor]:
+    """Stretches those that broadcast along a size that varies. The `last_axes` stay as they are."""
+    if not (stretcher := STRETCHER.get()):
+        return tensors
+    nodes = stretcher.aligned([x.node for x in tensors], last_axes)
+    return [x if node is x.node else Tensor(node) for x, node in zip(tensors, nodes, strict=True)]
+
+
 def _elementwise(op: str, args: Sequence[Tensor]) -> Tensor:
+    args = aligned(args)
     shape = common_shape(*(x.shape for x in args))
     dtype = "bool" if op in ops.COMPARISONS else args[-1].dtype
     return made(shape, dtype, lambda: ops.elementwise(op, *(x.node for x in args)))
@@ -315,7 +336,7 @@ def where(condition: Tensor | NDArray[Any], then: Value, otherwise: Value) -> Te
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """As NumPy's."""
-    alike(a, b)
+    a, b = aligned(alike(a, b), last_axes=2)
     if not a.rank or not b.rank or not equal(a.shape[-1], b.shape[-min(b.rank, 2)]):
         raise Refusal(f"the shapes {shown(a.shape)} and {shown(b.shape)} cannot be multiplied")
     left, right = (
@@ -326,6 +347,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
     if not a.shape[-1]:
         return constant(0, a.dtype).broadcast(*shape)
+    if not is_zero_with(math.prod(shape), a.shape[-1]):
+        left = Tensor(ops.never_empty(left.node, left.rank - 1, 0))
+        right = Tensor(ops.never_empty(right.node, right.rank - 2, 0))
     product = ops.matmul
     if a.dtype != "float32" and all(shape):
         from crosstune.frontend.operators import generic  # It loads TVM.
@@ -373,5 +397,6 @@ def unless(fault: Tensor, error: str, x: Tensor) -> Tensor:
         if found.value > 0:
             raise Refusal(error)
         return x
+    found = apply("maximum", found, 0) if may_be_zero(fault.size) else found
     # A look-up is what can fail. `x` is made to depend on it, or it would be dropped.
     return x * Tensor(ops.gather(ops.const([1], x.dtype), found.node, 0, error))

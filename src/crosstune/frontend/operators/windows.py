@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from crosstune.arithmetic import ceil_div
 from crosstune.frontend.operators.call import Call
+from crosstune.frontend.operators.tensor import Tensor
 from crosstune.frontend.refusal import Refusal
 from crosstune.graph import ops
 from crosstune.graph.nodes import Node
 from crosstune.kernel.types import Shape
-from crosstune.sizes import at_least, larger, smaller, smallest
+from crosstune.sizes import at_least, larger, largest, smaller, smallest, span
 
 
 class Sweep(NamedTuple):
@@ -52,25 +53,36 @@ def sweeps_of(c: Call, extents: Shape, window: Shape) -> list[Sweep]:
         raise Refusal(f"its window has {len(window)} axes, and its input {len(extents)}")
     for extent, taps, setting in zip(extents, window, axis_settings(c, len(window)), strict=True):
         stride, dilation, before, after = setting
-        span = (taps - 1) * dilation + 1
+        width = (taps - 1) * dilation + 1
         if mode.startswith("SAME"):
-            before, after = shared_out((extent - 1) // stride * stride + span - extent, mode)
+            before, after = shared_out((extent - 1) // stride * stride + width - extent, mode)
         if mode == "VALID":
             before = after = 0
         if min(taps, stride, dilation) < 1 or min(smallest(before), smallest(after)) < 0:
             raise Refusal(
                 "its window, strides and dilations are not all positive, or its padding is negative"
             )
-        room = extent + before + after - span
+        room = extent + before + after - width
         count = room // stride + 1
         # A window may hang over the end, but not start beyond the input.
         if c.attr("ceil_mode"):
             most = smaller(ceil_div(room, stride) + 1, ceil_div(extent + before, stride))
             count = larger(count, most)
         if not at_least(count, 1):
-            raise Refusal(f"its window spans {span}, and its padded input only {room + span}")
+            raise Refusal(f"its window spans {width}, and its padded input only {room + width}")
         found.append(Sweep(extent, taps, stride, dilation, before, after, count))
     return found
+
+
+def halved(x: Tensor, axis: int, sweep: Sweep) -> Iterator[tuple[Tensor, Sweep, range]]:
+    """Yields what each half of a window's taps sees, its way over that, and those taps."""
+    reach = (sweep.stops - 1) * sweep.stride + 1  # Of one tap.
+    last = reach + (sweep.taps - 1) * sweep.dilation
+    x = x.pad(axis, sweep.before, largest(larger(last - sweep.before - x.shape[axis], 0)))
+    for taps in (range(sweep.taps // 2), range(sweep.taps // 2, sweep.taps)):
+        first, stop = taps[0] * sweep.dilation, taps[-1] * sweep.dilation + reach
+        part = Tensor(ops.sliced(x.node, axis, span(first, stop)))
+        yield part, sweep._replace(extent=stop - first, taps=len(taps), before=0, after=0), taps
 
 
 def with_channels_last(
