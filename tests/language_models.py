@@ -15,6 +15,7 @@ FAMILIES = {
     "Llama": _LLAMA | {"tie_word_embeddings": True},
     "Qwen2": _LLAMA | {"num_hidden_layers": 1},
     "Qwen3": _LLAMA | {"num_hidden_layers": 1, "head_dim": 24},
+    "Phi3": _LLAMA | {"num_hidden_layers": 1, "pad_token_id": 0},
     "GPT2": {"n_embd": 48, "n_layer": 1, "n_head": 3, "n_positions": 100},
 }
 
@@ -33,14 +34,14 @@ def write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def write_family(folder, family):
+def write_family(folder, family, **changes):
     """It gives the PyTorch model. No bias is zero, and no norm's gains are all ones."""
     import torch
     import transformers
 
     torch.manual_seed(0)
     settings = {"vocab_size": VOCABULARY, "initializer_range": 0.1, "eos_token_id": 257}
-    config = getattr(transformers, f"{family}Config")(**FAMILIES[family], **settings)
+    config = getattr(transformers, f"{family}Config")(**FAMILIES[family] | settings | changes)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for weight in (x for x in model.parameters() if x.ndim == 1):
         weight.data += torch.randn_like(weight) / 5

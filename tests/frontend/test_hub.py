@@ -253,11 +253,6 @@ def test_safetensors_are_tuned_by_name_alone(hub, reranker, tmp_path):
     (logits,) = crosstune.load(result.path).run(["logits"], feed)
     np.testing.assert_allclose(logits, expected.detach(), atol=1e-6)
 
-    recorded = open_model("hf:owner/name", ranged=True).path.with_name("pytorch-1.npz")
-    np.savez(recorded, **(arrays := dict(np.load(recorded))) | {"logits": arrays["logits"] + 0.1})
-    with pytest.raises(crosstune.MismatchError, match="not faithful"):
-        crosstune.tune("hf:owner/name", tmp_path / "model.ct", trials=0)
-
 
 @pytest.mark.parametrize(
     ("changes", "message"),

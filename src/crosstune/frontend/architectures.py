@@ -5,14 +5,17 @@ No code from the repository is run, and nothing is unpickled.
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
+from crosstune.arrays import Array
 from crosstune.errors import ModelError
 from crosstune.frontend.configuration import with_whole_numbers
 
@@ -66,8 +69,38 @@ def load_pretrained(folder: Path, kind: Any, settings: dict[str, Any]) -> Any:
     return model.eval()
 
 
-def require_weights(outputs: Iterable[torch.Tensor], kind: Any, label: str) -> None:
-    if any(x.isnan().any() for x in outputs):
+def fresh_copy(model: Any) -> Any:
+    """Returns a copy that shares the weights, for one run.
+
+    A run can change a model for good. BigBird gives up its sparse attention on a short input.
+    """
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def fix_angles(model: Any, kinds: Collection[str]) -> int | None:
+    """Makes rotary embeddings of these kinds keep the frequencies that they have for short inputs.
+
+    They choose others by the values of the positions, which a trace cannot follow. Returns the
+    length up to which the model is unchanged, or None if it has no such embedding.
+    """
+    limits = []
+    for module in model.modules():
+        if not (types := getattr(module, "rope_type", None)) or not hasattr(module, "config"):
+            continue
+        is_by_layer = isinstance(types, dict)
+        for layer, kind in types.items() if is_by_layer else [(None, types)]:
+            if kind not in kinds:
+                continue
+            rope = module.config.rope_parameters
+            settings = rope[layer] if is_by_layer else rope
+            original = settings["original_max_position_embeddings"] if kind == "longrope" else None
+            limits.append(int(original or module.config.max_position_embeddings))
+            module.rope_type = module.rope_type | {layer: "default"} if is_by_layer else "default"
+    return min(limits, default=None)
+
+
+def require_weights(outputs: Iterable[Array], kind: Any, label: str) -> None:
+    if any(np.isnan(x).any() for x in outputs):
         raise ModelError(
             f"{label}: its files lack weights that {kind.__name__} needs. Load the model yourself, "
             "and pass it to `crosstune.tune`."

@@ -14,9 +14,13 @@ from crosstune.errors import ModelError, UsageError
 from crosstune.records.home import cache_folder
 
 REFUSAL = "refusal.txt"  # Where an export in another process leaves its error.
-_VERSION = 2  # Raised when an export would come out differently.
+_VERSION = 3  # Raised when an export would come out differently.
 _EXPORTERS = "torch", "transformers", "onnxscript"
 _CHECKPOINT = "*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json"
+
+
+def exports_folder() -> Path:
+    return cache_folder() / "hub"
 
 
 def cached_export(
@@ -29,7 +33,7 @@ def cached_export(
     """
     versions = map(importlib.metadata.version, _EXPORTERS)
     key = _VERSION, *versions, _digests(checkpoint, label), *options
-    home = cache_folder() / "hub" / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+    home = exports_folder() / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
     if not home.exists():
         try:
             home.parent.mkdir(parents=True, exist_ok=True)

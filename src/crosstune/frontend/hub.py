@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import constants, errors
@@ -20,6 +20,9 @@ from crosstune.frontend.shapes import Dims
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.weights import external_files
 from crosstune.kernel.types import Shape
+
+if TYPE_CHECKING:
+    from crosstune.frontend.pretrained.model import PretrainedModel
 
 _NAME = re.compile(
     r"(\w[\w.-]*/\w[\w.-]*)(?:@((?:refs/pr/)?\w[\w.-]*))?(?:/((?:\w[\w.+-]*/)*\w[\w.+-]*\.onnx))?"
@@ -115,9 +118,23 @@ def download(spec: str, shapes: Mapping[str, Shape]) -> Path:
             _download_weights(repository, files),
             repository.configuration(files),
         )
-    from crosstune.frontend.pretrained import exported
+    from crosstune.frontend.pretrained.export import exported
 
     return exported(folder, configuration, shapes, label)
+
+
+def pretrained_model(spec: str) -> PretrainedModel:
+    """Loads the model that `download` exports, of a repository that has only safetensors."""
+    from crosstune.frontend.pretrained.model import PretrainedModel
+
+    label, (repository, _) = f"hf:{spec}", _parsed(spec)
+    with _refusals(label):
+        files = repository.files()
+        folder, configuration = (
+            _download_weights(repository, files),
+            repository.configuration(files),
+        )
+    return PretrainedModel(folder, configuration, label)
 
 
 def download_causal(spec: str, is_causal: Callable[[dict[str, Any]], bool]) -> Path | None:

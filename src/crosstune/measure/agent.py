@@ -22,7 +22,7 @@ from crosstune.kernel.types import Kernel
 from crosstune.measure.compare import compare
 from crosstune.measure.gpu_timer import GpuTimer
 from crosstune.measure.host import Machine, this_machine
-from crosstune.measure.language import Rates, Script, follow, rates
+from crosstune.measure.language import LATE, Rates, Script, follow, late_feed, rates
 from crosstune.measure.network_timer import PlacedCall
 from crosstune.measure.probes import Probes
 from crosstune.measure.race import race
@@ -228,6 +228,8 @@ def run_once(model: Model, feed: Feed, seconds: float | None = None) -> ModelRun
         return ModelRun(rates=rates(model, seconds))
     run = partial(model.run, None, feed)
     try:
+        if isinstance(model, Decoder) and LATE in feed:
+            return ModelRun(model.run(["logits"], late_feed(feed)))
         is_script = isinstance(model, Decoder) and feed.keys() == set(Script._fields)
         outputs = [follow(cast(Decoder, model), feed)] if is_script else run()
     except UsageError as error:

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crosstune.arrays import Array
+from crosstune.arrays import Array, resized
 from crosstune.runtime.decoder import Decoder
 from crosstune.runtime.sequence import Sequence
 
 _PROMPT, _STEPS, _FEWEST_ROUNDS = 256, 64, 3
+LATE = "length of the past"  # Its key marks a feed for `late_feed`, of which only logits are kept.
 
 
 class Script(NamedTuple):
@@ -39,6 +40,16 @@ def follow(model: Decoder, feed: Mapping[str, Array]) -> Array:
         first = int(own.min(initial=stop - 1))
         rows.append(sequence._extend(tokens[sequence.length : stop], stop - first)[own - first])
     return np.concatenate(rows)
+
+
+def late_feed(feed: Mapping[str, Array]) -> dict[str, Array]:
+    """Returns a feed of `run` whose short pasts are repeated to the length under `LATE`."""
+    length = feed[LATE].item()
+    return {
+        name: resized(x, (*x.shape[:2], length, x.shape[3])) if x.ndim == 4 else x
+        for name, x in feed.items()
+        if name != LATE
+    }
 
 
 def rates(model: Decoder, seconds: float) -> Rates:

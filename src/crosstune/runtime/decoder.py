@@ -125,7 +125,13 @@ class Decoder(Model):
             live = np.flatnonzero(mask[row])
             pages, slots = divmod(np.arange(len(live)), self._page_tokens)
             for name, paged in self._paged(own).items():
-                paged[pages, slots] = pasts[name][row, :, live]
+                held = pasts[name][row, :, live]
+                if np.abs(held).max(initial=0) > np.finfo(paged.dtype).max:
+                    raise UsageError(
+                        f"Input {name!r} has values beyond the range of {paged.dtype}, which this "
+                        "model never gives. Pass the presents of an earlier run."
+                    )
+                paged[pages, slots] = held
         return _Batch(mask, {}, buffers, caches)
 
     def _empty_caches(self) -> list[Array]:

@@ -90,6 +90,8 @@ def test_greedy_decoding_gives_pytorchs_tokens(family, tmp_path):
     assert result.checked and result.context == model.config.max_position_embeddings
     sequence = crosstune.load(result.path).sequence()
     assert greedy(sequence, TOKENS[:20], 50) == pytorch_greedy(model, TOKENS[:20], 50)
+    source = import_decoder(find_language_model(tmp_path), 64, "float16", False).source
+    assert source.inputs[-1].dtype == "float16"  # Its norms prove that this cannot overflow.
 
 
 def test_a_layer_is_five_kernels_and_the_embedding_is_stored_once(llama):

@@ -9,7 +9,7 @@ import numpy as np
 from crosstune.arrays import Array
 from crosstune.check.cases import Case
 from crosstune.check.comparison import difference
-from crosstune.check.language.reference import SCRIPT
+from crosstune.check.language.reference import AT_THE_END, BATCH, SCRIPT
 from crosstune.check.language.scripts import in_whole_steps
 from crosstune.check.reference import RUNTIME, Feed
 from crosstune.errors import MismatchError
@@ -19,7 +19,9 @@ from crosstune.measure.language import Script
 USUAL_BOUNDS = {"int4": 0.25, "int8": 0.01, "bfloat16": 0.005}
 AS_IT_IS = 0.02  # For a file that is narrow already, which ONNX Runtime rounds in its own way.
 
-_FEW_TOKENS = 5  # Times the bound, for the mean of just a few.
+# Times the bound, for the mean of just a few tokens. A past that repeats itself is like no text, and
+# quantised weights lose about three times as much on it.
+_FEW_TOKENS = {BATCH: 5, AT_THE_END: 15}
 _BETWEEN_CALLS = 0.25  # For one token. Sums in another order flip some roundings, and no more.
 _ROWS_AT_ONCE = 8
 
@@ -59,7 +61,7 @@ def judge(
     results, found = map(outputs_of, run(feeds)), []
     whole = next(results)[0] if max_error is not None else None
     for case, outputs in zip(cases, results, strict=True):
-        own, expected = ["logits"] if case.kind == SCRIPT else list(names), case.expected.outputs
+        own, expected = list(names) if case.kind == BATCH else ["logits"], case.expected.outputs
         if max_error is None:
             for name, ours, theirs in zip(own, outputs, expected, strict=True):
                 if fault := difference(name, ours, theirs, RUNTIME):
@@ -71,7 +73,7 @@ def judge(
         errors = divergences(*(x[own.index("logits")] for x in (outputs, expected)))
         if case.kind == SCRIPT:
             found.append(errors)
-        elif errors.mean() > _FEW_TOKENS * max(max_error, AS_IT_IS):
+        elif errors.mean() > _FEW_TOKENS[case.kind] * max(max_error, AS_IT_IS):
             raise MismatchError(
                 f"on {case.kind}, it diverges from {RUNTIME} by {errors.mean():.2g}"
             )

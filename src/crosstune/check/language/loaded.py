@@ -23,8 +23,9 @@ def judge_loaded(
     calls = model.manifest["variants"][0]["calls"]
     flops = sum(kernels[call["kernel"]]["kernel"]["flops"] for call in calls)
     scripts = scripts_for(source.folder.tokenizer, None, about, flops, 0)
-    cases = LanguageReference(source, about, model.threads).cases(scripts.checking)
-    error = judge(
-        cases.cases, names[1], lambda feeds: (run_once(model, x) for x in feeds), max_error
-    )
+    reference = LanguageReference(source, about, model.threads)
+    cases = reference.cases(scripts.checking)
+    every = [*cases.cases, *reference.late_cases(scripts.checking[0], flops)]
+    del reference
+    error = judge(every, names[1], lambda feeds: (run_once(model, x) for x in feeds), max_error)
     return cases.by, error, "real" if scripts.is_real else "generated"

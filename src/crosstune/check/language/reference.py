@@ -15,13 +15,14 @@ from crosstune.check.reference import RUNTIME, Expected
 from crosstune.errors import MismatchError, ModelError
 from crosstune.frontend.decoder.finding import LanguageModel
 from crosstune.frontend.decoder.interface import LOGITS, MASK, POSITIONS, TOKENS
-from crosstune.frontend.recorded import recorded_runs
-from crosstune.measure.language import Script
+from crosstune.frontend.decoder.recorded import recorded_runs
+from crosstune.measure.language import LATE, Script, late_feed
 from crosstune.runtime.parts import brief
 from crosstune.runtime.without_telemetry import onnxruntime
 
-SCRIPT, BATCH = "a sequence", "a batch with a past"
+SCRIPT, BATCH, AT_THE_END = "a sequence", "a batch with a past", "the end of its context"
 _BATCH_TOKENS, _PADDING = 24, 3
+_LATE_TOKENS, _LATE_BYTES = 8, 1 << 30
 
 
 class LanguageReference:
@@ -49,12 +50,14 @@ class LanguageReference:
             ) from error
 
     def require_as_pytorch(self) -> None:
-        """An export has to give what PyTorch gave."""
-        for inputs, (logits, *_) in recorded_runs(
-            self._model.path, list(self._model.interface.outputs)
-        ):
-            if fault := difference(LOGITS, self._run(inputs)[LOGITS], logits, "PyTorch"):
-                raise MismatchError(f"{self._model.name}: in its ONNX export, {fault}.")
+        """An export has to give what PyTorch gave, wherever that lies within the context."""
+        runs = recorded_runs(self._model.path, self._about["context"])
+        for feed, logits in runs if self._model.is_export else ():
+            if fault := difference(LOGITS, self._run(feed)[LOGITS], logits, "PyTorch"):
+                raise MismatchError(
+                    f"{self._model.name}: in its ONNX export, at a length of "
+                    f"{feed[MASK].shape[1]}, {fault}."
+                )
 
     def _feed(self, tokens: Array, mask: Array, before: Mapping[str, Array]) -> dict[str, Array]:
         """`before` has the last run's outputs, if there was one."""
@@ -83,6 +86,23 @@ class LanguageReference:
         found = [Case(SCRIPT, x._asdict(), Expected([self._logits(x)], RUNTIME)) for x in scripts]
         is_finite = all(np.isfinite(x.expected.outputs[0]).any() for x in found)
         return Cases(found, None if is_finite else "its logits are not finite", 0)
+
+    def late_cases(self, script: Script, flops: int) -> list[Case]:
+        """Returns a case at the end of the context, unless the script reaches that itself.
+
+        Reading that many tokens would take a large model minutes, so the past of a few is repeated.
+        It may take a gigabyte, or a quarter of what the weights take in float32 if that is more.
+        """
+        shapes = [x["shape"] for x in self._about["inputs"] if len(x["shape"]) == 4]
+        token_bytes = sum(4 * heads * depth for _, heads, _, depth in shapes)
+        length = min(self._about["context"], max(_LATE_BYTES, flops // 2) // token_bytes)
+        if length <= len(script.tokens):
+            return []
+        early, late = script.tokens[None, :_BATCH_TOKENS], script.tokens[None, -_LATE_TOKENS:]
+        before = self._run(self._feed(early, np.ones_like(early), {}))
+        feed = self._feed(late, np.ones((1, length), int), before)
+        feed[LATE] = np.array([length - late.shape[1]])
+        return [Case(AT_THE_END, feed, Expected([self._run(late_feed(feed))[LOGITS]], RUNTIME))]
 
     def batch_case(self, script: Script) -> Case:
         """For `run`. Its second row is padded, if the model takes that."""

@@ -5,30 +5,48 @@ Its batch is 1, since each size that varies makes the export much slower.
 
 from __future__ import annotations
 
+import bisect
+import contextlib
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 import transformers
+from torch.export import ExportedProgram
 
-from crosstune.arrays import write_arrays
+from crosstune.arrays import Array
 from crosstune.errors import ModelError
-from crosstune.frontend.architectures import load_pretrained, model_class, require_weights
+from crosstune.frontend.architectures import (
+    fix_angles,
+    fresh_copy,
+    load_pretrained,
+    model_class,
+    require_weights,
+)
 from crosstune.frontend.decoder.folder import SETTINGS, Folder
+from crosstune.frontend.decoder.interface import LOGITS, MASK, POSITIONS, TOKENS
+from crosstune.frontend.decoder.recorded import record_limit, record_run, with_whole_pasts
 from crosstune.frontend.export_cache import REFUSAL
-from crosstune.frontend.pretrained import Axes, name_axes
+from crosstune.frontend.pretrained.axes import Axes, name_axes
+from crosstune.frontend.pytorch.guards import Guards
 from crosstune.frontend.pytorch_errors import refusing
-from crosstune.frontend.recorded import RECORDED
+from crosstune.frontend.ranges import Ranges
 from crosstune.frontend.walks import nodes_behind
+from crosstune.graph.decoder.step import MOST_TOKENS, USUAL_CONTEXT
+from crosstune.sizes import MOST_VALUES
 from crosstune.worker import end_with
 
 _MICROSOFT = "com.microsoft"
-_SIZES = (5, 7), (9, 3)  # The new tokens and the past ones, of each recorded run.
+# The new tokens and the past ones. A trace takes neither for 0 or 1, so those are recorded too.
+_TRACED, _RECORDED = (5, 7), [(5, 7), (9, 3), (1, 7), (6, 0), (1, 0)]
+_LATE_TOKENS, _LATE_BYTES = 3, 1 << 30  # Of a run far into the context, and of its past.
+_LEAST_LATE = 16
 
 
 class _WithPast(torch.nn.Module):
@@ -53,17 +71,63 @@ def _held(cache: Any) -> list[torch.Tensor]:
     return [x for layer in cache.layers for x in (layer.keys, layer.values)]
 
 
-def _example(model: Any, new: int, past: int) -> tuple[torch.Tensor, ...]:
-    generator, length = torch.Generator().manual_seed(0), past + new
-    tokens = torch.randint(model.config.vocab_size, (1, length), generator=generator)
+def _short_pasts(model: Any) -> dict[str, Array]:
+    """Returns the keys and values of a few tokens, by the names of the export's inputs."""
+    tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, _TRACED[1]))
     cache = transformers.DynamicCache()
-    model(input_ids=tokens[:, :past], past_key_values=cache, use_cache=True)
-    positions = torch.arange(past, length)[None]
-    tensors = tokens[:, past:], torch.ones_like(tokens), positions, *_held(cache)
-    return tuple(x.clone(memory_format=torch.contiguous_format) for x in tensors)
+    fresh_copy(model)(input_ids=torch.tensor(tokens), past_key_values=cache, use_cache=True)
+    held = [x.contiguous().numpy() for x in _held(cache)]
+    return dict(zip(_cache_names("past_key_values", held), held, strict=True))
 
 
-def _cache_names(prefix: str, past: Sequence[object]) -> list[str]:
+def _example(model: Any, new: int, past: int) -> dict[str, Array]:
+    """Returns the inputs that come before the pasts."""
+    return {
+        TOKENS: np.random.default_rng(1).integers(model.config.vocab_size, size=(1, new)),
+        MASK: np.ones((1, past + new), np.int64),
+        POSITIONS: np.arange(past, past + new)[None],
+    }
+
+
+def _tensors(inputs: dict[str, Array]) -> tuple[torch.Tensor, ...]:
+    return tuple(map(torch.from_numpy, with_whole_pasts(inputs).values()))
+
+
+def _record(model: Any, inputs: dict[str, Array], path: Path) -> Array:
+    logits: Array = _WithPast(fresh_copy(model))(*_tensors(inputs))[0].contiguous().numpy()
+    record_run(path, inputs, logits)
+    return logits
+
+
+def _record_late_runs(model: Any, pasts: dict[str, Array], longest: int, path: Path) -> None:
+    """At the longest length whose past fits into memory, and at a few below it."""
+    token_bytes = sum(x[:, :, 0].nbytes for x in pasts.values())
+    length = min(longest, _LATE_BYTES // token_bytes)
+    while length >= _LEAST_LATE:
+        # A table of positions may be shorter than the configuration says. The importer finds that.
+        with contextlib.suppress(IndexError, RuntimeError):
+            _record(model, _example(model, _LATE_TOKENS, length - _LATE_TOKENS) | pasts, path)
+        length //= 4
+
+
+def _guarded_limit(program: ExportedProgram, axes: Axes, longest: int) -> int | None:
+    """Returns the length past which the model's code leaves the way that the trace took."""
+    guards, dims = Guards(program), tuple(map(tuple, axes.values()))
+
+    def leaves(new: int, total: int) -> bool:
+        sizes = {"length": new, "past_length": total - new, "total_length": total}
+        ranges = Ranges(tuple(sizes), tuple(range(n, n + 1) for n in sizes.values()), dims)
+        return any(not x.is_incidental for x in guards.conditions(ranges, (0, 0, 0)))
+
+    def leaves_in_some_step(total: int) -> bool:
+        return leaves(_TRACED[0], total) or leaves(min(total - _TRACED[1], MOST_TOKENS), total)
+
+    lengths = range(sum(_TRACED), longest + 1)
+    first = bisect.bisect_left(lengths, True, key=leaves_in_some_step)
+    return lengths[first] - 1 if first < len(lengths) else None
+
+
+def _cache_names(prefix: str, past: Collection[object]) -> list[str]:
     return [f"{prefix}.{n // 2}.{('key', 'value')[n % 2]}" for n in range(len(past))]
 
 
@@ -92,45 +156,44 @@ def _without_transposes(path: Path) -> None:
     path.write_bytes(model.SerializeToString())
 
 
-def export_causal(folder: Path, settings: dict[str, Any], label: str, to: Path) -> None:
-    kind = model_class(settings, label)
+def export_causal(folder: Path, label: str, to: Path) -> None:
+    files, path = Folder(folder, label), to / "model.onnx"
+    kind = model_class(settings := files.json(SETTINGS), label)
     with refusing(label, "transformers cannot load it"):
-        module = _WithPast(load_pretrained(folder, kind, settings)).eval()
+        model = load_pretrained(folder, kind, settings)
     with refusing(label, "PyTorch cannot run it with a cache"), torch.no_grad():
-        examples = [_example(module.model, *sizes) for sizes in _SIZES]
-        results = [module(*example) for example in examples]
-    require_weights(results[0], kind, label)
-    past = examples[0][3:]
-    axes: Axes = {
-        "input_ids": [1, "length"],
-        "attention_mask": [1, "total_length"],
-        "position_ids": [1, "length"],
-    }
-    for name, x in zip(_cache_names("past_key_values", past), past, strict=True):
-        axes[name] = [1, x.shape[1], "past_length", x.shape[3]]
-    outputs, path = ["logits", *_cache_names("present", past)], to / "model.onnx"
+        pasts = _short_pasts(model)
+        results = [_record(model, _example(model, *sizes) | pasts, path) for sizes in _RECORDED]
+    require_weights([results[0], *pasts.values()], kind, label)
+    axes: Axes = {TOKENS: [1, "length"], MASK: [1, "total_length"], POSITIONS: [1, "length"]}
+    axes |= {name: [1, x.shape[1], "past_length", x.shape[3]] for name, x in pasts.items()}
+    outputs = [LOGITS, *_cache_names("present", pasts)]
     varying = tuple(
-        {n: torch.export.Dim.AUTO for n, dim in enumerate(own) if isinstance(dim, str)}
-        for own in axes.values()
+        {n: torch.export.Dim.AUTO for n, dim in enumerate(dims) if isinstance(dim, str)}
+        for dims in axes.values()
     )
+    module, example = _WithPast(fresh_copy(model)).eval(), _example(model, *_TRACED) | pasts
+    limits = [fix_angles(module, ["dynamic", "longrope"])]
     with refusing(label, "PyTorch cannot export it to ONNX"), torch.no_grad():
-        program = torch.export.export(module, examples[0], dynamic_shapes=(varying,))
+        program = torch.export.export(module, _tensors(example), dynamic_shapes=(varying,))
+        limits.append(_guarded_limit(program, axes, files.longest or MOST_VALUES))
         # The optimiser would hold a second copy of every weight, and untie the embedding.
         options: dict[str, Any] = {"verbose": False, "external_data": True, "optimize": False}
         torch.onnx.export(program, f=path, input_names=list(axes), output_names=outputs, **options)
     name_axes(path, axes)
     _without_transposes(path)
-    for name, example, result in zip(RECORDED, examples, results, strict=True):
-        tensors = zip((*axes, *outputs), (*example, *result), strict=True)
-        with (to / name).open("wb") as file:
-            write_arrays(file, {name: x.contiguous().numpy() for name, x in tensors})
+    if limit := min(filter(None, limits), default=None):
+        record_limit(path, limit)
+    with refusing(label, "PyTorch cannot run it with a cache"), torch.no_grad():
+        longest = min(filter(None, (limit, files.longest)), default=USUAL_CONTEXT)
+        _record_late_runs(model, pasts, longest, path)
 
 
 def _main(folder: str, label: str, to: str, parent: str) -> None:
     end_with(int(parent))
     gc.set_threshold(50_000)
     try:
-        export_causal(Path(folder), Folder(Path(folder), label).json(SETTINGS), label, Path(to))
+        export_causal(Path(folder), label, Path(to))
     except ModelError as error:
         Path(to, REFUSAL).write_text(str(error), "utf-8")
     os._exit(0)  # Taking all of it apart would take seconds.

@@ -40,7 +40,7 @@ def find_language_model(spec: object) -> LanguageModel | None:
         if not is_causal(folder.json(SETTINGS)):
             return None
         require_transformers(name)
-        path = cached_export(path, ["causal"], partial(_export, path, name), name)
+        path = cached_export(path, ["causal", folder.longest], partial(_export, path, name), name)
     elif (path / GENAI).exists():
         path /= genai_file(folder.json(GENAI), name)
     if path.is_dir() or not (interface := interface_of(read_skeleton(path, name).graph)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from crosstune.frontend.decoder import interface as names
 from crosstune.frontend.decoder.finding import LanguageModel
 from crosstune.frontend.decoder.operators import Operators, Past
 from crosstune.frontend.decoder.ranges import StepRanges
+from crosstune.frontend.decoder.recorded import exported_limit
 from crosstune.frontend.operators.tensor import Tensor, constant
 from crosstune.frontend.refusal import Unsupported
 from crosstune.frontend.skeleton import read_skeleton
@@ -24,13 +26,23 @@ from crosstune.frontend.weights import check_weights
 from crosstune.graph.attention import find_attention
 from crosstune.graph.decoder.caching import Cache, with_caches
 from crosstune.graph.decoder.layers import with_fused_layers, with_layers
-from crosstune.graph.decoder.step import FIRST_CACHE, POSITIONS, TOKENS, NotCausal, Step, TooLong
+from crosstune.graph.decoder.magnitudes import with_float16_caches
+from crosstune.graph.decoder.step import (
+    FIRST_CACHE,
+    POSITIONS,
+    TOKENS,
+    USUAL_CONTEXT,
+    NotCausal,
+    Step,
+    Switches,
+    TooLong,
+)
+from crosstune.graph.decoder.switches import require_no_switch, steady_condition
 from crosstune.graph.nodes import Graph
 from crosstune.graph.simplify import simplify
 from crosstune.kernel.decoding import PAGE
 from crosstune.sizes import Constraint, Undecided
 
-USUAL_CONTEXT = 4096
 _LEAST_CONTEXT = 64  # That a default is cut down to.
 
 
@@ -51,23 +63,32 @@ def file_precision(model: LanguageModel) -> str:
 def import_decoder(
     model: LanguageModel, context: int | None, cache_type: str, rounds_inputs: bool
 ) -> Decoder:
-    """Without a `context`, it takes the longest that works, up to a usual one."""
+    """Without a `context`, it takes the longest that works, up to a usual one.
+
+    Any context ends where the model switches to another way of reading its tokens. With a
+    `cache_type` of float16, a layer whose keys or values might overflow that still gets float32.
+    """
     name, longest = model.name, model.folder.longest
     if context and longest and context > longest:
         raise UsageError(f"{name} was made for {longest} tokens at most. Lower --context.")
     skeleton = read_skeleton(model.path, name)
     support.check_order(skeleton.graph, name)
     check_weights(skeleton, model.path, name)
-    step = Step(int(context or 0) or min(longest or USUAL_CONTEXT, USUAL_CONTEXT))
+    wanted = int(context or 0) or min(longest or USUAL_CONTEXT, USUAL_CONTEXT)
+    switch = exported_limit(model.path) if model.is_export else None
+    step = Step(min(wanted, switch or wanted))
     while True:
         try:
             graph = _converted(model, skeleton, step, rounds_inputs)
-            graph, caches = with_caches(
-                find_attention(simplify(with_layers(graph))), step, cache_type
-            )
+            graph, caches = with_caches(find_attention(simplify(with_layers(graph))), step)
+            require_no_switch(graph, step)
+            graph = with_float16_caches(graph) if cache_type == "float16" else graph
             graph = with_fused_layers(graph, step)
             break
         except (NotCausal, NeedsFixedSizes, Constraint, Undecided) as error:
+            if isinstance(error, Switches) and error.longest > 1:
+                step = Step(switch := error.longest)
+                continue
             may_fit = isinstance(error, TooLong) or not isinstance(error, NotCausal)
             if may_fit and not context and step.context // 2 >= _LEAST_CONTEXT:
                 step = Step(step.context // 2)
@@ -75,9 +96,16 @@ def import_decoder(
             cause = error if isinstance(error, NotCausal) else "a part of it needs fixed sizes"
             remedy = f" It may work with a --context below {step.context}." * may_fit
             raise Unsupported(f"{name}: it cannot keep a cache, because {cause}.{remedy}") from None
+    if step.context == switch and switch < wanted:
+        warnings.warn(
+            f"Past {switch} tokens, {name} changes how it reads a sequence, which a cache cannot "
+            "follow. Its context ends there.",
+            stacklevel=1,
+        )
     ranges = StepRanges.for_step(step, [cache.shape for cache in caches])
     kinds = {"tokens": "int64", "positions": "int64", "first": "bool", "kept": "bool"}
-    kinds |= {f"cache.{number}": cache_type for number in range(len(caches))}
+    stored = {x.attrs["number"]: x.attrs["stored"] for x in graph.nodes if "is_cache" in x.attrs}
+    kinds |= {f"cache.{number}": stored[FIRST_CACHE + number] for number in range(len(caches))}
     shapes = zip(kinds.items(), ranges.shapes_at(ranges.typical), strict=True)
     inputs = tuple(TensorSpec(own, shape, dtype) for (own, dtype), shape in shapes)
     source = Source(name, model.path, inputs, ("logits",), "float32", metadata_of(skeleton), ranges)
@@ -107,6 +135,9 @@ def _converted(model: LanguageModel, skeleton: onnx.ModelProto, step: Step, roun
             raise NotCausal(f"its input {name} is {dtype}")
     outputs = [names.LOGITS, *interface.presents]
     for node in nodes_behind(skeleton.graph, outputs)[0]:
+        if node.op_type == "If" and isinstance(condition := conversion[node.input[0]], Tensor):
+            taken = steady_condition(condition.node, step) if condition.size == 1 else None
+            conversion.values[node.input[0]] = condition if taken is None else constant(taken)
         conversion.add(node)
     results = [x.node for x in map(conversion.__getitem__, outputs) if isinstance(x, Tensor)]
     if len(results) < len(outputs) or results[0].shape[:-1] != (1, step.tokens):

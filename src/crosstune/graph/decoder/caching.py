@@ -13,8 +13,8 @@ import numpy as np
 
 from crosstune.arithmetic import ceil_div
 from crosstune.graph import ops
-from crosstune.graph.decoder.evaluation import Evaluation
-from crosstune.graph.decoder.step import FIRST_CACHE, POSITIONS, NotCausal, Step, TooLong
+from crosstune.graph.decoder.evaluation import Evaluation, depending_on_tokens
+from crosstune.graph.decoder.step import FIRST_CACHE, NotCausal, Step, TooLong
 from crosstune.graph.nodes import VIEWS, Graph, Node
 from crosstune.kernel import steps
 from crosstune.kernel.decoding import PAGE, rotated
@@ -34,13 +34,13 @@ class Cache(NamedTuple):
     shape: Shape
 
 
-def with_caches(graph: Graph, step: Step, dtype: str) -> tuple[Graph, list[Cache]]:
+def with_caches(graph: Graph, step: Step) -> tuple[Graph, list[Cache]]:
     """The graph's outputs are the logits, and then each past input with the new tokens joined on.
 
     Past input n has the number FIRST_CACHE + n. The result has only the logits.
     """
     graph = graph.rewrite(_in_the_layout_of_the_past)
-    caches, by_tokens = list[Cache](), _by_tokens(graph)
+    caches, by_tokens = list[Cache](), depending_on_tokens(graph)
     few = min(step.context // 2, _NEAR)
     points = [Evaluation(few, 0), Evaluation(few, few), Evaluation(few, step.context - few)]
     points += [Evaluation(1, step.context - 1)]
@@ -64,7 +64,7 @@ def with_caches(graph: Graph, step: Step, dtype: str) -> tuple[Graph, list[Cache
             args.append(ops.transpose(ops.reshape(x, k.shape[1:]), (1, 0, 2)))
         pages = ceil_div(step.past + step.tokens, PAGE)
         shape = largest(pages), heads, 2, PAGE * depth
-        attrs = {"number": FIRST_CACHE + len(caches), "stored": dtype, "is_cache": True}
+        attrs = {"number": FIRST_CACHE + len(caches), "stored": "float32", "is_cache": True}
         args.append(ops.sliced(Node("input", (), shape, "float32", attrs), 0, span(0, pages)))
         args += [ops.reshape(new[x], (step.tokens, depth)) for x in angles]
         caches.append(Cache(keys, values, heads, depth, shape))
@@ -99,16 +99,6 @@ def _in_the_layout_of_the_past(node: Node, new: Mapping[Node, Node]) -> Node | N
 def _base(x: Node) -> Node:
     """Under any views that keep all of its elements."""
     return _base(x.args[0]) if x.op in VIEWS and x.op != "slice" else x
-
-
-def _by_tokens(graph: Graph) -> set[Node]:
-    """The nodes that depend on more than the tokens' places."""
-    found: set[Node] = set()
-    for node in graph.nodes:
-        is_data = node.op == "input" and node.attrs["number"] != POSITIONS
-        if is_data or not found.isdisjoint(node.args):
-            found.add(node)
-    return found
 
 
 def _appended(x: Node, graph: Graph, step: Step) -> tuple[int, Node]:

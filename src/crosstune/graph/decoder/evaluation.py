@@ -9,9 +9,19 @@ import numpy as np
 
 from crosstune.arrays import Array
 from crosstune.graph.decoder.step import POSITIONS, NotCausal
-from crosstune.graph.nodes import Node
+from crosstune.graph.nodes import Graph, Node
 from crosstune.kernel import steps
 from crosstune.sizes import value_at
+
+
+def depending_on_tokens(graph: Graph) -> set[Node]:
+    """Returns the nodes that depend on more than the tokens' places."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        is_data = node.op == "input" and node.attrs["number"] != POSITIONS
+        if is_data or not found.isdisjoint(node.args):
+            found.add(node)
+    return found
 
 
 class Evaluation:
@@ -62,4 +72,5 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "transpose": lambda args, attrs, shape: args[0].transpose(attrs["order"]),
     "concat": lambda args, attrs, shape: np.concatenate(args, attrs["axis"]),
     "gather": lambda args, attrs, shape: args[0].take(args[1], 1),
+    "matmul": lambda args, attrs, shape: args[0] @ args[1],
 }

@@ -114,7 +114,7 @@ def _gates(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def _vector(node: Node | None, op: str) -> Array | None:
+def row_constant(node: Node | None, op: str) -> Array | None:
     """The constant that the node applies to each row of its first argument."""
     if node is None or node.op != op or node.args[1].op != "const":
         return None
@@ -128,7 +128,7 @@ def _merged(graph: Graph) -> Graph:
     families: dict[tuple[Node, object], list[tuple[Node, Node, Array]]] = {}
     for layer in (x for x in graph.nodes if x.op == "dense" and "prologue" not in x.attrs):
         end, bias = layer, np.zeros(layer.shape[1], np.float32)
-        if (value := _vector(user := graph.only_user(layer), "add")) is not None and user:
+        if (value := row_constant(user := graph.only_user(layer), "add")) is not None and user:
             end, bias = user, value
         if all(user.op in VIEWS for user in graph.users[end]):
             key = layer.args[0], layer.attrs["matrices"][0].kind
@@ -170,7 +170,7 @@ def _norms(graph: Graph) -> Graph:
         if node.op != "dense":
             return None
         scaled, more = node.args[0], {}
-        if (gains := _vector(scaled, "multiply")) is not None:
+        if (gains := row_constant(scaled, "multiply")) is not None:
             scaled, more = scaled.args[0], {"gains": gains}
         for x, factor in (scaled.args, scaled.args[::-1]) if scaled.op == "multiply" else ():
             if (epsilon := _inverse_rms(factor, x)) is not None:

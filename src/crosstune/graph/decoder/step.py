@@ -9,6 +9,7 @@ from crosstune import sizes
 # The step's inputs. The two after these only carry sizes, and each layer's cache follows them.
 TOKENS, POSITIONS, FIRST_CACHE = 0, 1, 4
 MOST_TOKENS = 256  # A longer prompt takes several steps.
+USUAL_CONTEXT = 4096
 
 
 class Step(NamedTuple):
@@ -39,3 +40,11 @@ class NotCausal(Exception):
 
 class TooLong(NotCausal):
     """It may still work with a shorter context."""
+
+
+class Switches(NotCausal):
+    """Past `longest` tokens, the model treats the earlier ones in another way too."""
+
+    def __init__(self, longest: int) -> None:
+        super().__init__("what it makes of a token depends on how many tokens follow")
+        self.longest = longest

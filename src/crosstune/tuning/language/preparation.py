@@ -66,9 +66,9 @@ class LanguagePreparation:
         reference, runs = LanguageReference(model, about, self._threads), self._place.machine
         reference.require_as_pytorch()
         cases = reference.cases(scripts.checking[None if runs else -1 :])
-        cases = Cases(
-            [*cases.cases, reference.batch_case(scripts.checking[-1])], cases.blind_spot, 0
-        )
+        late = reference.late_cases(scripts.checking[0], mixer.flops) if runs else []
+        batch = reference.batch_case(scripts.checking[-1])
+        cases = Cases([*cases.cases, batch, *late], cases.blind_spot, 0)
         chooses = runs and mixer.groups and self._lowest != "float32" and not cases.blind_spot
         choosing = reference.cases(scripts.choosing).cases if chooses else ()
         del reference

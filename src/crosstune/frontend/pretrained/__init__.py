@@ -1,0 +1,1 @@
+"""A repository's safetensors model, as `transformers` runs it and as an ONNX export."""
