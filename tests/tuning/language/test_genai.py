@@ -11,9 +11,11 @@ from crosstune.check.language.divergence import divergences
 from crosstune.frontend.decoder.finding import find_language_model
 from crosstune.frontend.decoder.importer import import_decoder
 from crosstune.graph.decoder import caching, quantiser
+from crosstune.graph.decoder.mixer import DecoderMixer
 from crosstune.kernel.blocks import Format
 from crosstune.kernel.dots import FLOAT
 from crosstune.tuning.language import builder
+from crosstune.tuning.language.trials import DivergenceTrials
 from tests.language_models import write_genai
 
 pytestmark = pytest.mark.usefixtures("without_workers")
@@ -96,6 +98,15 @@ def test_the_check_refuses_a_wrong_attention(bits, words, tmp_path, monkeypatch)
     with pytest.raises(crosstune.MismatchError, match=words):
         tuned(path := write_genai(tmp_path, bits), context=40)
     assert not path.with_suffix(".ct").exists()
+
+
+def test_a_model_over_its_bound_is_widened_and_random_tokens_calibrate_nothing(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(DivergenceTrials, "error", lambda *_: 0.0)  # The choosing text shows none.
+    monkeypatch.delattr(DecoderMixer, "calibrate")
+    result = tuned(write_genai(tmp_path, 32), context=40, precision="int4", max_error=1e-7)
+    assert result.checked and {x.precision for x in result.layers} == {"float32"}
 
 
 def test_other_models_have_no_cache():

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from crosstune.arrays import Array
+from crosstune.check.accuracy import OverBound
 from crosstune.check.cases import Case
 from crosstune.check.comparison import difference
 from crosstune.check.language.reference import AT_THE_END, BATCH, SCRIPT
@@ -19,8 +20,8 @@ from crosstune.measure.language import Script
 USUAL_BOUNDS = {"int4": 0.25, "int8": 0.01, "bfloat16": 0.005}
 AS_IT_IS = 0.02  # For a file that is narrow already, which ONNX Runtime rounds in its own way.
 
-# Times the bound, for the mean of just a few tokens. A past that repeats itself is like no text, and
-# quantised weights lose about three times as much on it.
+# Times the bound, for the mean of just a few tokens. A past that repeats itself is like no text,
+# and quantised weights lose about three times as much on it.
 _FEW_TOKENS = {BATCH: 5, AT_THE_END: 15}
 _BETWEEN_CALLS = 0.25  # For one token. Sums in another order flip some roundings, and no more.
 _ROWS_AT_ONCE = 8
@@ -74,13 +75,11 @@ def judge(
         if case.kind == SCRIPT:
             found.append(errors)
         elif errors.mean() > _FEW_TOKENS[case.kind] * max(max_error, AS_IT_IS):
-            raise MismatchError(
-                f"on {case.kind}, it diverges from {RUNTIME} by {errors.mean():.2g}"
-            )
+            raise OverBound(f"on {case.kind}, it diverges from {RUNTIME} by {errors.mean():.2g}")
     if max_error is None:
         return None
     if (mean := float(np.concatenate(found).mean())) > max_error:
-        raise MismatchError(
+        raise OverBound(
             f"its next token's distribution diverges from {RUNTIME}'s by {mean:.2g}, and the bound "
             f"is {max_error:g}"
         )

@@ -50,7 +50,13 @@ class LanguagePreparation:
             raise Unsupported(f"{model.name}: it cannot keep a cache, because it is in bfloat16.")
         self.wanted = _wanted_accuracy(settings, own)
         self._text = _text_of(settings.calibrate, model)
-        is_wide = self.wanted.max_error is None or place.device.isa == "x86-64-v2"
+        if not settings.error_share:
+            self._lowest = "float32"
+        is_wide = (
+            not settings.error_share
+            or self.wanted.max_error is None
+            or place.device.isa == "x86-64-v2"
+        )
         cache_type, rounds = "float32" if is_wide else "float16", self._lowest.startswith("int")
         self._imported = [import_decoder(model, settings.context, cache_type, rounds)]
         self.context: int = self._imported[0].description["context"]
@@ -78,7 +84,10 @@ class LanguagePreparation:
         if chooses and self.wanted.max_error:
             on_choosing()
             trials = DivergenceTrials(variant, mixer, self._lowest, choosing, drafts)
-            bound = math.sqrt(_MARGIN * self.wanted.max_error) / mixing.MARGIN
+            if scripts.is_real:  # Random tokens would scale the weights for inputs that never come.
+                trials.calibrate()
+            aim = _MARGIN * self.wanted.max_error * self._settings.error_share
+            bound = math.sqrt(aim) / mixing.MARGIN
             mix = dict(mixing.choose(trials, bound, _CHOOSING_SHARE * self._settings.budget_s))
         variant = variant._replace(network=mixer(mix))
         if tokenizer:

@@ -34,9 +34,12 @@ class DivergenceTrials:
         self.layers: Sequence[int] = mixer.groups
         self.ladder: Sequence[str] = LADDER[LADDER.index(lowest) :]
         self._errors: dict[tuple[str, ...], float] = {}
-        if lowest.startswith("int"):
-            probed = mixer(dict.fromkeys(self.layers, "int8"), probed=True)
-            mixer.calibrate(run.probes for run in self._runs(probed))
+
+    def calibrate(self) -> None:
+        """Measures the inputs of each layer on the cases, if any layer may be quantised."""
+        if self.ladder[0].startswith("int"):
+            probed = self._mixer(dict.fromkeys(self.layers, "int8"), probed=True)
+            self._mixer.calibrate(run.probes for run in self._runs(probed))
 
     def _runs(self, network: Network) -> Iterator[ModelRun]:
         variant = self._variant._replace(network=network)
