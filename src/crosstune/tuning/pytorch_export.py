@@ -23,7 +23,7 @@ from crosstune.frontend.shapes import bind_shapes
 from crosstune.frontend.source import Source
 from crosstune.kernel.types import Shape
 from crosstune.sizes import value_at
-from crosstune.tuning.region_search import Covering, RegionSearch
+from crosstune.tuning.region_search import Covering, RegionSearch, open_export
 from crosstune.tuning.settings import Shapes
 
 _FLOPS_PER_ELEMENT = 200  # A rough figure, to keep the comparisons from taking long.
@@ -58,7 +58,7 @@ def exported(original: Original, shapes: Shapes, folder: Path, may_branch: bool)
         return _joined(original, RegionSearch(original, ranges, folder).run(may_branch), folder)
     original.export(original.examples, {}, path := folder / "model.onnx")
     fixed = (x.shape for x in original.examples.values())
-    return Exported(original.open_export(path, fixed), original)
+    return Exported(open_export(original, path, fixed), original)
 
 
 def _ranges_of(original: Original, shapes: Shapes) -> Ranges | None:
@@ -108,7 +108,7 @@ def _saved(original: Original, model: onnx.ModelProto, ranges: Ranges, path: Pat
             if dim.dim_param:
                 dim.dim_param = names.get(dim.dim_param, dim.dim_param)
     path.write_bytes(model.SerializeToString())
-    return original.open_export(path, ranges.taken)
+    return open_export(original, path, ranges.taken)
 
 
 def _shapes_to_compare(source: Source) -> list[tuple[Shape, ...]]:

@@ -17,10 +17,10 @@ import contextlib
 import itertools
 import math
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,13 +32,21 @@ from crosstune.frontend.pytorch.guards import Condition
 from crosstune.frontend.pytorch.original import Original
 from crosstune.frontend.ranges import Point, Ranges
 from crosstune.frontend.regions import NONE, Region, RegionMap, holds_at
-from crosstune.frontend.source import Source
+from crosstune.frontend.source import Source, open_model
 from crosstune.kernel.types import Shape
 from crosstune.sizes import Constraint
 
 _MOST_REGIONS = 8
 _MOST_FAILURES = 6  # Sizes at which the model cannot be exported, before the search ends.
 _TIED = "Two of its sizes have to be equal."
+
+
+def open_export(original: Original, path: Path, shapes: Iterable[Sequence[int | range]]) -> Source:
+    """Opens a file that `original.export` wrote, with a shape or with ranges for each input."""
+    named: dict[str, Any] = dict(zip(original.examples, shapes, strict=True))
+    return open_model(
+        path, named, original.examples, ranged=True, lenient=True, label=original.name
+    )
 
 
 class Covering(NamedTuple):
@@ -175,7 +183,7 @@ class RegionSearch:
             axes = (axis for axis, dim in enumerate(dims) if isinstance(dim, str))
             varying[name] = [axis for axis in axes if shape[axis] >= least_free]
         guards, arithmetic = original.export(inputs, varying, path)
-        source = original.open_export(path, shapes)
+        source = open_export(original, path, shapes)
         comparison = ExportComparison(original, source)
         comparison.at(shapes)
         conditions = guards.conditions(self._ranges, self._point_of(shapes))

@@ -17,11 +17,8 @@ from crosstune.arrays import Array, read_arrays
 from crosstune.errors import UsageError
 from crosstune.files import scratch_folder
 from crosstune.frontend.importer import within_its_limits
-from crosstune.frontend.recorded import recorded_runs
 from crosstune.frontend.shapes import format_shape
-from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source, defaults_of, open_model
-from crosstune.frontend.support import draws_random_numbers
 from crosstune.tuning.calibration import describe_misfit, fits
 from crosstune.tuning.settings import Settings, listed
 
@@ -45,12 +42,7 @@ def opened(model: Any, settings: Settings, ranged: bool) -> Iterator[list[Opened
     if is_path and not os.fspath(model).endswith(".pt2"):
         if examples is not None:
             raise UsageError("example_inputs are for PyTorch. Give an ONNX model inputs instead.")
-        variants = _variants(model, listed(settings.shapes), listed(settings.inputs), ranged)
-        if os.fspath(model).startswith("hf:"):
-            for source in {source.path: source for source, _ in variants}.values():
-                for inputs, outputs in recorded_runs(source.path, source.output_names):
-                    _require_as_pytorch(source, inputs, outputs)
-        yield variants
+        yield _variants(model, listed(settings.shapes), listed(settings.inputs), ranged)
         return
     shapes = listed(settings.shapes)
     if (any(shapes) and not (ranged and _has_ranges(shapes))) or listed(settings.inputs):
@@ -75,15 +67,13 @@ def opened(model: Any, settings: Settings, ranged: bool) -> Iterator[list[Opened
             yield [(source, original.examples)]
 
 
-def _require_as_pytorch(source: Source, inputs: Mapping[str, Array], outputs: list[Array]) -> None:
-    """ONNX Runtime has to give those outputs for the export."""
-    from crosstune.check import cases, verdict
+def _faithful(source: Source) -> Source:
+    """Holds our export of a repository's model to that model, which may narrow its ranges."""
+    if not source.name.startswith("hf:"):
+        return source
+    from crosstune.tuning.pretrained import where_faithful  # The hub's client is slow to import.
 
-    specs = tuple(replace(x, shape=inputs[x.name].shape) for x in source.inputs)
-    own = replace(source, inputs=specs, ranges=None)
-    (case,) = cases.given_cases(own, [inputs], 1).cases
-    if not draws_random_numbers(read_skeleton(source.path, source.name).graph.node):
-        verdict.require_faithful(own, case, outputs, "PyTorch's")
+    return where_faithful(source)
 
 
 def _has_ranges(shapes: list[Any]) -> bool:
@@ -115,7 +105,8 @@ def _variants(
     if _has_ranges(shapes) or not (inputs or len(shapes) > 1):
         feeds = list(map(_arrays, inputs))
         values = _tensors(next(iter(feeds), {}))
-        source = _limited(open_model(model, next(iter(shapes), {}), values, ranged, lenient=ranged))
+        source = open_model(model, next(iter(shapes), {}), values, ranged, lenient=ranged)
+        source = _faithful(_limited(source))
         feeds = [defaults_of(source) | feed for feed in feeds]
         for feed in feeds:
             if not fits(feed, source):
@@ -130,7 +121,7 @@ def _variants(
     variants = [_with_inputs(model, own, feed, lenient=ranged) for own, feed in pairs]
     if len({source.inputs for source, _ in variants}) < len(variants):
         raise UsageError("The same set of shapes is given twice. Give each one once.")
-    return variants
+    return [(_faithful(source), feed) for source, feed in variants]
 
 
 def _with_inputs(

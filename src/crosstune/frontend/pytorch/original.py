@@ -22,7 +22,6 @@ from crosstune.frontend.pytorch.programs import guarded_module, tensor_inputs
 from crosstune.frontend.pytorch.tensors import as_array, as_tensor
 from crosstune.frontend.pytorch_errors import refusing
 from crosstune.frontend.shapes import format_shape
-from crosstune.frontend.source import Source, open_model
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -69,11 +68,6 @@ class Original:
                 "no state. Return the new values as outputs."
             )
         return Trace(Guards(program), arithmetic_of(program))
-
-    def open_export(self, path: Path, shapes: Iterable[Sequence[int | range]]) -> Source:
-        """Opens a file that `export` wrote, with a shape or with ranges for each input."""
-        named: dict[str, Any] = dict(zip(self.examples, shapes, strict=True))
-        return open_model(path, named, self.examples, ranged=True, lenient=True, label=self.name)
 
     def describe(self, shapes: Iterable[Sequence[int | range]]) -> str:
         """Returns a shape for each input, as `--shape` takes them."""
