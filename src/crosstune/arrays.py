@@ -31,7 +31,9 @@ def array_type(dtype: str) -> np.dtype[Any]:
 
 
 def resized(array: Array, shape: Sequence[int]) -> Array:
-    """Each axis is cut short, or repeated."""
+    """Each axis is cut short, or repeated. An empty array gives zeros."""
+    if not array.size:
+        return np.zeros(shape, array.dtype)
     places = np.ix_(*(np.arange(new) % old for new, old in zip(shape, array.shape, strict=True)))
     return np.asarray(array[places], order="C")
 

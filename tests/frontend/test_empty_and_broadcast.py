@@ -1,5 +1,6 @@
 """Ranges whose tensors may be empty, and sizes that may be 1 in a broadcast."""
 
+import ctypes
 import itertools
 
 import numpy as np
@@ -103,3 +104,16 @@ def test_the_typical_sizes_leave_no_part_of_a_split_empty(tmp_path):
     path = opened(*EMPTY["split"], tmp_path)[0].path
     source = within_its_limits(open_model(path, {"x": (range(1, 17), 5)}, ranged=True))
     assert source.inputs[0].shape == (5, 5)
+
+
+def test_in_c_only_an_empty_tensor_may_be_null(tmp_path):
+    engine = built(opened("n", "y = ReduceSum(x)", tmp_path)[0], tmp_path)._engine
+    y, message = np.ones(1, "f"), ctypes.c_char_p()
+
+    def status(extent):
+        tensors = (ctypes.c_void_p * 1)(None), (ctypes.c_void_p * 1)(y.ctypes.data)
+        arguments = (ctypes.c_int64 * 1)(extent), *tensors, ctypes.byref(message)
+        return engine._c.crosstune_model_run_shaped(engine._model, *arguments)
+
+    assert status(0) == 0 and y[0] == 0
+    assert status(3) != 0 and message.value == b"a tensor is NULL"

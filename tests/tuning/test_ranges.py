@@ -230,3 +230,17 @@ def test_a_quantised_file_is_checked_on_given_inputs_of_several_sizes(tmp_path):
     path, shapes = model_file("int8 encoder", tmp_path)
     options = {"shapes": shapes, "inputs": [feed_of(2, 9), feed_of(1, 4)], "trials": 0}
     assert crosstune.tune(path, tmp_path / "m.ct", **options).checked
+
+
+def test_it_is_calibrated_on_a_first_call_with_no_history(tmp_path):
+    text = """(float[n,32] past, float[2,32] x) => (float[m,32] y) {
+        all = Concat<axis=0>(past, x)  y = MatMul(all, dense) }"""
+    path, rng = saved(text, {"dense": (32, 32)}, tmp_path / "m.onnx"), np.random.default_rng(0)
+    feeds = [
+        {"past": rng.standard_normal((n, 32), "f"), "x": rng.standard_normal((2, 32), "f")}
+        for n in (0, 0, 4, 8)
+    ]
+    options = {"shapes": {"past": (range(9), 32)}, "precision": "int8", "calibrate": feeds}
+    model = crosstune.load(crosstune.tune(path, tmp_path / "m.ct", trials=0, **options).path)
+    expected = reference.open_session(path, 1, True)(feeds[0])
+    assert accuracy.relative_error(model.run(None, feeds[0]), expected) < 0.03
