@@ -81,11 +81,11 @@ def test_a_prompt_has_the_ids_that_transformers_gives(name, tmp_path):
     assert chat["stop_tokens"] == [theirs.eos_token_id]
 
 
-def test_a_byte_level_tokenizer_that_names_llamas_class_keeps_its_spaces(tmp_path):
+@pytest.mark.parametrize("named", [{"tokenizer_class": "LlamaTokenizerFast"}, {}])
+def test_a_llamas_byte_level_tokenizer_keeps_its_spaces(named, tmp_path):
     write_files(tmp_path, config={"model_type": "llama"})
     write_tokenizer(tmp_path)
-    named = NAMED | {"tokenizer_class": "LlamaTokenizerFast"}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(named))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(NAMED | named))
     tokenizer, chat = stored(tmp_path)
     assert tokenizer.decode(prompt_ids("a b é", tokenizer, chat)) == "a b é"
 

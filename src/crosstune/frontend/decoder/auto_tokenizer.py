@@ -23,23 +23,13 @@ class CannotPrompt(Exception):
     """The model is sound, but `generate` could not give it the prompts that `transformers` does."""
 
 
-def correct_class(settings: dict[str, Any], tokenizer_file: Any) -> None:
-    """Has a byte-level tokenizer loaded as it stands, if the settings name Llama 2's class for it.
+def load_tokenizer(files: Mapping[str, str], plain: Any, label: str) -> Any:
+    """Returns the `AutoTokenizer` of these texts, by file name. It runs no repository's code.
 
-    DeepSeek's models do that. Up to 5.20 at least, `transformers` believes them when it reads a
-    folder, and builds a tokenizer that drops every space.
+    `plain` is tokenizer.json as `tokenizers` loads it.
     """
-    from tokenizers.decoders import ByteLevel
-
-    is_llama = settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
-    if is_llama and isinstance(tokenizer_file.decoder, ByteLevel):
-        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-
-
-def load_tokenizer(files: Mapping[str, str], label: str) -> Any:
-    """Returns the `AutoTokenizer` of these texts, by file name. It runs no repository's code."""
     try:
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
     except ImportError:
         raise CannotPrompt(
             f"{label}: its tokenizer's settings need the `transformers` extra. Run "
@@ -50,14 +40,23 @@ def load_tokenizer(files: Mapping[str, str], label: str) -> Any:
             (folder / name).write_text(text, "utf-8")
         try:
             with refusing(label, "transformers cannot load its tokenizer"):
-                loaded = AutoTokenizer.from_pretrained(
-                    folder, local_files_only=True, trust_remote_code=False
-                )
+                options = {"local_files_only": True, "trust_remote_code": False}
+                loaded = AutoTokenizer.from_pretrained(folder, **options)
+                # DeepSeek's models name Llama 2's class for a byte-level vocabulary. Up to 5.20 at
+                # least, `transformers` believes a folder that does, and then drops every space.
+                built = getattr(loaded, "backend_tokenizer", plain)
+                if _is_byte_level(plain) and not _is_byte_level(built):
+                    loaded = PreTrainedTokenizerFast.from_pretrained(folder, **options)
+                loaded(_MESSAGES[-1])  # Or its failure would be blamed on the template.
         except ModelError as error:
             raise CannotPrompt(str(error).replace(str(folder), label)) from None
     if not hasattr(loaded, "backend_tokenizer"):
         raise CannotPrompt(f"{label}: its {type(loaded).__name__} runs only inside transformers.")
     return loaded
+
+
+def _is_byte_level(tokenizer: Any) -> bool:
+    return "ByteLevel" in repr(tokenizer.decoder)  # It may be one step of a sequence.
 
 
 def checked_chat(loaded: Any, label: str) -> dict[str, Any]:
@@ -85,8 +84,7 @@ def checked_chat(loaded: Any, label: str) -> dict[str, Any]:
 
 def _expected_ids(loaded: Any, message: str, label: str) -> list[int]:
     if not loaded.chat_template:
-        with refusing(label, "its tokenizer fails"):
-            return list(loaded(message)["input_ids"])
+        return list(loaded(message, verbose=False)["input_ids"])
     try:
         with refusing(label, "its chat template fails on a user's message"):
             turns = [{"role": "user", "content": message}]

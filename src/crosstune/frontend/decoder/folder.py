@@ -10,12 +10,7 @@ from typing import Any
 
 from crosstune.errors import ModelError
 from crosstune.frontend.configuration import with_whole_numbers
-from crosstune.frontend.decoder.auto_tokenizer import (
-    CannotPrompt,
-    checked_chat,
-    correct_class,
-    load_tokenizer,
-)
+from crosstune.frontend.decoder.auto_tokenizer import CannotPrompt, checked_chat, load_tokenizer
 
 SETTINGS, GENAI, TOKENIZER = "config.json", "genai_config.json", "tokenizer.json"
 _TEMPLATE, _GENERATION = "chat_template.jinja", "generation_config.json"
@@ -100,15 +95,14 @@ class Folder:
         settings = {name: self.json(name) for name in _TOKENIZER_SETTINGS}
         model = self.json(SETTINGS)
         settings[SETTINGS] = {name: model[name] for name in _FOR_TOKENIZER if model.get(name)}
-        for found in settings.values():
-            correct_class(found, self._tokenizer_file)
         files = {name: json.dumps(found) for name, found in settings.items() if found}
         if (template := self._text(_TEMPLATE)) is not None:
             files[_TEMPLATE] = template if template.strip() else ""
         if not files:
             return None
+        files[TOKENIZER] = self._text(TOKENIZER) or ""
         try:
-            return load_tokenizer(files | {TOKENIZER: self._text(TOKENIZER) or ""}, self._label)
+            return load_tokenizer(files, self._tokenizer_file, self._label)
         except CannotPrompt as reason:
             return reason
 
