@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.corpus.networks import CPU_NETWORKS, LARGE_NETWORKS, NETWORKS
+from benchmarks.random_kernels import decoding
 from crosstune.frontend.importer import import_mixer
 from crosstune.frontend.source import open_model
 from crosstune.graph.mixer import ladder
@@ -17,7 +18,6 @@ from crosstune.kernel.blocks import Format
 from crosstune.kernel.dots import block_dot
 from crosstune.kernel.types import Kernel
 from crosstune.records.types import Device
-from tests.space import decoding
 
 # In a narrow precision, one of each family says enough.
 _ON_A_GPU = {

@@ -14,6 +14,7 @@ import crosstune
 from benchmarks.corpus.kernels import cpu_practice_kernels, gpu_practice_kernels
 from benchmarks.gpu import cpu_threads
 from benchmarks.gpu.candidates import WORK
+from benchmarks.random_kernels.gpu import CASES, space_for
 from crosstune.kernel.types import Kernel
 from crosstune.knowledge import policy
 from crosstune.knowledge.base import shipped
@@ -23,7 +24,6 @@ from crosstune.search.seeds import sample_around
 from crosstune.sites.bundle import write_bundle
 from crosstune.sites.runner import LiveRunner
 from crosstune.space.candidates import Space
-from tests.space.gpu.kernels import CASES, space_for
 
 DEVICE = absent_device("cuda:sm_90")
 _AWKWARD = 30  # Of each case.

@@ -9,10 +9,10 @@ import sys
 import torch
 
 from benchmarks.gpu import check, cpu_threads, peers, prepare
+from benchmarks.random_kernels import cpu
+from benchmarks.random_kernels.gpu import deep
 from crosstune.commands import data
 from crosstune.measure.host import host_device
-from tests.space import kernels
-from tests.space.gpu.kernels import deep
 
 
 def test_parts_run_and_save_past_one_that_fails(emulated, tmp_path, monkeypatch):
@@ -23,9 +23,9 @@ def test_parts_run_and_save_past_one_that_fails(emulated, tmp_path, monkeypatch)
     monkeypatch.setitem(check.PARTS, "products", (broken, 0))
     monkeypatch.setattr(cpu_threads, "THREADS", (1,))
     folder, out, rng = tmp_path / "folder", tmp_path / "out", random.Random(0)
-    prepare.write(folder, awkward=[deep(rng), kernels.attention(rng)])
+    prepare.write(folder, awkward=[deep(rng), cpu.attention(rng)])
     bundle = folder / cpu_threads.bundle_name(1)
-    prepare.write_cpu_bundle(bundle, host_device().isa, 1, [kernels.gather(rng)])
+    prepare.write_cpu_bundle(bundle, host_device().isa, 1, [cpu.gather(rng)])
 
     summary = check.run(folder, out, {"products": 0, "awkward": 60, "threads": 60})
     assert summary == json.loads((out / "summary.json").read_text())

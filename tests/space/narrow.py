@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
+from benchmarks.random_kernels.cpu import MAKERS, operand, per_channel, with_threads_for
 from crosstune.dtypes import BYTES, HALVES
 from crosstune.kernel.dots import PAIRED, best_dot
 from crosstune.kernel.geometry import factors, is_window, reduces_rows
 from crosstune.kernel.steps import stores
 from crosstune.kernel.types import Step
 from crosstune.space.candidates import Space
-from tests.space.kernels import MAKERS, operand, per_channel, with_threads_for
 
 PRODUCTS = ("matmul", "batched", "direct", "line", "expand", "split_depth", "expand_apart")
 CASES = [

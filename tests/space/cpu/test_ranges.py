@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import pytest
 
+from benchmarks.random_kernels import decoding
 from crosstune.compiler import toolchain
 from crosstune.compiler.objects import CpuCompiler
 from crosstune.frontend.importer import import_mixer, import_uniform
@@ -27,7 +28,6 @@ from crosstune.space.dispatch import scaling_of
 from crosstune.space.scaling import AT_RUN_TIME, MOST_COUNTS, TASK_TILES, run_time_counts
 from crosstune.space.sketch import Program
 from tests import ranged_models
-from tests.space import decoding
 from tests.space.cpu import guarded
 from tests.tuning import quantizing
 

@@ -14,15 +14,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.random_kernels import decoding
+from benchmarks.random_kernels.cpu import SKETCH_NAMES, per_channel, space_for
 from crosstune.kernel.dots import block_dot
 from crosstune.kernel.types import Kernel, Operand, Step
 from crosstune.measure import testbed
 from crosstune.measure.host import absent_device, host_device
 from crosstune.runtime import cpu
 from crosstune.space.candidates import SKETCHES, Space, plan_for
-from tests.space import decoding, narrow
+from tests.space import narrow
 from tests.space.cpu import guarded
-from tests.space.kernels import SKETCH_NAMES, per_channel, space_for
 
 EXAMPLES = int(os.environ.get("SKETCH_EXAMPLES", 12))
 TARGETS = [x for x, own in cpu.INSTRUCTION_SETS.items() if own.architecture == platform.machine()]
@@ -136,7 +137,7 @@ def test_proposing_and_featurising_never_load_tvm():
     script = """
 import random, sys
 from crosstune.measure.host import host_device
-from tests.space.kernels import SKETCH_NAMES, space_for
+from benchmarks.random_kernels.cpu import SKETCH_NAMES, space_for
 for sketch in SKETCH_NAMES:
     space = space_for(sketch, host_device(), random.Random(0))
     space.features(space.sample(random.Random(0)))

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.random_kernels.gpu import CASES, sampled, space_for
 from crosstune.compiler.objects import CudaCompiler
 from crosstune.kernel.types import Kernel, Operand
 from crosstune.learn.features import KINDS
@@ -18,7 +19,6 @@ from crosstune.measure.host import absent_device
 from crosstune.runtime import cuda
 from crosstune.space.candidates import SKETCHES, Space, phase_symbols, plan_for
 from tests.space.cpu.guarded import guarded
-from tests.space.gpu.kernels import CASES, sampled, space_for
 
 EXAMPLES = int(os.environ.get("SKETCH_EXAMPLES", 4))
 
