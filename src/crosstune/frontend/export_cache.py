@@ -68,5 +68,5 @@ def require_transformers(label: str) -> None:
     if not importlib.util.find_spec("transformers"):
         raise ModelError(
             f"{label}: the repository has only safetensors, which need the `transformers` extra. "
-            'Run `pip install "transformers>=5"`.'
+            'Run `pip install "transformers>=5.4"`.'
         )
