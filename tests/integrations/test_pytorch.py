@@ -183,6 +183,15 @@ def test_a_number_is_built_in_only_where_no_tensor_can_stand_for_it(function, co
     assert len(builds) == count
 
 
+def test_a_graph_with_too_many_models_runs_new_numbers_in_pytorch(builds, monkeypatch):
+    monkeypatch.setattr(tuned_graph, "_MOST_MODELS", 2)
+    fast = torch.compile(lambda x, s: x.long() * s, backend="crosstune", dynamic=True)
+    with pytest.warns(UserWarning, match="runs in PyTorch. It has been built for 2 "):
+        for value in (0.5, 0.25, 0.125, 0.75, 0.5):
+            same([fast(x := 3 * torch.randn(30), value)], [x.long() * value])
+    assert len(builds) == 2
+
+
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune"])
 def test_a_mode_is_accepted(mode, builds):
     x = torch.randn(3)
