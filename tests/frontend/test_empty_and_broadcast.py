@@ -95,7 +95,7 @@ def test_attention_is_still_one_kernel(case, tmp_path):
 
 
 def test_a_size_that_is_left_out_follows_the_one_that_it_meets(tmp_path):
-    manifest = built(opened(*BROADCAST["unlike ranges"], tmp_path)[0], tmp_path)._ranged
+    manifest = built(opened(*BROADCAST["unlike ranges"], tmp_path)[0], tmp_path).executor.stored
     assert formulas.shapes_for(manifest, {"u": [3, 4]}) == [[3, 4], [3, 4]]
     assert formulas.shapes_for(manifest, {"u": [30, 4]}) == [[1, 4], [30, 4]]
 
@@ -107,13 +107,13 @@ def test_the_typical_sizes_leave_no_part_of_a_split_empty(tmp_path):
 
 
 def test_in_c_only_an_empty_tensor_may_be_null(tmp_path):
-    engine = built(opened("n", "y = ReduceSum(x)", tmp_path)[0], tmp_path)._engine
+    engine = built(opened("n", "y = ReduceSum(x)", tmp_path)[0], tmp_path).executor.engine
     y, message = np.ones(1, "f"), ctypes.c_char_p()
 
     def status(extent):
         tensors = (ctypes.c_void_p * 1)(None), (ctypes.c_void_p * 1)(y.ctypes.data)
         arguments = (ctypes.c_int64 * 1)(extent), *tensors, ctypes.byref(message)
-        return engine._c.crosstune_model_run_shaped(engine._model, *arguments)
+        return engine.c.model_run_shaped(engine.handle, *arguments)
 
     assert status(0) == 0 and y[0] == 0
     assert status(3) != 0 and message.value == b"a tensor is NULL"

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import sys
 import weakref
+import zipfile
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,8 @@ import pytest
 
 import crosstune
 from crosstune.runtime import cuda, dlpack
+from crosstune.runtime.artifact import GRAPH, GRAPH_DATA
+from crosstune.runtime.fallback_executor import without_fallback
 from tests.compiling import Built, parse
 
 LAYER = """(float[5,24] x, float[12] b) => (float[5,12] y, bool[5,12] z) {
@@ -83,6 +86,16 @@ def test_arrays_may_stand_among_tensors_and_be_changed_at_once(built):
     (y,) = built.model.run(["y"], {"x": Tensor(built.inputs["x"]), "b": bias})
     bias[:] = 0
     np.testing.assert_array_equal(y.read(), expected)
+
+
+def test_a_model_that_falls_back_on_onnxruntime_still_takes_tensors(built):
+    with zipfile.ZipFile(built.path, "a") as archive:
+        archive.write(built.source.path, GRAPH)
+        archive.writestr(GRAPH_DATA, b"")
+    model = crosstune.load(built.path)
+    assert without_fallback(model) is not model
+    (expected,), (y,) = model.run(["y"], built.inputs), model.run(["y"], tensors(built.inputs))
+    np.testing.assert_allclose(y.read(), expected, atol=1e-5)
 
 
 def test_an_input_that_the_caller_drops_lives_until_it_has_been_copied(built):

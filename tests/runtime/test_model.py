@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 import crosstune
-from crosstune.runtime import cpu
+from crosstune.runtime import cpu, cpu_engine
+from crosstune.runtime.native_executor import engine_of
 from tests.compiling import Built, parse
 
 TEXT = """(int64[2,9] ids, float[2,9,24] x) => (float[2,9,40] y, float[2,9,24] z) {
@@ -113,6 +114,14 @@ def test_damage_anywhere_is_noticed(built, tmp_path):
                 crosstune.load(path, shared=shared)
     with pytest.raises(crosstune.ArtifactError, match="cannot be read"):
         crosstune.load(tmp_path / "missing.ct")
+
+
+def test_a_c_function_that_is_added_later_is_missed_only_when_called(built, monkeypatch):
+    monkeypatch.setitem(cpu_engine._SIGNATURES, "added_later", (None,))
+    model = crosstune.load(built.path)
+    with pytest.raises(crosstune.ArtifactError, match=r"lacks crosstune_added_later\. Tune it"):
+        engine_of(model).c.added_later()
+    assert (model.run(None, built.inputs)[0] == built.model.run(None, built.inputs)[0]).all()
 
 
 def test_a_newer_format_is_refused(built, tmp_path):

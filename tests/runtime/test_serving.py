@@ -243,11 +243,11 @@ def test_a_version_1_file_outlasts_its_pools_tickets():
     text = """
 import ctypes
 model = crosstune.load(sys.argv[1], threads=2)
-expected, context = model.run(None, feed_of(model))[0], model._engine._idle.get()
+expected, context = model.run(None, feed_of(model))[0], model.executor.engine._idle.get()
 ticket = ctypes.c_uint32.from_address(context.pool.handle + 72)
 assert ticket.value == context.steps > 0
 ticket.value = context.steps = 2**31 + 1000
-model._engine._idle.put(context)
+model.executor.engine._idle.put(context)
 assert (model.run(None, feed_of(model))[0] == expected).all()
 """
     script(text, RELEASED)

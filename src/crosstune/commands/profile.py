@@ -23,10 +23,12 @@ from crosstune.records.speeds import Speeds
 from crosstune.runtime.artifact import ArtifactReader, read_artifact
 from crosstune.runtime.gpu_engine import GpuEngine
 from crosstune.runtime.handed_over import HandedOver, as_tuned, by_reason, native_share
+from crosstune.runtime.loading import model_of
 from crosstune.runtime.manifest import launches_of
 from crosstune.runtime.model import Model
 from crosstune.runtime.native import Clock
-from crosstune.runtime.parted_model import PartedModel
+from crosstune.runtime.native_executor import engine_of, native_model
+from crosstune.runtime.parts_executor import pipeline_of
 from crosstune.runtime.samples import sample_feed
 from crosstune.space.scaling import fixed_decisions
 
@@ -78,20 +80,21 @@ def profile(path: Path, at: Sequence[Mapping[str, Shape]] = ()) -> Profile:
         manifest, feeds = artifact.manifest, artifact.sample_inputs()
         if at:
             manifest, *feeds = artifact.at(at[0])
-        model, handed_over = Model(artifact, None), as_tuned(artifact)[1]
+        model, handed_over = native_model(artifact), as_tuned(artifact)[1]
     return replace(_of_native(manifest, model, feeds), handed_over=handed_over)
 
 
 def _of_parts(artifact: ArtifactReader, feed: Mapping[str, Any]) -> Profile:
     """Each native part is profiled on the values that reach it."""
-    model = PartedModel(artifact, None)
-    times_s, values = model._pipeline.part_times_s(feed, _SECONDS), model._pipeline.run(feed)
+    model = model_of(artifact)
+    pipeline = pipeline_of(model)
+    times_s, values = pipeline.part_times_s(feed, _SECONDS), pipeline.run(feed)
     profiles = []
-    for number, part in enumerate(model._pipeline.parts):
+    for number, part in enumerate(pipeline.parts):
         if part.native:
-            own = {name: values[name] for name in part.inputs}
-            manifest, _ = artifact.native_part(number).at({n: x.shape for n, x in own.items()})
-            profiles.append(_of_native(manifest, part.native, [own]))
+            inputs = {name: values[name] for name in part.inputs}
+            manifest, _ = artifact.native_part(number).at({n: x.shape for n, x in inputs.items()})
+            profiles.append(_of_native(manifest, part.native, [inputs]))
             times_s[number] = profiles[-1].latency_s
     device, latency_s = host_device(None, model.threads), sum(times_s)
     shares = [time_s / latency_s for time_s in times_s]
@@ -109,7 +112,7 @@ def _of_parts(artifact: ArtifactReader, feed: Mapping[str, Any]) -> Profile:
 def _of_native(
     manifest: Mapping[str, Any], model: Model, feeds: Sequence[Mapping[str, Array]]
 ) -> Profile:
-    entries, engine = manifest["kernels"], model._engine
+    entries, engine = manifest["kernels"], engine_of(model)
     assert not isinstance(engine, GpuEngine)
     decoded = [codec.decode_kernel(entry["kernel"]) for entry in entries]
     names = [kernel_label(kernel) for kernel in decoded]

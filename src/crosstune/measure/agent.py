@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from crosstune.arrays import Array
 from crosstune.errors import ArtifactError, CrosstuneError, UsageError
@@ -29,7 +29,6 @@ from crosstune.measure.race import race
 from crosstune.measure.timer import Timer, Timing
 from crosstune.records.speeds import Speeds
 from crosstune.records.types import Candidate, Device, Failure, Features, Record, Status
-from crosstune.runtime.decoder import Decoder
 from crosstune.runtime.loading import load
 from crosstune.runtime.model import Model
 from crosstune.worker import CallFailed, Worker, WorkerDied, WorkerHung
@@ -224,16 +223,16 @@ def _loaded(path: str, *, threads: int) -> Model:
 
 
 def run_once(model: Model, feed: Feed, seconds: float | None = None) -> ModelRun:
-    if isinstance(model, Decoder) and seconds is not None:
+    if model.is_language_model and seconds is not None:
         return ModelRun(rates=rates(model, seconds))
     run = partial(model.run, None, feed)
     try:
-        if isinstance(model, Decoder) and LATE in feed:
+        if model.is_language_model and LATE in feed:
             return ModelRun(model.run(["logits"], late_feed(feed)))
-        is_script = isinstance(model, Decoder) and feed.keys() == set(Script._fields)
-        outputs = [follow(cast(Decoder, model), feed)] if is_script else run()
+        is_script = model.is_language_model and feed.keys() == set(Script._fields)
+        outputs = [follow(model, feed)] if is_script else run()
     except UsageError as error:
         return ModelRun(fault=str(error))
     if seconds is None:
-        return ModelRun(outputs, probes=model._probed(feed))
+        return ModelRun(outputs, probes=model.probe(feed))
     return ModelRun(outputs, compare({"ours": run}, _ROUNDS, seconds).latency_s("ours"))

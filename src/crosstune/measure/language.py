@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crosstune.arrays import Array, resized
-from crosstune.runtime.decoder import Decoder
+from crosstune.runtime.model import Model
 from crosstune.runtime.sequence import Sequence
 
 _PROMPT, _STEPS, _FEWEST_ROUNDS = 256, 64, 3
@@ -33,12 +33,13 @@ class Rates(NamedTuple):
     tokens_per_s: float
 
 
-def follow(model: Decoder, feed: Mapping[str, Array]) -> Array:
+def follow(model: Model, feed: Mapping[str, Array]) -> Array:
     (tokens, stops, wanted), sequence, rows = Script(**feed), model.sequence(), []
     for stop in stops.tolist():
-        own = wanted[(wanted >= sequence.length) & (wanted < stop)]
-        first = int(own.min(initial=stop - 1))
-        rows.append(sequence._extend(tokens[sequence.length : stop], stop - first)[own - first])
+        places = wanted[(wanted >= sequence.length) & (wanted < stop)]
+        first = int(places.min(initial=stop - 1))
+        logits = sequence.extend_keeping(tokens[sequence.length : stop], stop - first)
+        rows.append(logits[places - first])
     return np.concatenate(rows)
 
 
@@ -52,11 +53,11 @@ def late_feed(feed: Mapping[str, Array]) -> dict[str, Array]:
     }
 
 
-def rates(model: Decoder, seconds: float) -> Rates:
+def rates(model: Model, seconds: float) -> Rates:
     sequence, deadline = model.sequence(), time.monotonic() + seconds
     prompt = max(min(_PROMPT, sequence.context * _PROMPT // (_PROMPT + _STEPS)), 1)
     count = min(prompt + _STEPS, sequence.context)
-    tokens = np.random.default_rng(0).integers(model._about["vocabulary"], size=count)
+    tokens = np.random.default_rng(0).integers(model.manifest["decoder"]["vocabulary"], size=count)
     prompts_s, steps_s = list[float](), list[float]()
     while len(prompts_s) < _FEWEST_ROUNDS or time.monotonic() < deadline:
         sequence.rewind(0)

@@ -13,7 +13,6 @@ from crosstune.arrays import Array
 from crosstune.measure.compare import in_turn, time_call
 from crosstune.measure.duel import centre_and_error
 from crosstune.measure.language import short_exchange
-from crosstune.runtime.decoder import Decoder
 from crosstune.runtime.model import Model
 
 _PRECISE = 0.002  # A standard error that ends it early.
@@ -37,6 +36,6 @@ def race(models: Sequence[Model], feeds: Sequence[Mapping[str, Array]], seconds:
 
 
 def _call(model: Model, feeds: Sequence[Mapping[str, Array]]) -> Callable[[], object]:
-    if isinstance(model, Decoder):
+    if model.is_language_model:
         return partial(short_exchange, model.sequence())
     return in_turn([partial(model.run, None, feed) for feed in feeds])

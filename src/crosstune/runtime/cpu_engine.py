@@ -18,10 +18,11 @@ from .native import Clock, Library
 
 _Shapes = tuple[tuple[int, ...], ...]
 
-_MOST_SHAPES = 2048  # That are remembered.
+_MOST_CACHED_SHAPES = 2048
 _BAD_INPUT, _BAD_WEIGHTS = 2, 3
 _TENSORS = c_void_p, c_void_p, c_void_p  # The inputs, the outputs and the message.
-_SIGNATURES = {
+# Each function's result type, and then those of its arguments.
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
     "get_plan": (c_void_p,),
     "plan_output_shapes": (c_int64, *[c_void_p] * 4),
     "model_open": (c_int64, c_void_p, c_char_p, *[c_int64] * 4, c_void_p, c_void_p),
@@ -47,43 +48,64 @@ _SIGNATURES = {
 }
 
 
+class Interface:
+    """The functions of `crosstune.h` in one library, as attributes without their prefix.
+
+    Each is looked up at its first use. A file carries the C runtime of the crosstune that wrote
+    it, so it lacks any function that was added later, and has to load all the same.
+    """
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _SIGNATURES:
+            raise AttributeError(name)
+        try:
+            function = self._library.symbols[f"crosstune_{name}"]
+        except AttributeError:
+            raise ArtifactError(
+                f"the model's library lacks crosstune_{name}. Tune it again with this crosstune"
+            ) from None
+        function.restype, *function.argtypes = _SIGNATURES[name]
+        setattr(self, name, function)
+        return function
+
+
 class CpuEngine:
-    clock: Clock | None = None  # It times each run, of which there may then be one at a time.
+    clock: Clock | None = None  # If set, it times each step, and runs must not overlap.
 
     def __init__(
         self, artifact: ArtifactReader, threads: int | None, streams: int, shared: bool
     ) -> None:
-        library, manifest = Library(artifact.library()), artifact.manifest
-        self._c = c = library.symbols
-        for name, (result, *arguments) in _SIGNATURES.items():
-            function = getattr(c, f"crosstune_{name}")
-            function.restype, function.argtypes = result, arguments
-        (path, offset), self._model, message = artifact.weights_place(), c_void_p(), c_char_p()
-        options = offset, threads or 0, streams, shared, byref(self._model), byref(message)
-        if status := c.crosstune_model_open(c.crosstune_get_plan(), path.encode(), *options):
+        self.c = c = Interface(Library(artifact.library()))
+        self.handle = c_void_p()  # The `crosstune_model`.
+        (path, offset), message = artifact.weights_place(), c_char_p()
+        options = offset, threads or 0, streams, shared, byref(self.handle), byref(message)
+        if status := c.model_open(c.get_plan(), path.encode(), *options):
             raise (ValueError if status == _BAD_WEIGHTS else ArtifactError)(_text(message))
-        weakref.finalize(self, _close, library, self._model).atexit = False
-        self.threads: int = c.crosstune_model_threads(self._model)
+        weakref.finalize(self, _close, c, self.handle).atexit = False
+        self.threads: int = c.model_threads(self.handle)
         self._weight_bytes, self._is_ranged = artifact.weight_bytes, artifact.is_ranged
-        first = manifest["variants"][0]
+        first = artifact.manifest["variants"][0]
         self._inputs, self._outputs = (c_void_p * len(first[x]) for x in ("inputs", "outputs"))
         self._ranks = [[len(x["shape"]) for x in first[side]] for side in ("inputs", "outputs")]
         self._shapes: dict[_Shapes, tuple[Any, _Shapes | None]] = {}
 
     def _find_shapes(self, inputs: _Shapes) -> tuple[Any, _Shapes | None]:
-        c, found = self._c, (c_int64 * (sum(self._ranks[1]) + 1))()
+        c, found = self.c, (c_int64 * (sum(self._ranks[1]) + 1))()
         if list(map(len, inputs)) != self._ranks[0]:
             return None, None
         extents = (c_int64 * (sum(self._ranks[0]) + 1))(*itertools.chain(*inputs))
-        if c.crosstune_plan_output_shapes(c.crosstune_get_plan(), extents, found, None):
+        if c.plan_output_shapes(c.get_plan(), extents, found, None):
             return None, None
         rest = iter(found)
         return extents, tuple(tuple(itertools.islice(rest, rank)) for rank in self._ranks[1])
 
     def shapes_for(self, inputs: Sequence[Array]) -> tuple[Any, _Shapes | None]:
-        """Their extents as C takes them, and the outputs' shapes if it takes such inputs."""
+        """Returns the inputs' extents as a C array, and the outputs' shapes. None if refused."""
         if not (known := self._shapes.get(key := tuple([x.shape for x in inputs]))):
-            if len(self._shapes) >= _MOST_SHAPES:
+            if len(self._shapes) >= _MOST_CACHED_SHAPES:
                 self._shapes.clear()
             known = self._shapes[key] = self._find_shapes(key)
         return known
@@ -93,20 +115,18 @@ class CpuEngine:
             times = self.clock.times_ns
             self._trace(variant, inputs, outputs, range(times.shape[1] - 1), times.ctypes.data)
         elif self._is_ranged:
-            self._call(
-                self._c.crosstune_model_run_shaped, (self.shapes_for(inputs)[0],), inputs, outputs
-            )
+            self._call(self.c.model_run_shaped, (self.shapes_for(inputs)[0],), inputs, outputs)
         else:
-            self._call(self._c.crosstune_model_run, (variant,), inputs, outputs)
+            self._call(self.c.model_run, (variant,), inputs, outputs)
 
     def rest(self) -> None:
-        """The process's idle threads stop spinning."""
-        self._c.crosstune_rest_threads()
+        """Tells the process's idle threads to stop spinning."""
+        self.c.rest_threads()
 
     def run_part(
         self, variant: int, inputs: Sequence[Array], outputs: Sequence[Array], steps: range
     ) -> list[Array]:
-        """It gives the weights and the arena. No other call may come between the parts of a run."""
+        """Runs some steps, and returns the weights and the arena. No call may come in between."""
         weights, arena, end = self._trace(variant, inputs, outputs, steps, None)
         return [
             np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
@@ -123,7 +143,7 @@ class CpuEngine:
     ) -> Any:
         which = variant, self.shapes_for(inputs)[0] if self._is_ranged else None
         more = steps.start, steps.stop, times, (regions := (c_void_p * 3)())
-        self._call(self._c.crosstune_model_trace, which, inputs, outputs, *more)
+        self._call(self.c.model_trace, which, inputs, outputs, *more)
         return regions
 
     def _call(
@@ -136,7 +156,7 @@ class CpuEngine:
     ) -> None:
         reads = self._inputs(*[x.ctypes.data for x in inputs])
         writes, message = self._outputs(*[x.ctypes.data for x in outputs]), c_char_p()
-        if status := function(self._model, *which, reads, writes, byref(message), *more):
+        if status := function(self.handle, *which, reads, writes, byref(message), *more):
             if status == _BAD_INPUT:
                 raise UsageError(_text(message))
             raise CrosstuneError(f"The model cannot run, because {_text(message)}.")
@@ -146,5 +166,6 @@ def _text(message: c_char_p) -> str:
     return (message.value or b"").decode()
 
 
-def _close(library: Library, model: c_void_p) -> None:
-    library.symbols.crosstune_model_close(model)
+def _close(c: Interface, model: c_void_p) -> None:
+    """Takes the interface so that the library stays loaded until the model is closed."""
+    c.model_close(model)

@@ -1,4 +1,4 @@
-"""Chooses what runs an artifact, or says why nothing here can."""
+"""Opens an artifact's native code on this machine's CPU or GPU, or says why it cannot."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from .cpu_engine import CpuEngine
 from .gpu_engine import GpuEngine
 from .version1_engine import Version1Engine
 
+Engine = CpuEngine | Version1Engine | GpuEngine
+
 
 def open_engine(
     artifact: ArtifactReader, threads: int | None, streams: int, shared: bool | None
-) -> CpuEngine | Version1Engine | GpuEngine:
+) -> Engine:
     target, version = artifact.manifest["target"], artifact.manifest["version"]
     if target.startswith("sm_"):
         try:

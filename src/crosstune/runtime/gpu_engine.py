@@ -81,9 +81,9 @@ class GpuEngine:
 
     def check(self, variant: int) -> None:
         """After `start`, raises what `run` would. It waits only if the model looks indices up."""
-        if (own := self._variants[variant]).can_fail:
+        if self._variants[variant].can_fail:
             self._queue.finish()
-        own.check()
+        self._variants[variant].check()
 
     def download(self, tensor: DeviceTensor, stream: int) -> Array:
         array = np.empty(tensor.shape, tensor.dtype)

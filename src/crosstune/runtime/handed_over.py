@@ -18,7 +18,7 @@ class HandedOver:
     share: float  # Of a run's time.
 
 
-FALLBACK = OUTRUN = HandedOver(
+FALLBACK = HandedOver(
     "the whole model was slower natively, and runs so only without onnxruntime", {}, (), 1.0
 )
 
@@ -26,7 +26,7 @@ FALLBACK = OUTRUN = HandedOver(
 def by_reason(
     parts: Sequence[Mapping[str, Any]], shares: Sequence[float] | None = None
 ) -> tuple[HandedOver, ...]:
-    """From a manifest's parts. `shares` are theirs of the time, if not as in tuning."""
+    """Groups the nodes of a manifest's parts. `shares` replace the parts' stored shares of time."""
     found: dict[str, HandedOver] = {}
     for part, share in zip(parts, shares or [x["share"] for x in parts], strict=True):
         for group in part["handed_over"]:
@@ -45,7 +45,7 @@ def native_share(
 
 
 def as_tuned(artifact: ArtifactReader) -> tuple[float, tuple[HandedOver, ...]]:
-    """The share of its time in native code, and the rest."""
+    """Returns the share of time in native code, and ONNX Runtime's nodes, as `tune` found them."""
     if artifact.parts:
         return native_share(artifact.parts), by_reason(artifact.parts)
     return (0.0, (FALLBACK,)) if artifact.has(GRAPH) else (1.0, ())

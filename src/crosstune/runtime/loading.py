@@ -5,15 +5,18 @@ from __future__ import annotations
 import importlib.util
 import os
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ..errors import ArtifactError
 from . import cpu
 from .artifact import GRAPH, ArtifactReader, read_artifact
-from .decoder import Decoder
-from .model import Model
-from .parted_model import OutrunModel, PartedModel
+from .fallback_executor import FallbackExecutor
+from .language_executor import LanguageExecutor
+from .model import Executor, Model
+from .native_executor import NativeExecutor
+from .parts_executor import PartsExecutor
 
 # The models that this process has loaded or inherited, by the random keys that their pickles hold.
 _LOADED = weakref.WeakValueDictionary[bytes, Model]()
@@ -42,19 +45,23 @@ def load(
         return model_of(artifact, threads, streams, shared)
 
 
-def model_of(artifact: ArtifactReader, threads: int | None = None, *options: Any) -> Model:
-    kind: type[Model] = Model
+def model_of(
+    artifact: ArtifactReader,
+    threads: int | None = None,
+    streams: int = 1,
+    shared: bool | None = None,
+) -> Model:
+    """Loads an artifact that is open already, with the executor that its contents call for."""
+    open_executor: Callable[..., Executor] = NativeExecutor
     if artifact.parts:
-        kind = PartedModel
+        open_executor = PartsExecutor
     elif "decoder" in artifact.manifest:
-        kind = Decoder
+        open_executor = LanguageExecutor
     elif artifact.has(GRAPH) and importlib.util.find_spec("onnxruntime"):
-        kind = OutrunModel
-    model = kind(artifact, threads, *options)
-    key = os.urandom(16)
-    _LOADED[key] = model
-    reopening = artifact.path, artifact.fingerprint, threads, *options
-    model._reopening = _unpickle, (key, os.getpid(), *reopening)
+        open_executor = FallbackExecutor
+    key, options = os.urandom(16), (threads, streams, shared)
+    reopening = _unpickle, (key, os.getpid(), artifact.path, artifact.fingerprint, *options)
+    model = _LOADED[key] = Model(open_executor(artifact, *options), artifact.manifest, reopening)
     return model
 
 

@@ -1,85 +1,56 @@
-"""A tuned model, ready to run."""
+"""A tuned model: a signature, which says what a call may hold, and an executor, which runs it."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ..arrays import array_type
+from ..arrays import Array
 from ..errors import UsageError
-from . import dlpack, formulas
-from .artifact import ArtifactReader
-from .cpu_engine import CpuEngine
-from .engines import open_engine
-from .gpu_engine import GpuEngine
-from .probing import probed_values
 from .sequence import Sequence as TokenSequence
+from .signature import Signature, TensorInfo, tensors_of
 
 
-class TensorInfo(NamedTuple):
-    name: str
-    shape: tuple[Any, ...]  # Of ints. An extent that varies is a range in an input, and else None.
-    dtype: str  # NumPy's name for it.
+class Executor(ABC):
+    """One way to run an artifact. `loading.model_of` chooses among them."""
 
+    def __init__(self, signature: Signature, threads: int) -> None:
+        self.signature = signature
+        self.threads = threads
 
-class _Variant:
-    """The model at one set of shapes."""
+    @abstractmethod
+    def run(self, values: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
+        """Checks the inputs' types and shapes, and returns the outputs at the `wanted` places."""
 
-    def __init__(self, variant: Mapping[str, Any]) -> None:
-        self.inputs, self.outputs = (
-            [TensorInfo(x["name"], tuple(x["shape"]), x["dtype"]) for x in variant[side]]
-            for side in ("inputs", "outputs")
-        )
-        self.shapes = [spec.shape for spec in self.inputs]
-        self.fixed = {n: x["fixed"] for n, x in enumerate(variant["inputs"]) if "fixed" in x}
+    def probe(self, feed: Mapping[str, Any]) -> dict[str, Array]:
+        return {}
 
-    def empty_outputs(self) -> list[Any]:
-        return [np.empty(x.shape, array_type(x.dtype)) for x in self.outputs]
-
-    def has_values(self, arrays: Sequence[NDArray[Any]]) -> bool:
-        return all(arrays[n].ravel().tolist() == values for n, values in self.fixed.items())
-
-    def describe(self) -> str:
-        return ", ".join(
-            f"{x.name} = {self.fixed[n]}" if n in self.fixed else f"{x.name} {x.shape}"
-            for n, x in enumerate(self.inputs)
+    def sequence(self) -> TokenSequence:
+        raise UsageError(
+            "This is not a language model with a cache, so it has no sequences. Call `run`, or "
+            "tune a causal model with no --shape."
         )
 
 
 class Model:
-    """Made by `load`. Any thread may call it, and so may the child of a fork."""
+    """Made by `load`. Any thread may call it, and so may the child of a fork.
 
-    _reopening: tuple[Any, ...]  # A function that loads it again, and its arguments.
+    Members that the user docs do not show are for the tuner, and may change between releases.
+    """
 
     def __init__(
-        self,
-        artifact: ArtifactReader,
-        threads: int | None,
-        streams: int = 1,
-        shared: bool | None = None,
+        self, executor: Executor, manifest: Mapping[str, Any], reopening: tuple[Any, ...] = ()
     ) -> None:
-        self._manifest = manifest = artifact.manifest
-        self._variants = [_Variant(variant) for variant in manifest["variants"]]
-        self._inputs, self._outputs = self._variants[0].inputs, self._variants[0].outputs
-        self._ranged = artifact.stored if artifact.is_ranged else None
-        if self._ranged:
-            taken, stored = formulas.taken_shapes(self._ranged), self._ranged["variants"][0]
-            self._inputs = [x._replace(shape=taken[x.name]) for x in self._inputs]
-            self._outputs = [
-                x._replace(shape=tuple(n if isinstance(n, int) else None for n in own["shape"]))
-                for x, own in zip(self._outputs, stored["outputs"], strict=True)
-            ]
-        self._output_types = [array_type(spec.dtype) for spec in self._outputs]
-        self._input_types = [array_type(spec.dtype) for spec in self._inputs]
-        self._output_numbers = {spec.name: number for number, spec in enumerate(self._outputs)}
-        optional = [x["name"] for x in manifest["variants"][0]["inputs"] if "optional" in x]
-        samples = artifact.sample_inputs()[0] if optional else {}
-        self._defaults = {name: samples[name] for name in optional}
-        self._engine = open_engine(artifact, threads, streams, shared)
-        self.threads: int = self._engine.threads
+        """`reopening` is for pickle: a function that loads the model again, and its arguments."""
+        self.signature = executor.signature
+        self.executor = executor
+        self.manifest = manifest  # For a model with ranges, it is at their typical sizes.
+        self.threads = executor.threads
+        self.is_on_gpu = self.signature.takes_cuda_tensors
+        self.is_in_parts = "parts" in manifest
+        self.is_language_model = "decoder" in manifest
+        self._reopening = reopening
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reopening
@@ -87,163 +58,35 @@ class Model:
     @property
     def shapes(self) -> list[dict[str, tuple[Any, ...]]]:
         """Each set of input shapes that it was tuned for. A `range` stands for all its sizes."""
-        each = [self._inputs] if self._ranged else [variant.inputs for variant in self._variants]
-        return [{x.name: x.shape for x in own if x.name not in self._defaults} for own in each]
+        signature = self.signature
+        variants = [signature.inputs, *(tensors_of(x["inputs"]) for x in signature.variants[1:])]
+        return [
+            {x.name: x.shape for x in inputs if x.name not in signature.defaults}
+            for inputs in variants
+        ]
 
     def get_inputs(self) -> list[TensorInfo]:
-        """At the first of `shapes`, as are `get_outputs`. Those with defaults are left out."""
-        return [x for x in self._inputs if x.name not in self._defaults]
+        """Returns the inputs at the first of `shapes`, but not those that have a default."""
+        return [x for x in self.signature.inputs if x.name not in self.signature.defaults]
 
     def get_outputs(self) -> list[TensorInfo]:
-        return list(self._outputs)
+        """Returns the outputs at the first of `shapes`."""
+        return list(self.signature.outputs)
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
-        """The named outputs, or all of them for None, as ONNX Runtime's `run` gives them.
+        """Returns the named outputs, or all of them for None, as ONNX Runtime's `run` does.
 
         The inputs are NumPy arrays. A GPU's model also takes CUDA tensors, and then gives tensors
         of the same library, in order with that library's current stream.
         """
-        wanted = self._wanted(output_names) if output_names else None
-        values, engine = self._values(input_feed), self._engine
-        if isinstance(engine, GpuEngine) and (caller := dlpack.caller_of(values)):
-            outputs = self._run_on_stream(engine, caller, values)
-        else:
-            inputs = [self._array(*pair) for pair in enumerate(values)]
-            number, outputs = self._prepared(inputs)
-            engine.run(number, inputs, outputs)
-        return outputs if wanted is None else [outputs[number] for number in wanted]
+        signature = self.signature
+        wanted = signature.output_numbers(output_names) if output_names else signature.all_outputs
+        return self.executor.run(signature.input_values(input_feed), wanted)
 
     def sequence(self) -> TokenSequence:
-        """An empty one, of a language model. It has its own cache, and shares the weights."""
-        raise UsageError(
-            "This is not a language model with a cache, so it has no sequences. Call `run`, or "
-            "tune a causal model with no --shape."
-        )
+        """Returns an empty sequence of a language model, with a cache of its own."""
+        return self.executor.sequence()
 
-    @property
-    def manifest(self) -> Mapping[str, Any]:
-        """The artifact's manifest. For a model with ranges, it is at their typical sizes."""
-        return self._manifest
-
-    @property
-    def is_on_gpu(self) -> bool:
-        return self._is_on_gpu
-
-    @property
-    def is_in_parts(self) -> bool:
-        return "parts" in self._manifest
-
-    @property
-    def is_language_model(self) -> bool:
-        return "decoder" in self._manifest
-
-    def probe(self, feed: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    def probe(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         """Runs the native code, and returns the inner values that the artifact has probes for."""
-        return self._probed(feed)
-
-    @property
-    def _is_on_gpu(self) -> bool:
-        return isinstance(self._engine, GpuEngine)
-
-    def _probed(self, feed: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
-        """The values inside a run that its artifact has probes for."""
-        if isinstance(engine := self._engine, GpuEngine):
-            return {}
-        inputs = [self._array(*pair) for pair in enumerate(self._values(feed))]
-        number, outputs = self._prepared(inputs)
-        if "probes" not in (manifest := self._manifest)["variants"][number]:
-            return {}
-        if self._ranged:
-            manifest = formulas.at_shapes(self._ranged, [x.shape for x in inputs])
-        return probed_values(
-            manifest,
-            manifest["variants"][number],
-            lambda steps: [*engine.run_part(number, inputs, outputs, steps), *inputs, *outputs],
-        )
-
-    def _prepared(self, inputs: Sequence[NDArray[Any]]) -> tuple[int, list[Any]]:
-        """The variant that takes them, and its outputs' memory."""
-        if not self._ranged:
-            number = self._chosen(inputs)
-            return number, self._variants[number].empty_outputs()
-        assert isinstance(self._engine, CpuEngine)
-        if (shapes := self._engine.shapes_for(inputs)[1]) is None:
-            pairs = zip(self._inputs, inputs, strict=True)
-            given = ", ".join(f"{x.name!r} has shape {array.shape}" for x, array in pairs)
-            raise UsageError(
-                f"Input {given}, but the model takes {formulas.describe(self._ranged)}. Keep to "
-                "that, or tune it again with other ranges in --shape."
-            )
-        return 0, list(map(np.empty, shapes, self._output_types))
-
-    def _run_on_stream(
-        self, engine: GpuEngine, caller: dlpack.Caller, values: Sequence[Any]
-    ) -> list[Any]:
-        inputs: list[Any] = []
-        with engine.turn():
-            for place, (spec, value) in enumerate(zip(self._inputs, values, strict=True)):
-                if not dlpack.is_foreign(value):
-                    inputs.append(self._array(place, value))
-                    continue
-                if (tensor := caller.borrow(spec.name, value)).dtype != spec.dtype:
-                    raise _wrong_type(spec, tensor.dtype)
-                decides = place in self._variants[0].fixed
-                inputs.append(engine.download(tensor, caller.stream) if decides else tensor)
-            number = self._chosen(inputs)
-            outputs = list(map(caller.hand_over, engine.start(number, inputs, caller.stream)))
-            engine.check(number)
-            return outputs
-
-    def _chosen(self, arrays: Sequence[NDArray[Any]]) -> int:
-        shapes = [array.shape for array in arrays]
-        for number, variant in enumerate(self._variants):
-            if variant.shapes == shapes and (not variant.fixed or variant.has_values(arrays)):
-                return number
-        given = ", ".join(
-            f"{x.name!r} holds {array.ravel()[:32].tolist()}"
-            if n in self._variants[0].fixed
-            else f"{x.name!r} has shape {array.shape}"
-            for n, (x, array) in enumerate(zip(self._inputs, arrays, strict=True))
-        )
-        known = "; or ".join(variant.describe() for variant in self._variants)
-        raise UsageError(
-            f"Input {given}, but the model was tuned for {known}. Pad to fit, or tune again with "
-            "--shape or --inputs."
-        )
-
-    def _wanted(self, names: Sequence[str]) -> list[int]:
-        if isinstance(names, str) or any(name not in self._output_numbers for name in names):
-            known = list(self._output_numbers)
-            raise UsageError(f"Outputs {names!r} were asked for. Pass None or some of {known}.")
-        return [self._output_numbers[name] for name in names]
-
-    def _values(self, feed: Mapping[str, Any]) -> list[Any]:
-        """In the order of the model's inputs."""
-        specs = self._inputs
-        if not isinstance(feed, Mapping):
-            raise UsageError(f"Pass the inputs as a dict of {[spec.name for spec in specs]}.")
-        whole = {**self._defaults, **feed} if self._defaults else feed
-        if len(whole) != len(specs) or any(spec.name not in whole for spec in specs):
-            names = [spec.name for spec in specs]
-            hint = " To feed an initializer, tune with its name in --shape or --inputs."
-            raise UsageError(
-                f"The model takes the inputs {names}, but was given {list(feed)}."
-                + hint * (whole.keys() > set(names))
-            )
-        return [whole[spec.name] for spec in specs]
-
-    def _array(self, place: int, value: Any) -> NDArray[Any]:
-        spec = self._inputs[place]
-        if not isinstance(value, np.ndarray | np.generic):
-            also = ", or a CUDA tensor" * self._is_on_gpu
-            raise UsageError(
-                f"Input {spec.name!r} is a {type(value).__name__}. Pass a NumPy array{also}."
-            )
-        if value.dtype != self._input_types[place]:
-            raise _wrong_type(spec, value.dtype)
-        ready = isinstance(value, np.ndarray) and value.flags.c_contiguous and value.flags.aligned
-        return value if ready else np.array(value, order="C")  # type: ignore[return-value]
-
-
-def _wrong_type(spec: TensorInfo, dtype: object) -> UsageError:
-    return UsageError(f"Input {spec.name!r} is {dtype}. Convert it to {spec.dtype}.")
+        return self.executor.probe(feed)

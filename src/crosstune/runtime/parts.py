@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import ArtifactError, UsageError
-from .artifact import GRAPH_DATA
+from .artifact import GRAPH, GRAPH_DATA, ArtifactReader
 from .cpu_engine import CpuEngine
 from .model import Model
+from .native_executor import engine_of
 
 Values = Mapping[str, Any]
 Content = Callable[[], bytes | memoryview]
@@ -24,7 +25,7 @@ class GraphRunner:
     """Runs an ONNX graph in ONNX Runtime. It opens a session when first needed in each process."""
 
     def __init__(self, graph: Content, data: Content, threads: int, is_alone: bool) -> None:
-        """Unless it `is_alone`, its threads stop spinning when a run ends."""
+        """Unless the graph is the whole model (`is_alone`), its threads sleep after each run."""
         self._graph, self._data, self.threads, self._is_alone = graph, data, threads, is_alone
         self._session: Any = None
         self._process = 0
@@ -65,7 +66,7 @@ class GraphRunner:
         return session
 
     def _abandon_if_inherited(self, process: Callable[[], int] = os.getpid) -> None:
-        """Closing it in the child of a fork would wait for threads that did not come along."""
+        """Leaks a session from before a fork. Closing it would wait for threads that are gone."""
         if self._session is not None and self._process != process():
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
 
@@ -81,12 +82,20 @@ class GraphRunner:
         return outputs
 
 
+def stored_graph(
+    artifact: ArtifactReader, folder: str, threads: int, shared: bool | None, is_alone: bool
+) -> GraphRunner:
+    """Returns a runner of the ONNX graph in one of the artifact's folders."""
+    graph, data = (artifact.deferred(folder + name, shared) for name in (GRAPH, GRAPH_DATA))
+    return GraphRunner(graph, data, threads, is_alone)
+
+
 def brief(error: Exception) -> str:
     return " ".join(str(error).split())[:300]
 
 
 class Part(NamedTuple):
-    """With both, the graph takes the calls that the native code was not built for."""
+    """Native code, an ONNX graph or both. Then the graph takes the calls that the code refuses."""
 
     inputs: Sequence[str]
     outputs: Sequence[str]
@@ -105,9 +114,11 @@ class Part(NamedTuple):
 
 
 class Pipeline:
+    """Runs parts in order, and hands values from one to the next by name."""
+
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = parts
-        engines = (part.native._engine for part in parts if part.native)
+        engines = (engine_of(part.native) for part in parts if part.native)
         engine = next((x for x in engines if isinstance(x, CpuEngine)), None)
         # What comes before each part. Our threads make way only where ONNX Runtime has its own.
         self._before = [
@@ -116,7 +127,7 @@ class Pipeline:
         ]
 
     def run(self, feed: Values, times_s: list[float] | None = None) -> dict[str, Any]:
-        """The feed, and all that the parts give. `times_s` gets what each part took."""
+        """Returns the feed and all the parts' outputs. Appends each part's time to `times_s`."""
         values = dict(feed)
         for part, before in zip(self.parts, self._before, strict=True):
             start = time.perf_counter()
@@ -129,7 +140,7 @@ class Pipeline:
         return values
 
     def part_times_s(self, feed: Values, seconds: float) -> list[float]:
-        """The medians of some runs, after one that is not counted."""
+        """Returns each part's median time over some runs, after one run that is not counted."""
         self.run(feed)
         runs: list[list[float]] = []
         deadline = time.monotonic() + seconds

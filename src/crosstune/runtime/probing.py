@@ -16,7 +16,7 @@ def probed_values(
     variant: Mapping[str, Any],
     run: Callable[[range], Sequence[Array]],
 ) -> dict[str, Array]:
-    """`run` runs some of the launches and gives the regions, which later launches write over."""
+    """Copies each probed value out. `run` runs some launches and returns the memory regions."""
     counts = (len(manifest["kernels"][call["kernel"]]["phases"]) for call in variant["calls"])
     ends, done, values = list(itertools.accumulate(counts, initial=0)), 0, {}
     for probe in sorted(variant.get("probes", ()), key=lambda probe: probe["after"]):

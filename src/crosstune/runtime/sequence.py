@@ -37,8 +37,9 @@ class Sequence:
 
     def __init__(self, engine: CpuEngine, context: int, vocabulary: int, width: int) -> None:
         self._context, self._vocabulary, self._width = context, vocabulary, width
-        self._c, self._handle = engine._c, c_void_p()
-        self._call(self._c.crosstune_sequence_open, engine._model, byref(self._handle))
+        self._c = engine.c
+        self._handle = c_void_p()
+        self._call(self._c.sequence_open, engine.handle, byref(self._handle))
         weakref.finalize(self, _close, engine, self._handle).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,12 +47,12 @@ class Sequence:
 
     @property
     def length(self) -> int:
-        """The tokens that it holds."""
-        return int(self._c.crosstune_sequence_length(self._handle))
+        """The number of tokens that it holds."""
+        return int(self._c.sequence_length(self._handle))
 
     @property
     def context(self) -> int:
-        """The most that it can hold."""
+        """The largest number of tokens that it can hold."""
         return self._context
 
     def __len__(self) -> int:
@@ -59,16 +60,16 @@ class Sequence:
 
     def extend(self, token_ids: ArrayLike) -> NDArray[np.float32]:
         """Appends one token or several, and gives the logits that follow the last."""
-        return self._extend(token_ids, 1).reshape(-1)
+        return self.extend_keeping(token_ids, 1).reshape(-1)
 
     def rewind(self, length: int) -> None:
         """Forgets all but the first `length` tokens."""
         if not (isinstance(length, Integral) and 0 <= length <= self.length):
             raise UsageError(f"Rewind to a length from 0 to {self.length}, not {length!r}.")
-        self._call(self._c.crosstune_sequence_rewind, self._handle, int(length))
+        self._call(self._c.sequence_rewind, self._handle, int(length))
 
-    def _extend(self, token_ids: ArrayLike, kept: int) -> NDArray[np.float32]:
-        """With the logits of the last `kept` of them."""
+    def extend_keeping(self, token_ids: ArrayLike, kept: int) -> NDArray[np.float32]:
+        """As `extend`, but returns a row of logits for each of the last `kept` tokens."""
         try:
             tokens = np.atleast_1d(token_ids)
         except ValueError:
@@ -79,7 +80,7 @@ class Sequence:
         require_room(self.length, len(tokens), self.context)
         logits = np.empty((kept, self._width), np.float32)
         arguments = tokens.ctypes.data, len(tokens), kept, logits.ctypes.data
-        self._call(self._c.crosstune_sequence_extend, self._handle, *arguments)
+        self._call(self._c.sequence_extend, self._handle, *arguments)
         return logits
 
     def _call(self, function: Any, *arguments: object) -> None:
@@ -89,5 +90,5 @@ class Sequence:
 
 
 def _close(engine: CpuEngine, handle: c_void_p) -> None:
-    """It has kept the model open until now."""
-    engine._c.crosstune_sequence_close(handle)
+    """Takes the engine so that the model stays open for as long as the sequence does."""
+    engine.c.sequence_close(handle)

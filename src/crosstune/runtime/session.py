@@ -94,7 +94,7 @@ class InferenceSession:
             )
         else:
             self._model = load(path_or_bytes, threads=threads, streams=streams, shared=shared)
-        self._types = {x.name: x.dtype for x in self._model._inputs if "(" not in x.dtype}
+        self._types = {x.name: x.dtype for x in self._model.signature.inputs if "(" not in x.dtype}
 
     def __getstate__(self) -> dict[str, Any]:
         if self._is_from_bytes:
@@ -170,14 +170,14 @@ class InferenceSession:
             ) from None
 
     def _tensors(self, side: str) -> list[NodeArg]:
-        manifest, found = self._model._ranged or self._model._manifest, []
-        names = manifest.get("metadata", {}).get("dimensions", {})
-        for same in zip(*(variant[side] for variant in manifest["variants"]), strict=True):
+        """Describes the "inputs" or "outputs". An extent that may vary is given by its name."""
+        names, found = self._model.manifest.get("metadata", {}).get("dimensions", {}), []
+        for same in zip(*(x[side] for x in self._model.signature.variants), strict=True):
             name, dtype, shapes = same[0]["name"], same[0]["dtype"], [x["shape"] for x in same]
-            own = dict(enumerate(names.get(name, ())))
+            by_axis = dict(enumerate(names.get(name, ())))
             axes = enumerate(zip(*shapes, strict=False))
             shape = [
-                first if isinstance(first, int) and {*others} <= {first} else own.get(axis)
+                first if isinstance(first, int) and {*others} <= {first} else by_axis.get(axis)
                 for axis, (first, *others) in axes
             ]
             kind = dtype if "(" in dtype else f"tensor({_ONNX_TYPES.get(dtype, dtype)})"
@@ -185,16 +185,17 @@ class InferenceSession:
         return found
 
     def get_inputs(self) -> list[NodeArg]:
-        return [x for x in self._tensors("inputs") if x.name not in self._model._defaults]
+        return [x for x in self._tensors("inputs") if x.name not in self._model.signature.defaults]
 
     def get_outputs(self) -> list[NodeArg]:
         return self._tensors("outputs")
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [x for x in self._tensors("inputs") if x.name in self._model._defaults]
+        return [x for x in self._tensors("inputs") if x.name in self._model.signature.defaults]
 
     def get_providers(self) -> list[str]:
-        return [*["CUDAExecutionProvider"] * self._model._is_on_gpu, "CPUExecutionProvider"]
+        on_gpu = ["CUDAExecutionProvider"] if self._model.is_on_gpu else []
+        return [*on_gpu, "CPUExecutionProvider"]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {name: {} for name in self.get_providers()}
@@ -243,7 +244,7 @@ class InferenceSession:
 
     def get_modelmeta(self) -> ModelMetadata:
         """The ONNX file's. A file of version 1 has kept none."""
-        kept = self._model._manifest.get("metadata")
+        kept = self._model.manifest.get("metadata")
         if not kept:
             return ModelMetadata("", "", "", "", "", 0, {})
         found = ModelMetadata(*(kept[name] for name in ModelMetadata._fields))

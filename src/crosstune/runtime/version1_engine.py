@@ -36,7 +36,7 @@ class _Context:
 
 
 class Version1Engine:
-    clock: Clock | None = None  # As a CpuEngine's.
+    clock: Clock | None = None  # If set, it times each step, and runs must not overlap.
 
     def __init__(self, artifact: ArtifactReader, threads: int | None, streams: int) -> None:
         self._manifest = manifest = artifact.manifest
@@ -45,15 +45,15 @@ class Version1Engine:
         self.threads: int = max(threads, streams)
         self._shares = [(self.threads + n) // streams for n in range(streams)]
         phases = [list(launches_of(manifest, variant)) for variant in manifest["variants"]]
-        self._errors = [[call.get("index_error") for call, _ in own] for own in phases]
+        self._errors = [[call.get("index_error") for call, _ in launches] for launches in phases]
         self._launches = [
             [
                 Launch(
                     self._library.function(symbol), tasks, [Address(*x) for x in call["addresses"]]
                 )
-                for call, (symbol, tasks) in own
+                for call, (symbol, tasks) in launches
             ]
-            for own in phases
+            for launches in phases
         ]
         self._pid, self._idle = os.getpid(), self._contexts()
 

@@ -1,4 +1,8 @@
-"""A language model. It has sequences, and a `run` that takes and gives the past as ONNX does."""
+"""Runs a language model: through sequences, or by a `run` that takes and gives the cache.
+
+The native code is one *step*, which reads some tokens of one sequence and extends its paged cache.
+ONNX passes a cache in as *pasts* and gets it back as *presents*, so `run` copies between the two.
+"""
 
 from __future__ import annotations
 
@@ -9,62 +13,48 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import Array, array_type
+from ..arrays import Array
 from ..errors import UsageError
 from .artifact import ArtifactReader
 from .cpu_engine import CpuEngine
-from .model import Model, TensorInfo
+from .model import Executor
+from .native_executor import NativeExecutor
 from .sequence import Sequence, checked_tokens, require_room
+from .signature import Signature
 
 _TOKENS, _MASK, _POSITIONS = "input_ids", "attention_mask", "position_ids"
 _FIRST_CACHE = 4  # Among the inputs of a step.
 
 
 class _Batch(NamedTuple):
-    """What a run leaves, for one that goes on from its presents."""
+    """The state after a run, which the next run reuses if it is given these same presents."""
 
     mask: Array
     presents: dict[str, Array]  # By the pasts' names. They are the start of the `buffers`.
     buffers: dict[str, Array]
-    caches: list[list[Array]]  # For each row, a step's.
+    caches: list[list[Array]]  # For each row of the batch, the paged caches that a step takes.
 
 
-class Decoder(Model):
-    def __init__(self, artifact: ArtifactReader, threads: int | None, *options: Any) -> None:
-        self._step, self._manifest = Model(artifact, threads, *options), artifact.manifest
-        self._about = about = artifact.manifest["decoder"]
-        self._ranged = self._manifest | {"variants": [about]}
-        self._inputs, self._outputs = (
-            [TensorInfo(x["name"], tuple(x["shape"]), x["dtype"]) for x in about[side]]
-            for side in ("inputs", "outputs")
-        )
-        self._input_types = [array_type(spec.dtype) for spec in self._inputs]
-        self._output_numbers = {spec.name: number for number, spec in enumerate(self._outputs)}
-        self._defaults, self.threads = {}, self._step.threads
-        self._most_tokens, self._width = (
-            self._step._inputs[0].shape[0][-1],
-            self._step._outputs[0].shape[1],
-        )
-        self._page_tokens: int = about["page_tokens"]
+class LanguageExecutor(Executor):
+    def __init__(
+        self, artifact: ArtifactReader, threads: int | None, streams: int, shared: bool | None
+    ) -> None:
+        self._step = step = NativeExecutor(artifact, threads, streams, shared)
+        self._about = artifact.manifest["decoder"]
+        super().__init__(Signature([self._about]), step.threads)
+        self._most_tokens = step.signature.inputs[0].shape[0][-1]  # In one step.
+        self._logit_count = step.signature.outputs[0].shape[1]  # For one token.
+        self._page_tokens: int = self._about["page_tokens"]
         self._last: deque[_Batch] = deque(maxlen=1)
 
-    @property
-    def _is_on_gpu(self) -> bool:
-        return False
-
-    @property
-    def shapes(self) -> list[dict[str, tuple[Any, ...]]]:
-        return [{x.name: x.shape for x in self._inputs}]
-
     def sequence(self) -> Sequence:
-        engine = self._step._engine
+        engine, about = self._step.engine, self._about
         assert isinstance(engine, CpuEngine)
-        return Sequence(engine, self._about["context"], self._about["vocabulary"], self._width)
+        return Sequence(engine, about["context"], about["vocabulary"], self._logit_count)
 
-    def run(self, output_names: Items[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+    def run(self, values: Items[Any], wanted: Items[int]) -> list[Any]:
         """The presents are read-only. Passed back as they are, they cost no copy."""
-        wanted = self._wanted(output_names) if output_names else range(len(self._outputs))
-        feed = self._checked(input_feed)
+        feed = self._checked(values)
         tokens = checked_tokens(feed[_TOKENS], self._about["vocabulary"])
         pasts = {name: feed[name] for name in self._about["presents"]}
         (rows, count), past = tokens.shape, next(iter(pasts.values())).shape[2]
@@ -74,32 +64,33 @@ class Decoder(Model):
             raise UsageError("This model takes no padding. Run each sequence at its own length.")
         places = np.broadcast_to(feed.get(_POSITIONS, np.arange(past, past + count)), tokens.shape)
         _, _, buffers, caches = self._resumed(pasts, mask[:, :past])
-        logits = np.zeros((rows, count, self._width), np.float32)
-        for row, own in enumerate(caches):
+        logits = np.zeros((rows, count, self._logit_count), np.float32)
+        for row, row_caches in enumerate(caches):
             held, new = int(mask[row, :past].sum()), np.flatnonzero(mask[row, past:])
             for done in range(0, len(new), self._most_tokens):
                 part = new[done : done + self._most_tokens]
-                feed = self._step_feed(tokens[row, part], places[row, part], held + done, own)
-                logits[row, part] = self._step.run(None, feed)[0]
+                inputs = _step_inputs(tokens[row, part], places[row, part], held + done, row_caches)
+                logits[row, part] = self._step.run(inputs, [0])[0]
             pages, slots = divmod(held + np.arange(len(new)), self._page_tokens)
-            for name, paged in self._paged(own).items():
+            for name, paged in self._paged(row_caches).items():
                 buffers[name][row, :, past + new] = paged[pages, slots]
         presents = {name: x[:, :, : past + count] for name, x in buffers.items()}
         for present in presents.values():
             present.flags.writeable = False
         self._last.append(_Batch(mask, presents, buffers, caches))
         found = {self._about["presents"][name]: x for name, x in presents.items()}
-        specs = (self._outputs[number] for number in wanted)
+        specs = (self.signature.outputs[number] for number in wanted)
         return [found.get(x.name, logits).astype(x.dtype, copy=False) for x in specs]
 
-    def _checked(self, given: Mapping[str, Any]) -> dict[str, Array]:
-        feed = {}
-        for place, (spec, x) in enumerate(zip(self._inputs, self._values(given), strict=True)):
-            is_ready = isinstance(x, np.ndarray) and x.dtype == self._input_types[place]
-            feed[spec.name] = x if is_ready else self._array(place, x)
+    def _checked(self, values: Items[Any]) -> dict[str, Array]:
+        """Checks types and shapes. A strided array is not copied, since every present is one."""
+        signature, feed = self.signature, {}
+        for place, (spec, x) in enumerate(zip(signature.inputs, values, strict=True)):
+            is_ready = isinstance(x, np.ndarray) and x.dtype == signature.input_types[place]
+            feed[spec.name] = x if is_ready else signature.array(place, x)
         rows, count = (*feed[_TOKENS].shape, 0, 0)[:2]
         past = (*feed[self._about["caches"][0][0]].shape, 0, 0, 0)[2]
-        for name, shape, _ in self._inputs:
+        for name, shape, _ in signature.inputs:
             length = past + count if name == _MASK else count
             needed = (rows, shape[1], past, shape[3]) if len(shape) == 4 else (rows, length)
             if feed[name].shape != needed or not rows * count:
@@ -110,7 +101,7 @@ class Decoder(Model):
         return feed
 
     def _resumed(self, pasts: Mapping[str, Array], mask: Array) -> _Batch:
-        """The last run's, if those are its very presents, and else one that is filled with them."""
+        """Returns the last run's state if the pasts are its presents, or else builds a state."""
         try:
             last = self._last.pop()
             if all(x is last.presents[n] for n, x in pasts.items()) and (last.mask == mask).all():
@@ -121,10 +112,10 @@ class Decoder(Model):
         for name, x in pasts.items():
             buffers[name] = np.zeros((*x.shape[:2], self._about["context"], x.shape[3]), x.dtype)
             buffers[name][:, :, : x.shape[2]] = x
-        for row, own in enumerate(caches):
+        for row, row_caches in enumerate(caches):
             live = np.flatnonzero(mask[row])
             pages, slots = divmod(np.arange(len(live)), self._page_tokens)
-            for name, paged in self._paged(own).items():
+            for name, paged in self._paged(row_caches).items():
                 held = pasts[name][row, :, live]
                 if np.abs(held).max(initial=0) > np.finfo(paged.dtype).max:
                     raise UsageError(
@@ -135,10 +126,10 @@ class Decoder(Model):
         return _Batch(mask, {}, buffers, caches)
 
     def _empty_caches(self) -> list[Array]:
-        return [np.zeros(x.shape, x.dtype) for x in self._step._inputs[_FIRST_CACHE:]]
+        return [np.zeros(x.shape, x.dtype) for x in self._step.signature.inputs[_FIRST_CACHE:]]
 
     def _paged(self, caches: Items[Array]) -> dict[str, Array]:
-        """A view of each past, as [page][token][head][element]."""
+        """Returns a view of each past in the caches, as [page][token][head][element]."""
         views, tokens = {}, self._page_tokens
         for (keys, values), cache in zip(self._about["caches"], caches, strict=True):
             ends = cache.shape[:2]
@@ -146,17 +137,17 @@ class Decoder(Model):
             views[values] = cache[:, :, 1].reshape(*ends, tokens, -1).transpose(0, 2, 1, 3)
         return views
 
-    def _step_feed(
-        self, tokens: Array, places: Array, past: int, caches: Items[Array]
-    ) -> dict[str, Array]:
-        lengths = (np.empty(n, bool) for n in (past + 1, len(tokens)))
-        values = tokens, places.astype(np.int64), *lengths, *caches
-        return {spec.name: x for spec, x in zip(self._step._inputs, values, strict=True)}
-
-    def _probed(self, feed: Mapping[str, Any]) -> dict[str, Array]:
-        """In a first step on the feed's tokens."""
-        if "probes" not in self._manifest["variants"][0]:
+    def probe(self, feed: Mapping[str, Any]) -> dict[str, Array]:
+        """Returns the probed values of a first step on the feed's "tokens"."""
+        if "probes" not in self._step.signature.variants[0]:
             return {}
         tokens = feed["tokens"][: self._most_tokens]
-        places = np.arange(len(tokens))
-        return self._step._probed(self._step_feed(tokens, places, 0, self._empty_caches()))
+        inputs = _step_inputs(tokens, np.arange(len(tokens)), 0, self._empty_caches())
+        names = (x.name for x in self._step.signature.inputs)
+        return self._step.probe(dict(zip(names, inputs, strict=True)))
+
+
+def _step_inputs(tokens: Array, places: Array, past: int, caches: Items[Array]) -> list[Array]:
+    """A step reads two of its sizes from the lengths of inputs that hold nothing."""
+    lengths = (np.empty(n, bool) for n in (past + 1, len(tokens)))
+    return [tokens, places.astype(np.int64), *lengths, *caches]
