@@ -7,7 +7,7 @@ _TEGRA = frozenset({"sm_53", "sm_62", "sm_72", "sm_87", "sm_88", "sm_101", "sm_1
 
 
 def capability(architecture: str) -> int:
-    """90 for sm_90."""
+    """Returns the compute capability, such as 90 for sm_90."""
     return int(architecture.removeprefix("sm_"))
 
 

@@ -49,7 +49,7 @@ _DAMAGE = (
 
 
 def folder_of(number: int) -> str:
-    """That of a target's members."""
+    """Returns the folder of a target's members. The first target's are at the top."""
     return f"targets/{number}/" if number else ""
 
 
@@ -73,7 +73,7 @@ def _manifests(archive: zipfile.ZipFile) -> Iterator[tuple[str, dict[str, Any]]]
 
 
 class ArtifactReader:
-    """It reads the members of one `target`: by default, the best that this CPU can run.
+    """Reads the members of one `target`: by default, the best that this CPU can run.
 
     `stored` is its manifest. `manifest` is the same, but for ranges it is at their typical sizes.
     If it has `parts`, its code and its weights are those of each `native_part`.
@@ -108,14 +108,14 @@ class ArtifactReader:
         return part
 
     def natives(self) -> list[ArtifactReader]:
-        """Itself, or its native parts."""
+        """Returns a reader for each native part, or this reader if the model is not in parts."""
         numbers = (number for number, part in enumerate(self.parts) if part["native"])
         return list(map(self.native_part, numbers)) if self.parts else [self]
 
     def at(
         self, given: Mapping[str, Sequence[int]]
     ) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
-        """A manifest with the one variant that has those shapes, and valid inputs for it."""
+        """Returns a manifest whose one variant has the given shapes, and valid inputs for it."""
         if self.is_ranged and (shapes := formulas.shapes_for(self.stored, given)):
             pairs = zip(self.sample_inputs()[0].items(), shapes, strict=True)
             feed = {name: resized(x, shape) for (name, x), shape in pairs}
@@ -133,7 +133,7 @@ class ArtifactReader:
 
     @property
     def fingerprint(self) -> list[int]:
-        """It differs between files that hold other code or other weights."""
+        """The checksums of the code and the weights, which tell one file from another."""
         kinds = "model.so", "weights.bin", GRAPH, GRAPH_DATA
         return [x.CRC for x in self._archive.infolist() if x.filename.endswith(kinds)]
 
@@ -146,7 +146,7 @@ class ArtifactReader:
         return os.fstat(self._file.fileno()).st_nlink == 0 if shared is None else bool(shared)
 
     def weights_place(self) -> tuple[str, int]:
-        """A path that leads to this very file while it is open, and their offset in it."""
+        """Returns a path to this same file, valid while it is open, and the weights' offset."""
         return f"/proc/self/fd/{self._file.fileno()}", self._offset("weights.bin")
 
     def _offset(self, name: str) -> int:
@@ -216,7 +216,7 @@ class ArtifactReader:
         return weights
 
     def sample_inputs(self) -> list[dict[str, NDArray[Any]]]:
-        """Valid inputs for each variant: defaults, stored indices and masks, random floats."""
+        """Returns a feed for each variant: defaults, stored indices and masks, random floats."""
         rng = np.random.default_rng(0)
 
         def sample(spec: Mapping[str, Any], member: str) -> NDArray[Any]:

@@ -58,7 +58,7 @@ _HWCAP, _HWCAP_DOT_PRODUCT = 16, 1 << 20
 
 
 def split_target(target: str) -> tuple[str, tuple[str, ...]]:
-    """Its instruction set and its extensions."""
+    """Splits a target's name into its instruction set and its extensions."""
     isa, *extensions = target.split("+")
     return isa, tuple(sorted(set(extensions)))
 
@@ -83,7 +83,7 @@ def processor() -> dict[str, str]:
 
 
 def processor_name() -> str:
-    """With the family and model, since virtual machines give many generations one name."""
+    """Names the CPU with its family and model, since VMs give many generations one name."""
     info = processor()
     if is_emulated():
         return f"an emulated {platform.machine()} CPU"
@@ -129,7 +129,7 @@ def missing_instructions(target: str) -> list[str]:
 
 
 def best_target(targets: Sequence[str]) -> str:
-    """The widest that this CPU can run, or else the one that it comes nearest to."""
+    """Returns the widest target that this CPU can run, or else the nearest to one."""
 
     def rank(target: str) -> tuple[bool, int, int]:
         is_native = _architecture_of(target) == platform.machine()

@@ -48,7 +48,7 @@ class GpuLaunch(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """Between the GPU's memory and an array. In a graph, the array comes from `Gpu.pinned`."""
+    """A copy between the GPU's memory and an array. In a graph, the array must be pinned."""
 
     array: NDArray[Any]
     address: int
@@ -56,7 +56,7 @@ class Copy(NamedTuple):
 
 
 class Move(NamedTuple):
-    """Within the GPU's memory."""
+    """A copy within the GPU's memory."""
 
     to: int
     source: int
@@ -82,7 +82,7 @@ class _LaunchConfig(ctypes.Structure):
 
 
 class Handle(c_void_p):
-    """Something of the driver's, which is given back when this object goes."""
+    """A resource of the driver, which is released when this object is collected."""
 
     @property
     def address(self) -> int:
@@ -91,7 +91,7 @@ class Handle(c_void_p):
 
 @cache
 def open_gpu() -> Gpu:
-    """The first one that CUDA_VISIBLE_DEVICES leaves visible."""
+    """Opens the first GPU that CUDA_VISIBLE_DEVICES leaves visible."""
     return Gpu()
 
 
@@ -129,7 +129,7 @@ class Gpu:
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        """Another library in this thread finds its own context again afterwards."""
+        """Makes our CUDA context current, and restores the thread's earlier one afterwards."""
         self._check("cuCtxPushCurrent_v2", self._context)
         try:
             yield
@@ -163,7 +163,7 @@ class Gpu:
             self._check("cuStreamSynchronize", None)
 
     def load(self, code: bytes) -> Handle:
-        """A cubin, or PTX."""
+        """Loads a module from a cubin or from PTX."""
         return self._create("cuModuleLoadData", "cuModuleUnload", code)
 
     def function(self, module: Handle, symbol: str) -> Any | None:
@@ -198,7 +198,7 @@ class Gpu:
             self._check("cuLaunchKernel", step.function, *sizes, stream, places, None)
 
     def graph(self, steps: Sequence[Step]) -> Graph:
-        """The caller keeps the steps' memory and code."""
+        """Captures the steps as a CUDA graph. The caller keeps their memory and code alive."""
         stream = self._create("cuStreamCreate", "cuStreamDestroy_v2", _NON_BLOCKING)
         marks = [x for x in steps if isinstance(x, Mark)]
         events = [self._create("cuEventCreate", "cuEventDestroy_v2", 0) for _ in marks]

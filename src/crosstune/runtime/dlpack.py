@@ -45,7 +45,7 @@ def _described_by(capsule: Any) -> _DLTensor:
 
 
 class DeviceTensor(NamedTuple):
-    """Dense, in the GPU's memory."""
+    """A contiguous tensor in the GPU's memory."""
 
     address: int
     shape: tuple[int, ...]
@@ -99,7 +99,7 @@ class Caller:
             self.stream = asked.args[0] or _DEFAULT_STREAM
 
     def borrow(self, name: str, value: Any) -> DeviceTensor:
-        """It is ready for whatever is put on the stream from now on."""
+        """Takes a library's tensor without a copy. Later work on the stream may read it."""
         try:
             capsule = value.__dlpack__(stream=self.stream)
         except (BufferError, RuntimeError) as error:
@@ -119,12 +119,12 @@ class Caller:
         return DeviceTensor((x.data or 0) + x.byte_offset, shape, dtype, capsule)
 
     def hand_over(self, tensor: DeviceTensor) -> Any:
-        """As one of the library's own. Its work has to be on the stream already."""
+        """Wraps a tensor in the library's type. The work that fills it must be queued already."""
         return self._from_dlpack(_Export(tensor))
 
 
 def caller_of(values: Iterable[Any]) -> Caller | None:
-    """None unless one of them is a CUDA tensor."""
+    """Returns the library of the first CUDA tensor among the values, or None."""
     for value in values:
         if is_foreign(value) and value.__dlpack_device__()[0] == _FIRST_GPU[0]:
             return Caller(_importer_of(value))

@@ -49,7 +49,7 @@ def _filled(data: Any, values: Sequence[int]) -> Any:
 
 
 def at_shapes(manifest: Mapping[str, Any], shapes: Sequence[Sequence[int]]) -> dict[str, Any]:
-    """As the manifest of a model for just those shapes of its inputs, which it has to take."""
+    """Returns the manifest with its formulas evaluated at input shapes that the model takes."""
     values = evaluate(manifest["formulas"], [extent for shape in shapes for extent in shape])
     varying = "arena_bytes", "local_bytes", "kernels", "variants"
     fixed = {name: x for name, x in manifest.items() if name not in ("formulas", "sizes")}
@@ -79,7 +79,7 @@ def taken_shapes(manifest: Mapping[str, Any]) -> dict[str, Taken]:
 
 
 def shapes_for(manifest: Mapping[str, Any], given: Mapping[str, Sequence[int]]) -> list[Any] | None:
-    """Those of all inputs. None if the model does not take them.
+    """Completes the given shapes to those of all inputs. Returns None if they do not fit.
 
     A size that none of the `given` ones has is its typical one, unless it has to broadcast with one
     that they have.
@@ -108,7 +108,7 @@ def _unless_given(size: Mapping[str, Any], given: Mapping[str, int]) -> int:
 
 
 def describe(manifest: Mapping[str, Any]) -> str:
-    """What it takes, for a refusal."""
+    """Describes the shapes that the model takes, for an error message."""
     inputs = manifest["variants"][0]["inputs"]
     shapes = ", ".join(f"{x['name']} [{', '.join(map(str, x['dims']))}]" for x in inputs)
     sizes = (

@@ -41,7 +41,7 @@ def _check_fit(gpu: cuda.Gpu, manifest: Mapping[str, Any]) -> None:
 
 
 class GpuEngine:
-    """The variants share the weights and the arena, so each run waits for the one before."""
+    """Runs one call at a time, since all variants share the weights and the arena."""
 
     def __init__(self, artifact: ArtifactReader) -> None:
         manifest, self._gpu = artifact.manifest, (gpu := cuda.open_gpu())
@@ -58,7 +58,7 @@ class GpuEngine:
         self.threads: int = manifest["threads"]
 
     def turn(self) -> threading.Lock:
-        """To be held from `download` or `start` until `check`."""
+        """Returns the lock to hold from `download` or `start` until `check`."""
         if self._pid != os.getpid():
             raise UsageError(
                 "CUDA does not work in the child of a fork. Start processes with the spawn "
@@ -103,7 +103,7 @@ class _Lease:
 
 
 class _Variant:
-    """Its inputs lie side by side, as do its outputs, so one copy moves either."""
+    """One set of shapes. Its inputs are adjacent, as are its outputs, so one copy moves either."""
 
     def __init__(
         self,
@@ -173,7 +173,7 @@ class _Variant:
     def steps(
         self, inputs: Sequence[Array | DeviceTensor], stream: int
     ) -> tuple[list[cuda.Work], list[DeviceTensor]]:
-        """The graph's addresses are fixed, so the inputs are copied in and the outputs out."""
+        """Returns a run's work and outputs. The graph's addresses are fixed, so data is copied."""
         base, middle = self._ends.address, self._starts[self._count]
         steps: list[cuda.Work] = [
             cuda.Move(base + start, x.address, size, x.owner)

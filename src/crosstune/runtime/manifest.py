@@ -35,7 +35,7 @@ def accuracy_of(manifest: Mapping[str, Any]) -> Accuracy:
 def launches_of(
     manifest: Mapping[str, Any], variant: Mapping[str, Any]
 ) -> Iterator[tuple[dict[str, Any], list[Any]]]:
-    """Each phase of each of the variant's calls, beside that call."""
+    """Yields (call, phase) for each phase of each of the variant's calls."""
     for call in variant["calls"]:
         for phase in manifest["kernels"][call["kernel"]]["phases"]:
             yield call, phase
@@ -154,7 +154,7 @@ def check_manifest(manifest: Mapping[str, Any], weight_bytes: int) -> None:
     for number, variant in enumerate(variants):
         where = f"manifest.variants[{number}]"
         for side in ("inputs", "outputs"):
-            ours, first = ([x["name"] for x in own[side]] for own in (variant, variants[0]))
+            ours, first = ([x["name"] for x in each[side]] for each in (variant, variants[0]))
             _require(ours == first, f"{where}.{side}")
         for x in variant["inputs"]:
             if "fixed" in x:
@@ -169,7 +169,7 @@ def check_manifest(manifest: Mapping[str, Any], weight_bytes: int) -> None:
 
 
 def check_parts(manifest: Mapping[str, Any]) -> None:
-    """Of a model that is shared with ONNX Runtime. Each part reads only what is there by then."""
+    """Checks the manifest of a model in parts. A part may read only inputs and earlier results."""
     _check(manifest, _PARTS | {x: _OPTIONAL[x] for x in _OPTIONAL if x in manifest}, "manifest")
     known = {x["name"] for x in manifest["variants"][0]["inputs"]}
     for number, part in enumerate(manifest["parts"]):
@@ -188,7 +188,7 @@ def check_history(history: Mapping[str, Any], manifest: Mapping[str, Any]) -> No
 def _check_call(
     call: Mapping[str, Any], kernel: Mapping[str, Any], sizes: list[int], where: str
 ) -> None:
-    """Every operand has an address, and lies within its region."""
+    """Checks that every operand has an address, and lies within its region."""
     if kernel["op"] == "gather" or "index_error" in call:
         _check(call, {"index_error": str}, where)
     operands = None, kernel["output"], *kernel["inputs"]  # The scratch comes first.

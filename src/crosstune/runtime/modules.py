@@ -18,7 +18,7 @@ def pack(objects: Sequence[bytes]) -> bytes:
 
 
 class Modules:
-    """Each is loaded when one of its functions is first asked for."""
+    """The modules in such a zip. Each is loaded when one of its functions is first asked for."""
 
     def __init__(self, gpu: Gpu, code: bytes) -> None:
         with zipfile.ZipFile(io.BytesIO(code)) as archive:

@@ -66,7 +66,7 @@ class _Run(ctypes.Structure):
 
 
 def allocate(size_bytes: int) -> NDArray[np.uint8]:
-    """Zeroed memory on huge pages where the system allows: streamed weights then miss no TLB."""
+    """Allocates zeroed memory, on huge pages if possible, to spare large weights TLB misses."""
     huge = size_bytes > _HUGE_PAGE // 8
     length = size_bytes + 2 * _HUGE_PAGE if huge else size_bytes + 1
     memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -171,16 +171,16 @@ class Schedule:
         self._arguments = pool.handle, ctypes.addressof(self._run)
 
     def run(self, clock: Clock | None = None) -> int:
-        """The number of the first launch that met a bad index, or -1."""
+        """Runs the launches. Returns the number of the first that met a bad index, or -1."""
         self._run.times = clock.times_ns.ctypes.data if clock else None
         return int(self._pool.run(*self._arguments))
 
     def run_timed(self) -> NDArray[np.float64]:
-        """Each launch's seconds."""
+        """Runs the launches, and returns the seconds that each took."""
         self.run(clock := Clock.of(self._pool.threads, len(self._status)))
         return clock.wall_s
 
 
 def local_size(local_bytes: int, threads: int) -> int:
-    """The memory that gives each thread its scratch, on pages of its own."""
+    """Returns the bytes needed to give each thread its scratch memory on separate pages."""
     return threads * (round_up(local_bytes, 4096) + 4096)

@@ -36,7 +36,7 @@ def decode(kept: Mapping[str, Any]) -> Any:
 
 
 def sample_feed(manifest: Mapping[str, Any], at: Mapping[str, Sequence[int]]) -> dict[str, Any]:
-    """As they were kept, or else cut or repeated to those shapes."""
+    """Returns the stored sample inputs, cut or repeated to any shapes in `at`."""
     specs = manifest["variants"][0]["inputs"]
     feed = {x["name"]: decode(x["sample"]) for x in specs}
     if not at:

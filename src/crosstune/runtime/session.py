@@ -231,7 +231,7 @@ class InferenceSession:
         return 0
 
     def get_session_options(self) -> Any:
-        """Those that it was given, or else the defaults with its own count of threads."""
+        """Returns the options that were given, or else the defaults with this thread count."""
         if self._options is None:
             try:
                 from .without_telemetry import onnxruntime
@@ -243,7 +243,7 @@ class InferenceSession:
         return self._options
 
     def get_modelmeta(self) -> ModelMetadata:
-        """The ONNX file's. A file of version 1 has kept none."""
+        """Returns the ONNX file's metadata. A file of version 1 has kept none."""
         kept = self._model.manifest.get("metadata")
         if not kept:
             return ModelMetadata("", "", "", "", "", 0, {})
