@@ -5,15 +5,20 @@ What loads torch is imported only where it is needed.
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from crosstune.errors import UsageError
-from crosstune.knowledge.base import KnowledgeBase
+from crosstune.knowledge.base import SHIPPED, KnowledgeBase
 from crosstune.learn import weights
 from crosstune.learn.model import CostModel, Lowering
 from crosstune.learn.models.random_model import RandomCostModel
+from crosstune.records.types import Candidate, Record
 from crosstune.search.initialisers import Initialiser, WarmStart, by_estimate
+from crosstune.search.remembering import FixedScorer, chosen_by
+from crosstune.space.candidates import Space
 
 
 class SearchPolicy(NamedTuple):
@@ -31,13 +36,50 @@ def open_policy(
 ) -> SearchPolicy:
     """`mamba` is the knowledge base. Any other model's name gives it untrained."""
     if name_or_file == "mamba":
-        if not searches and (frozen := knowledge.frozen()):
-            return SearchPolicy(frozen.model, WarmStart(*frozen))
-        return trained_policy(knowledge.open(budget_s), seed, knowledge.kind)
+        fixed = _fixed_policy(knowledge)
+        if fixed and not searches:
+            return fixed
+        learning = trained_policy(knowledge.open(budget_s), seed, knowledge.kind)
+        return SearchPolicy(learning.model, (fixed or learning).initialiser)
     knowledge.learns = False
     if name_or_file == "random":
         return SearchPolicy(RandomCostModel(seed))
     return _other_policy(name_or_file, knowledge.kind, seed, lowering)
+
+
+class _FixedModel:
+    """A cost model that only scores."""
+
+    def __init__(self, score: FixedScorer) -> None:
+        self.score = score
+
+    def fit(self, records: Sequence[Record], steps: int) -> None:
+        """Learns nothing."""
+
+
+def _fixed_policy(knowledge: KnowledgeBase) -> SearchPolicy | None:
+    """Returns the knowledge base as it stands, with its choices kept in the build cache.
+
+    It loads no torch. It is None if the file needs mending, or another run is replacing it.
+    """
+    fingerprint, frozen = _fingerprint(knowledge), knowledge.frozen()
+    if not frozen or fingerprint != _fingerprint(knowledge):
+        return None
+    score, warm_start = FixedScorer(frozen.model.score, fingerprint), WarmStart(*frozen)
+
+    def first_choices(space: Space) -> list[Candidate]:
+        return chosen_by(score, ("first", vars(space)), lambda: warm_start(space))
+
+    return SearchPolicy(cast(CostModel, _FixedModel(score)), first_choices)
+
+
+def _fingerprint(knowledge: KnowledgeBase) -> str:
+    """Returns a hash of the file that holds the cost model and the winners that it starts from."""
+    try:
+        content = knowledge.path.read_bytes()
+    except OSError:
+        content = SHIPPED[knowledge.kind].read_bytes()
+    return hashlib.sha256(content).hexdigest()
 
 
 def _other_policy(name_or_file: str, kind: str, seed: int, lowering: Lowering) -> SearchPolicy:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -17,12 +17,11 @@ from crosstune.arrays import Array
 from crosstune.frontend.ranges import Point
 from crosstune.kernel.types import Kernel
 from crosstune.records.types import Candidate, Device, Features, Record
+from crosstune.search.remembering import FixedScorer, Scorer, chosen_by
 from crosstune.sizes import smallest, value_at
 from crosstune.space.candidates import Space, features_of
 from crosstune.space.dispatch import Dispatch, Option, measure_of, scaling_of
 from crosstune.space.scaling import AT_RUN_TIME, MOST_TASKS, TASK_TILES, run_time_counts
-
-Scorer = Callable[[Sequence[Features]], Iterable[float]]  # Higher is faster.
 
 MOST_PROGRAMS = 8
 _MOST_CLASSES, _CLASS_RATIO = 20, 1.5
@@ -35,8 +34,11 @@ _TILE |= {"threads_split_panels", "threads_split_vectors", "prefetch_panels", "s
 _TILE |= {"staged", "lines_ahead", "pages_ahead"}
 
 
-def by_estimate(candidates: Sequence[Features]) -> list[float]:
+def _estimate_scores(candidates: Sequence[Features]) -> list[float]:
     return [-math.log(features.derived["estimate_us"]) for features in candidates]
+
+
+by_estimate = FixedScorer(_estimate_scores, "estimate")
 
 
 def changed(candidate: Candidate, decisions: Mapping[str, int]) -> Candidate:
@@ -77,6 +79,18 @@ class Dispatcher:
         `share` is the kernel's part of the model's time. Each of the `winners` at fixed sizes
         serves the class of those, whatever the cost model makes of it.
         """
+        timings = [(record.kernel.key, record.candidate, record.cost) for record in timed]
+        sizes = [x.tolist() for x in self._points], self._typical
+        question = "dispatch", self._kernel, self._device, sizes, starts, timings, share, winners
+        return chosen_by(self._score, question, lambda: self._choose(starts, timed, share, winners))
+
+    def _choose(
+        self,
+        starts: Sequence[Candidate],
+        timed: Sequence[Record],
+        share: float,
+        winners: Mapping[Kernel, Candidate],
+    ) -> Dispatch:
         self._scores: dict[tuple[Kernel, Candidate], tuple[float, float]] = {}
         scaling = scaling_of(self._kernel, self._device, starts[0])
         self._counts = [name for name, _ in starts[0].decisions if name in scaling.counts]

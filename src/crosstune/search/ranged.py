@@ -14,8 +14,9 @@ from crosstune.graph.network import Network
 from crosstune.kernel.types import Kernel
 from crosstune.learn.model import CostModel
 from crosstune.records.types import Candidate, Device
-from crosstune.search.dispatching import Dispatcher, Scorer, changed
+from crosstune.search.dispatching import Dispatcher, changed
 from crosstune.search.initialisers import best_by
+from crosstune.search.remembering import Scorer, chosen_by, remembered
 from crosstune.search.task import Task
 from crosstune.search.tuner import Tuner
 from crosstune.sizes import smallest, value_at
@@ -72,11 +73,7 @@ class RangedSearch:
         if packing[0] not in whole.sketches:
             return None
         space = whole.pinned(packing[0], dict(packing[1]))
-        try:
-            space.sample(random.Random(0))
-        except RuntimeError:
-            return None
-        return space
+        return space if remembered(("any", vars(space)), lambda: _has_candidates(space)) else None
 
     def _options(self, kernel: Kernel, tuner: Tuner, barred: Collection[str]) -> list[_Packing]:
         tasks = self._tasks(kernel, tuner)
@@ -92,7 +89,12 @@ class RangedSearch:
         for task in self._tasks(kernel, tuner):
             if space := self._within(task, packing):
                 known = [x for x in (*task.ranked(), *task.first_choices()) if x in space]
-                yield task, known[0] if known else best_by(space, self._score, task.first_choices())
+                yield task, known[0] if known else self._best_in(space, task.first_choices())
+
+    def _best_in(self, space: Space, near: list[Candidate]) -> Candidate:
+        """Returns the cost model's best in a space of one sketch, starting from those `near`."""
+        question = "best", vars(space), near
+        return chosen_by(self._score, question, lambda: best_by(space, self._score, near))
 
     def choose_packings(self, tuner: Tuner, stop: Callable[[], bool]) -> None:
         """Each weight gets the packing that loses least at the timed sizes."""
@@ -163,7 +165,7 @@ class RangedSearch:
         if packing[0] in barred:
             whole = Space(tasks[0].kernel, self._device)
             spaces = (whole.pinned(x, {}) for x in whole.sketches if x not in barred)
-            starts = [best_by(next(spaces), self._score, ())]
+            starts = [self._best_in(next(spaces), [])]
             packing = self._packing_of(tasks[0].kernel, starts[0])
         else:
             starts = [x for _, x in self._entrants(kernel, tuner, packing)]
@@ -181,6 +183,15 @@ class RangedSearch:
         }
         dispatcher = Dispatcher(kernel, self._device, self._score, self._points, self._typical)
         return dispatcher.choose(starts, [x for own in timed for x in own], share, winners)
+
+
+def _has_candidates(space: Space) -> bool:
+    """Finding that a space has none takes thousands of draws."""
+    try:
+        space.sample(random.Random(0))
+    except RuntimeError:
+        return False
+    return True
 
 
 def for_any_size(kernel: Kernel, device: Device, typical: Candidate) -> Dispatch:
