@@ -15,8 +15,8 @@ from huggingface_hub import constants, errors
 
 from crosstune.errors import ModelError
 from crosstune.frontend.configuration import CONFIGURATION_FILES, Configuration, genai_file
-from crosstune.frontend.export_cache import require_transformers
-from crosstune.frontend.shapes import Dims
+from crosstune.frontend.export_cache import cached_export, require_transformers
+from crosstune.frontend.shapes import Dims, format_shape
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.weights import external_files
 from crosstune.kernel.types import Shape
@@ -118,9 +118,15 @@ def download(spec: str, shapes: Mapping[str, Shape]) -> Path:
             _download_weights(repository, files),
             repository.configuration(files),
         )
-    from crosstune.frontend.pretrained.export import exported
 
-    return exported(folder, configuration, shapes, label)
+    def export(to: Path) -> None:
+        from crosstune.frontend.pretrained.export import write_export  # It loads torch.
+
+        write_export(folder, configuration, shapes, label, to)
+
+    given = sorted((name, format_shape(shape)) for name, shape in shapes.items())
+    options = given, configuration.usual_shapes(), configuration.preprocessor
+    return cached_export(folder, options, export, label)
 
 
 def pretrained_model(spec: str) -> PretrainedModel:

@@ -1,9 +1,8 @@
-"""Exports a repository's safetensors model to ONNX for the wanted shapes, and keeps that cached."""
+"""Exports a repository's safetensors model to ONNX for the wanted shapes."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from torch.export import ExportedProgram
 from crosstune.errors import ModelError
 from crosstune.frontend.architectures import fix_angles, require_weights
 from crosstune.frontend.configuration import Configuration
-from crosstune.frontend.export_cache import cached_export
 from crosstune.frontend.limits import check_size
 from crosstune.frontend.pretrained.axes import (
     Axes,
@@ -37,21 +35,14 @@ _FEW_ROWS, _FEW_TOKENS = 2, 11
 _SUBTRACTED_FROM = torch.ops.aten.rsub.Scalar
 
 
-def exported(folder: Path, configuration: Configuration, shapes: Shapes, label: str) -> Path:
-    """Returns the ONNX file of the model in `folder`.
+def write_export(
+    folder: Path, configuration: Configuration, shapes: Shapes, label: str, to: Path
+) -> None:
+    """Exports the model in `folder` as model.onnx, into the folder `to`.
 
     A size that `shapes` or the configuration fix is fixed in the export, so that it takes the way
     through the model's code that this size takes.
     """
-    given = sorted((name, format_shape(shape)) for name, shape in shapes.items())
-    options = given, configuration.usual_shapes(), configuration.preprocessor
-    export = partial(_export, folder, configuration, shapes, label)
-    return cached_export(folder, options, export, label)
-
-
-def _export(
-    folder: Path, configuration: Configuration, shapes: Shapes, label: str, to: Path
-) -> None:
     model = PretrainedModel(folder, configuration, label)
     axes, ranges = wanted_axes(model.input_names, shapes, configuration.usual_shapes(), label)
     sizes = traced_sizes(axes, ranges)
