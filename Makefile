@@ -36,6 +36,7 @@ bench: $(if $(MODEL),,bench-precision) $(if $(CASE),,bench-float32)
 bench-precision: setup
 	test -d /usr/share/backgrounds/mate || apt-get install -y -qq --no-install-recommends mate-backgrounds
 	$(BIN)/python -m benchmarks.precision $(CASE)
+	$(if $(CASE),,$(BIN)/python -m benchmarks.precision.by_name)
 	$(BIN)/python -m benchmarks.precision.publish
 
 # MODEL names some of the cases in benchmarks/cases.py.

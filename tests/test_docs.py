@@ -19,7 +19,12 @@ from benchmarks.study import publish as study
 from benchmarks.tuning import publish as tuning
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", card.PAGE, *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    card.PAGE,
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 
 
 PUBLISHERS = [publish, study, tuning, card, gpu, remote, conformance, exports, precision, serving]

@@ -67,9 +67,32 @@ def _tables(results: dict) -> dict[str, str]:
     return tables
 
 
+def _by_name_table(results: dict) -> str:
+    rows = []
+    for name, sides in results["cases"].items():
+        for side, row in sides.items():
+            layers = ", ".join(f"{count} in {kind}" for kind, count in row["layers"].items())
+            speeds = (f"{x:.2f}x at batch {n}" for n, x in row.get("speed", {}).items())
+            rows.append(
+                [
+                    name + ", with `--calibrate`" * (side == "calibrated"),
+                    layers,
+                    "unmeasured" if row["reported"] is None else f"{row['reported']:.3f}",
+                    f"{row['error']:.3f}",
+                    f"{row['agreement']:.1%}" if "agreement" in row else "",
+                    ", ".join(speeds) if side == "alone" else "",
+                ]
+            )
+    header = ["Model", "Layers", "Error that `tune` reports", "Error on the test inputs"]
+    header += ["Same top class", "Speed over the calibrated one"]
+    about = f"On two threads of {results['cpu']}, after `--budget {row['budget']}`."
+    return f"{about}\n\n{table(header, rows, 2)}"
+
+
 def page_text() -> str:
     avx2 = {f"avx2-{name}": x for name, x in _tables(pages.stored("precision-avx2")).items()}
-    return pages.filled(PAGE, _tables(pages.stored("precision")) | avx2)
+    by_name = {"by-name": _by_name_table(pages.stored("int8-by-name"))}
+    return pages.filled(PAGE, _tables(pages.stored("precision")) | avx2 | by_name)
 
 
 if __name__ == "__main__":
