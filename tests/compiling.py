@@ -12,8 +12,9 @@ from crosstune.check import reference
 from crosstune.check.inputs import sample_inputs
 from crosstune.compiler.assemble import Variant, write_artifact
 from crosstune.compiler.backends import BACKENDS
-from crosstune.frontend.importer import import_mixer, import_uniform
+from crosstune.frontend.importer import import_layered, import_uniform
 from crosstune.frontend.source import open_model
+from crosstune.graph.choices import GraphChoices, lower, uniform
 from crosstune.measure.host import host_device
 from crosstune.space.candidates import Space
 
@@ -29,6 +30,12 @@ def parse(text, opset=17, **weights):
     return model
 
 
+def narrowed(source, device, precision, band_bytes=0):
+    """Its calls with every layer in that precision. In int8 it has no samples."""
+    model = import_layered(source, device)
+    return lower(model, GraphChoices(band_bytes, uniform(model, precision)))
+
+
 class Built:
     """A model compiled with a random candidate for each kernel."""
 
@@ -38,8 +45,7 @@ class Built:
         device, rng = host_device(target, None if target == "cuda" else 2), random.Random(seed)
         self.network = import_uniform(self.source, device, precision)
         if band_bytes:
-            mixer = import_mixer(self.source, device).in_bands_of(band_bytes)
-            self.network = mixer.uniform(precision or "float32")
+            self.network = narrowed(self.source, device, precision or "float32", band_bytes)
         self.inputs = sample_inputs(self.source, seed)
         winners = {kernel: Space(kernel, device).sample(rng) for kernel in self.network.kernels}
         objects = [

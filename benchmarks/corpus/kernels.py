@@ -4,16 +4,18 @@ import itertools
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.corpus.networks import CPU_NETWORKS, LARGE_NETWORKS, NETWORKS
 from benchmarks.random_kernels import decoding
-from crosstune.frontend.importer import import_mixer
+from crosstune.frontend.importer import import_layered
 from crosstune.frontend.source import open_model
-from crosstune.graph.mixer import ladder
-from crosstune.graph.quantization import Sample
+from crosstune.graph.choices import GraphChoices, lower, uniform
+from crosstune.graph.layered import ladder
+from crosstune.graph.quantized_inputs import Sample
 from crosstune.kernel.blocks import Format
 from crosstune.kernel.dots import block_dot
 from crosstune.kernel.types import Kernel
@@ -43,15 +45,17 @@ def _of_network(name: str, device: Device, precision: str) -> list[Kernel]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         path.write_bytes((NETWORKS | LARGE_NETWORKS | CPU_NETWORKS)[name]().SerializeToString())
-        mixer = import_mixer(open_model(path), device)
+        model = import_layered(open_model(path), device)
     if name == "photograph":  # Without the bands at its ends.
-        calls: Counter[Kernel] = mixer.in_bands_of(_BAND_BYTES).plain.kernels
+        calls: Counter[Kernel] = lower(model, GraphChoices(_BAND_BYTES)).kernels
         return [kernel for kernel, count in calls.items() if count > 2]
     if precision == "int8":  # A kernel holds no scales, so any sample will do.
-        for probe, (view, _) in mixer.probed().probes.items():
+        samples = {}
+        for probe, (view, _) in lower(model, GraphChoices(), probed=True).probes.items():
             rows = np.random.default_rng(0).random((8, view.shape[-1]), np.float32)
-            mixer.samples[probe] = Sample(rows.min(0), rows.max(0), rows)
-    return list(mixer.uniform(precision).kernels)
+            samples[probe] = Sample(rows.min(0), rows.max(0), rows)
+        model = replace(model, samples=samples)
+    return list(lower(model, GraphChoices(precisions=uniform(model, precision))).kernels)
 
 
 def practice_kernels(

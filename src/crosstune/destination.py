@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -18,13 +18,12 @@ class Destination:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self._real = Path(os.path.realpath(path))  # A link is written through, not replaced.
-        with self._explained():
+        with self.explained():
             if os.fspath(path).endswith("/") or (self._real.exists() and not self._real.is_file()):
                 raise UsageError(f"{path}: it is not a regular file. Name a file to write.")
             if self._real.exists() and not os.access(self._real, os.W_OK):
                 raise PermissionError(0, "it is read-only")
-        with self.draft():
-            pass
+            self.new_draft().close()
 
     def exists(self) -> bool:
         return self._real.exists()
@@ -42,7 +41,8 @@ class Destination:
             raise UsageError(f"{self.path}: it is a file of {what} itself. Name another file.")
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
+        """Turns a failure to write beside OUT into an error that says what to do."""
         try:
             yield
         except OSError as error:
@@ -51,36 +51,25 @@ class Destination:
                 "folder that exists, is writable and has free space."
             ) from None
 
+    def new_draft(self) -> IO[bytes]:
+        """Returns a file beside OUT with no name, of which a killed run leaves nothing."""
+        return tempfile.TemporaryFile(dir=self._real.parent)
+
     @contextmanager
-    def draft(self) -> Iterator[IO[bytes]]:
-        """A file beside OUT with no name, of which a killed run leaves nothing."""
-        with self._explained(), tempfile.TemporaryFile(dir=self._real.parent) as file:
+    def replaced(self) -> Iterator[IO[bytes]]:
+        """Yields a file that takes OUT's place once it is whole."""
+        with self.explained(), replacing(self._real) as file:
             yield file
 
+    @contextmanager
+    def draft(self) -> Iterator[IO[bytes]]:
+        """Yields a file with no name for slow work, which takes OUT's place at the end."""
+        with self.explained(), self.new_draft() as draft:
+            yield draft
+            draft.seek(0)
+            with self.replaced() as file:
+                shutil.copyfileobj(draft, file, 1 << 22)
+
     def write(self, content: bytes) -> None:
-        with self._explained(), replacing(self._real) as file:
+        with self.replaced() as file:
             file.write(content)
-
-    def published(self) -> IO[bytes]:
-        return self._real.open("rb")
-
-    def publish(self, draft: IO[bytes]) -> None:
-        draft.seek(0)
-        with replacing(self._real) as file:
-            shutil.copyfileobj(draft, file, 1 << 22)
-
-
-class Withheld(Destination):
-    """It keeps what is published for as long as `stack` lasts, and leaves the file as it is."""
-
-    def __init__(self, whole: Destination, stack: ExitStack) -> None:
-        super().__init__(whole.path)
-        self._stack = stack
-
-    def publish(self, draft: IO[bytes]) -> None:
-        draft.flush()
-        kept = self._stack.enter_context(os.fdopen(os.dup(draft.fileno()), "rb"))
-        self.kept = Path(f"/proc/self/fd/{kept.fileno()}")
-
-    def published(self) -> IO[bytes]:
-        return self.kept.open("rb")

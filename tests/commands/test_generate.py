@@ -14,7 +14,7 @@ import tokenizers
 
 import crosstune
 from crosstune.commands.generate import generate
-from crosstune.tuning.language import builder
+from crosstune.tuning.budget import ALLOWANCES, Allowance
 from tests.compiling import parse
 from tests.tokenizing import piece_tokenizer
 
@@ -41,7 +41,7 @@ def counter(tmp_path_factory, without_workers):
     onnx.save(model, folder / "model.onnx")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CROSSTUNE_HOME", str(folder))
-        patch.setattr(builder, "_TIMING_S", 0.01)
+        patch.setitem(ALLOWANCES, "timing", Allowance(least_s=0.01))
         return crosstune.tune(folder / "model.onnx", folder / "model.ct", trials=0, context=32).path
 
 

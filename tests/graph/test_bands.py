@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from crosstune.frontend.importer import import_mixer, import_network
+from crosstune.frontend.importer import import_layered, import_network
+from crosstune.graph.choices import has_bands
 from crosstune.measure.host import host_device
 from tests import ranged_models
 from tests.compiling import Built, parse
@@ -67,7 +68,7 @@ def test_a_random_graph_is_right_in_bands(seed, tmp_path):
 
 def test_small_maps_ranges_and_quantised_files_stay_whole(tmp_path):
     for name, band_bytes in (("unet", 1), ("int8 convnet", 1)):
-        mixer = import_mixer(ranged_models.opened(name, tmp_path), host_device())
-        assert mixer.in_bands_of(band_bytes) is mixer
-    mixer = import_mixer(Built(parse(BATCH, w=(8, 8, 3, 3)), tmp_path).source, host_device())
-    assert mixer.in_bands_of(9 * 8 * 25 + 1) is mixer is not mixer.in_bands_of(9 * 8 * 25)
+        model = import_layered(ranged_models.opened(name, tmp_path), host_device())
+        assert not has_bands(model, band_bytes)
+    model = import_layered(Built(parse(BATCH, w=(8, 8, 3, 3)), tmp_path).source, host_device())
+    assert not has_bands(model, 9 * 8 * 25 + 1) and has_bands(model, 9 * 8 * 25)

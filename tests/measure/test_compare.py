@@ -8,7 +8,7 @@ from pytest import approx
 from crosstune.commands import bench, bench_check
 from crosstune.measure import compare
 from crosstune.report.results import bench_summary
-from crosstune.tuning import run
+from crosstune.tuning import driver
 from crosstune.tuning.budget import Budget
 
 
@@ -43,7 +43,7 @@ def taking(monkeypatch):
 
     clock = SimpleNamespace(sleep=sleep, monotonic=lambda: now[0], perf_counter=lambda: now[0])
     monkeypatch.setattr(compare, "time", clock)
-    monkeypatch.setattr(run, "time", clock)
+    monkeypatch.setattr(driver, "time", clock)
     return lambda seconds: partial(sleep, seconds)
 
 
@@ -63,15 +63,17 @@ def test_with_no_time_left_only_our_model_is_timed_and_the_user_is_told(taking, 
 
 def closing(left_s, taking, monkeypatch):
     """Our model takes 2 s and ONNX Runtime 3 s, after 4 s to load."""
-    monkeypatch.setattr(run.reference, "onnxruntime_call", lambda *_: taking(4)() or taking(3))
-    tuning = SimpleNamespace(
-        _report=lambda stage: None,
-        _budget=Budget(left_s, 0),
-        _settings=SimpleNamespace(trials=None),
-        _threads=1,
+    monkeypatch.setattr(driver.reference, "onnxruntime_call", lambda *_: taking(4)() or taking(3))
+    monkeypatch.setattr(driver, "loaded", lambda *_: SimpleNamespace(run=lambda *_: taking(2)()))
+    job = SimpleNamespace(
+        report=lambda *_: None,
+        budget=Budget(left_s, 0),
+        settings=SimpleNamespace(trials=None),
+        reference_threads=1,
     )
-    model = SimpleNamespace(run=lambda *_: taking(2)())
-    return run.TuningRun._comparison(tuning, model, [(None, None)], run.reference.RUNTIME, 4)
+    build = SimpleNamespace(draft=None, feeds=[(None, None)], trials=0)
+    build.reference, build.reference_s = driver.reference.RUNTIME, 4
+    return driver.closing_comparison(job, build)
 
 
 def test_quick_calls_get_a_ratio_with_no_time_left(taking):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from crosstune.compiler.toolchain import probe_library
-from crosstune.graph.mixer import ladder
+from crosstune.graph.layered import ladder
 from crosstune.kernel.types import Kernel, Operand
 from crosstune.learn.features import device_token
 from crosstune.measure.agent import Agent

@@ -5,9 +5,10 @@ import crosstune
 from crosstune.check.inputs import sample_inputs
 from crosstune.commands.info import info
 from crosstune.frontend.source import open_model
-from crosstune.graph.mixer import ladder
+from crosstune.graph.layered import ladder
 from crosstune.measure.host import host_device
-from crosstune.tuning import banding
+from crosstune.tuning import graph_search
+from crosstune.tuning.budget import ALLOWANCES, Allowance
 from crosstune.tuning.drafts import Drafts
 from tests.compiling import parse
 from tests.graph.test_bands import MODELS
@@ -21,7 +22,7 @@ TEXT = """(float[1,64,8] x) => (float[1,64,8] y) {
 @pytest.fixture
 def calls(tmp_path, monkeypatch):
     """It tunes a model whose usual bands are 16 rows, and gives the count of its calls."""
-    monkeypatch.setattr(banding, "usual_band_bytes", lambda device: 16 * 32 * 4)
+    monkeypatch.setattr(graph_search, "usual_band_bytes", lambda device: 16 * 32 * 4)
     onnx.save(parse(TEXT, up=(8, 32), down=(32, 8)), tmp_path / "m.onnx")
 
     def tuned(**options):
@@ -37,15 +38,19 @@ def test_with_no_trials_large_maps_get_the_usual_bands(calls):
 
 
 @pytest.mark.parametrize("fastest", [2, 2 * 16])
-def test_a_search_keeps_the_bands_that_win_their_race(fastest, calls, monkeypatch):
+def test_a_search_keeps_the_bands_that_win_their_race_for_later_runs_too(
+    fastest, calls, monkeypatch
+):
     def race(self, old, new, feeds, seconds):
-        old_s, new_s = (1 + (len(x.variants[0].network.calls) != fastest) for x in (old, new))
+        old_s, new_s = (1 + (info(x.path).calls != fastest) for x in (old, new))
         return old_s / new_s
 
     monkeypatch.setattr(Drafts, "race", race)
-    monkeypatch.setattr("crosstune.tuning.run._SHORTEST_SEARCH_S", 1e9)
-    monkeypatch.setattr("crosstune.tuning.run._FINALS_SHARE", 0)
+    monkeypatch.setitem(ALLOWANCES, "shortest search", Allowance(least_s=1e9))
+    monkeypatch.setitem(ALLOWANCES, "finalists", Allowance())
     assert calls() == fastest
+    monkeypatch.setattr(Drafts, "race", None)
+    assert calls(trials=0) == fastest
 
 
 @pytest.mark.parametrize("precision", ["int8", "bfloat16"])
@@ -53,7 +58,7 @@ def test_a_search_keeps_the_bands_that_win_their_race(fastest, calls, monkeypatc
 def test_narrow_layers_run_in_bands_too(name, precision, tmp_path, monkeypatch):
     if precision not in ladder(host_device(), precision):
         pytest.skip(f"this CPU has no {precision}")
-    monkeypatch.setattr(banding, "usual_band_bytes", lambda device: 2000)
+    monkeypatch.setattr(graph_search, "usual_band_bytes", lambda device: 2000)
     onnx.save(parse(MODELS[name][0], **MODELS[name][1]), tmp_path / "m.onnx")
     feed = sample_inputs(open_model(tmp_path / "m.onnx"), 7)
     options = {"trials": 0, "precision": precision, "max_error": 0.2, "inputs": feed}

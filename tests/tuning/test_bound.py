@@ -5,7 +5,7 @@ import pytest
 
 import crosstune
 from crosstune.commands.bench import bench
-from crosstune.tuning import cut_races
+from crosstune.partition import races
 from crosstune.tuning.mix_trials import MixTrials
 from tests.compiling import parse
 from tests.tuning.test_handover import change_native_outputs, races_end
@@ -85,7 +85,7 @@ IN_PARTS = """(float[500,256] x) => (float[500,256] y) { a = MatMul(x, w)
 def test_it_holds_for_the_outputs_of_a_model_in_parts(
     rest, precision, is_random, tmp_path, monkeypatch
 ):
-    races_end(monkeypatch, cut_races, **{"with": 1, "without": 2})
+    races_end(monkeypatch, races, **{"with": 1, "without": 2})
     text = IN_PARTS.replace("GAIN", "RandomUniformLike" if is_random else "Abs")
     w = np.eye(256, dtype="f") + rest * rows(256, 256, 1)["x"] / 16
     feed = rows(500, 256)
@@ -101,7 +101,7 @@ def test_it_holds_for_the_outputs_of_a_model_in_parts(
 
 @pytest.mark.parametrize("zero", [0, 1e-9])
 def test_a_part_whose_rounding_changes_a_float32_output_is_handed_over(zero, tmp_path, monkeypatch):
-    races_end(monkeypatch, cut_races, **{"with": 1, "without": 2})
+    races_end(monkeypatch, races, **{"with": 1, "without": 2})
     change_native_outputs(monkeypatch, lambda y: y + np.float32(zero))
     text = "(float[500,256] x) => (int64[2,n] y) { a = MatMul(x, w)  b = Relu(a)  y = NonZero(b) }"
     result = tuned(parse(text, w=np.eye(256, dtype="f")), tmp_path, precision=None)

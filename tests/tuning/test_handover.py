@@ -6,7 +6,6 @@ import pickle
 import subprocess
 import sys
 import zipfile
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -19,12 +18,11 @@ from benchmarks.conformance.judging import hurried
 from crosstune.cli.main import app
 from crosstune.commands import bench, profile
 from crosstune.measure.compare import Comparison
-from crosstune.partition import pieces
+from crosstune.partition import pieces, races
 from crosstune.partition.checking import difference
 from crosstune.runtime.cpu_engine import CpuEngine
 from crosstune.runtime.fallback_executor import without_fallback
-from crosstune.tuning import cut_races, outrun
-from crosstune.tuning.run import TuningRun
+from crosstune.tuning import driver, graph_search, parts
 from tests.compiling import parse
 
 # Dense layers, then as many of their rows as the data picks, and dense layers on those.
@@ -87,7 +85,7 @@ def picking(tmp_path_factory):
     folder = tmp_path_factory.mktemp("picking")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CROSSTUNE_HOME", str(folder))
-        races_end(patch, cut_races, **{"with": 1, "without": 2})
+        races_end(patch, races, **{"with": 1, "without": 2})
         path = saved(folder, PICKING, **WEIGHTS)
         return path, tuned(path)
 
@@ -173,17 +171,22 @@ def test_native_refuses_it(picking):
 
 
 def test_a_piece_that_is_slower_is_handed_over_too(tmp_path, monkeypatch):
-    races_end(monkeypatch, cut_races, **{"with": 2, "without": 1})
+    races_end(monkeypatch, races, **{"with": 2, "without": 1})
     result = tuned(saved(tmp_path, NOISY, w=(256, 256)))
     assert result.native_share == 0 and result.kernels == 0
-    assert {x.reason for x in result.handed_over} == {cut_races.SLOWER, "it draws random numbers"}
+    assert {x.reason for x in result.handed_over} == {
+        graph_search.SLOWER,
+        "it draws random numbers",
+    }
+    monkeypatch.setattr(parts, "run_unit", None)  # The store has that, so no piece is built.
+    assert tuned(tmp_path / "model.onnx").native_share == 0
 
 
 @pytest.mark.parametrize("is_wrong", [False, True])
 def test_a_piece_after_random_numbers_is_checked_on_what_reaches_it(
     is_wrong, tmp_path, monkeypatch, recwarn
 ):
-    races_end(monkeypatch, cut_races, **{"with": 1, "without": 2})
+    races_end(monkeypatch, races, **{"with": 1, "without": 2})
     if is_wrong:
         change_native_outputs(monkeypatch, lambda y: 1.01 * y)
     result = tuned(saved(tmp_path, NOISY, w=np.eye(256, dtype="f")))
@@ -194,7 +197,7 @@ def test_a_piece_after_random_numbers_is_checked_on_what_reaches_it(
 
 
 def test_a_scan_is_told_the_ranks_that_the_whole_graph_gives(tmp_path, monkeypatch):
-    races_end(monkeypatch, cut_races, **{"with": 1, "without": 2})
+    races_end(monkeypatch, races, **{"with": 1, "without": 2})
     monkeypatch.setattr(pieces, "_LEAST_SHARE", 0)  # On a busy machine the Scan dwarfs the product.
     text = """(float[400,256] x, float[256] start) => (float[256] y, float[400,256] sums) {
         rows = MatMul(x, w)  first = Neg(start)  y, sums = Scan(first, rows) <num_scan_inputs=1,
@@ -205,7 +208,7 @@ def test_a_scan_is_told_the_ranks_that_the_whole_graph_gives(tmp_path, monkeypat
 
 
 def test_half_floats_cross_as_they_are(tmp_path, monkeypatch):
-    races_end(monkeypatch, cut_races, **{"with": 1, "without": 2})
+    races_end(monkeypatch, races, **{"with": 1, "without": 2})
     text = """(float16[400,256] x) => (float16[400,256] y) {
         a = MatMul(x, w)  y = RandomUniformLike(a) }"""
     feed = {"x": rows_kept(9)["x"][:400].astype("e")}
@@ -216,7 +219,7 @@ def test_half_floats_cross_as_they_are(tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*no dot product")
 def test_a_native_part_is_quantised(tmp_path, monkeypatch):
-    races_end(monkeypatch, cut_races, **{"with": 1, "without": 2})
+    races_end(monkeypatch, races, **{"with": 1, "without": 2})
     result = tuned(saved(tmp_path, NOISY, w=(256, 256)), precision="int8")
     assert result.native_share and (result.error, result.max_error) == (None, 0.1)
     assert (result.precision, result.error_inputs) == ("int8", "generated")
@@ -296,9 +299,8 @@ def test_what_onnxruntime_cannot_run_is_refused(tmp_path):
 
 @pytest.mark.parametrize("ours_s", [0.01, 0.02])
 def test_a_whole_native_model_that_loses_twice_runs_in_onnxruntime(ours_s, tmp_path, monkeypatch):
-    run = TuningRun.run
-    monkeypatch.setattr(TuningRun, "run", lambda *x: replace(run(*x), speedup=0.5, latency_s=0.02))
-    races_end(monkeypatch, outrun, ours=ours_s, theirs=0.01)
+    races_end(monkeypatch, driver, ours=0.02, theirs=0.01)
+    races_end(monkeypatch, graph_search, ours=ours_s, theirs=0.01)
     path = saved(tmp_path, "(float[2,3] x) => (float[2,4] y) { y = MatMul(x, w) }", w=(3, 4))
     result = tuned(path)
     model = crosstune.load(result.path)
@@ -306,3 +308,5 @@ def test_a_whole_native_model_that_loses_twice_runs_in_onnxruntime(ours_s, tmp_p
     assert_as_onnxruntime(path, {"x": X}, model)
     CliRunner().invoke(app, ["export", str(result.path), str(tmp_path)], catch_exceptions=False)
     assert (tmp_path / "libmodel.so").exists()
+    races_end(monkeypatch, graph_search, ours=0.01, theirs=0.01)
+    assert tuned(path).native_share == result.native_share  # A win is kept, with no second race.

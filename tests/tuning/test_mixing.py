@@ -30,8 +30,8 @@ class Layers:
     def total_s(self, precisions):
         return sum(self.latencies_s(p)[n] for n, p in precisions.items())
 
-    def chosen(self, max_error, seconds=1e9):
-        return mixing.choose(self, max_error, seconds)
+    def chosen(self, max_error, seconds=1e9, earlier=None):
+        return mixing.choose(self, 0.8 * max_error, seconds, earlier)
 
 
 def test_one_run_is_enough_if_every_layer_may_be_narrow():
@@ -65,3 +65,10 @@ def test_with_no_time_layers_are_measured_in_groups():
     layers = Layers([1e-4] * 39 + [1], [1] * 40)
     assert list(layers.chosen(0.01, seconds=0).values()) == ["bfloat16"] * 30 + ["float32"] * 10
     assert layers.runs < 16
+
+
+def test_an_earlier_choice_saves_the_search_only_if_it_keeps_the_bound():
+    layers = Layers([0.5, 1e-4, 1e-4], [1] * 3)
+    wide = {0: "float32", 1: "tf32", 2: "bfloat16"}
+    assert layers.chosen(0.01, earlier=wide) == wide and layers.runs == 2
+    assert layers.chosen(0.01, earlier=wide | {0: "tf32"}) == wide | {1: "bfloat16"}

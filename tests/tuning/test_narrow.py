@@ -1,6 +1,7 @@
 """`--precision` and files in a half type, on a CPU."""
 
 import platform
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -10,8 +11,9 @@ import pytest
 import crosstune
 from crosstune.check import accuracy, reference
 from crosstune.commands.info import info
-from crosstune.frontend.importer import import_mixer
+from crosstune.frontend.importer import import_layered
 from crosstune.frontend.source import open_model
+from crosstune.graph.choices import GraphChoices, lower, uniform
 from crosstune.graph.quantized_inputs import Sample
 from crosstune.kernel.dots import PAIRED, dot_of
 from crosstune.measure.host import host_device
@@ -70,11 +72,13 @@ def test_without_vnni_weights_are_quantised_to_fit_the_quicker_instruction(
     name, has_samples, tmp_path
 ):
     onnx.save(float_model(name), tmp_path / "model.onnx")
-    mixer = import_mixer(open_model(tmp_path / "model.onnx"), host_device("x86-64-v2"))
-    for source, label in mixer._sources.items() if has_samples else ():
-        own = np.random.default_rng(0).standard_normal((50, source.shape[-1]))
-        mixer.samples[label] = Sample(own.min(0), own.max(0), own)
-    kernels = [x for x in mixer.uniform("int8").kernels.elements() if x.precision == "int8"]
+    model = import_layered(open_model(tmp_path / "model.onnx"), host_device("x86-64-v2"))
+    for label, (view, _) in lower(model, GraphChoices(), probed=True).probes.items():
+        rows = np.random.default_rng(0).standard_normal((50, view.shape[-1]))
+        sample = {label: Sample(rows.min(0), rows.max(0), rows)} if has_samples else {}
+        model = replace(model, samples=model.samples | sample)
+    network = lower(model, GraphChoices(precisions=uniform(model, "int8")))
+    kernels = [x for x in network.kernels.elements() if x.precision == "int8"]
     assert len(kernels) >= 3 and set(map(dot_of, kernels)) == {PAIRED}
 
 

@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from crosstune.tuning.artifact_builder import ArtifactBuilder
 
 import crosstune
 from crosstune.check import reference, verdict
@@ -15,7 +16,6 @@ from crosstune.learn import training, weights
 from crosstune.records import codec
 from crosstune.runtime.artifact import read_artifact
 from crosstune.search import proposals
-from crosstune.tuning.artifact_builder import ArtifactBuilder
 from crosstune.tuning.drafts import Drafts
 from tests.compiling import parse
 

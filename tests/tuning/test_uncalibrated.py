@@ -12,14 +12,13 @@ from crosstune.check import accuracy, reference
 from crosstune.check.text import TextInputs, tokenizer_of
 from crosstune.commands.bench import bench
 from crosstune.commands.info import info
-from crosstune.frontend.importer import import_mixer
 from crosstune.frontend.source import open_model
 from crosstune.graph.quantization import _rounded_keeping_sums
 from crosstune.kernel.geometry import reduces_rows
 from crosstune.measure.host import host_device
 from crosstune.report.results import bench_summary, print_info, tuning_summary
 from crosstune.tuning.mix_trials import MixTrials
-from tests.compiling import parse
+from tests.compiling import narrowed, parse
 from tests.tuning.quantizing import BOTTLENECK_SHAPES, float_model
 
 pytestmark = [
@@ -72,8 +71,8 @@ def test_each_image_has_its_own_scales_so_that_none_is_clipped(tmp_path):
 
 def test_scaling_keeps_the_layers_fused(tmp_path):
     onnx.save(float_model("bottleneck"), tmp_path / "model.onnx")
-    mixer = import_mixer(open_model(tmp_path / "model.onnx", ONE_IMAGE), host_device(None, 2))
-    kernels = [call.kernel for call in mixer.uniform("int8").calls]
+    source = open_model(tmp_path / "model.onnx", ONE_IMAGE)
+    kernels = [call.kernel for call in narrowed(source, host_device(None, 2), "int8").calls]
     assert sum(map(reduces_rows, kernels)) == 2 and "expand" in {x.op for x in kernels}
 
 

@@ -100,7 +100,7 @@ def require_within(
     for name, error in zip(source.output_names, found, strict=True):
         if error > max_error:
             raise OverBound(
-                f"output {name!r} has a relative error of {error:.2g} against that of {cases.by}, "
-                f"and the bound is {max_error:g}"
+                f"on {cases.cases[0].kind}, output {name!r} has a relative error of {error:.2g} "
+                f"against that of {cases.by}, and the bound is {max_error:g}"
             )
     return max(found, default=0.0)

@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from crosstune.arithmetic import ceil_div
-from crosstune.arrays import resized
-from crosstune.check.cases import TEXT, Case, Cases, generated_cases, given_cases
-from crosstune.check.inputs import ORDINARY_KINDS, sample_inputs
-from crosstune.check.reference import Feed, Reference
-from crosstune.check.sizes import points_to_check
+from crosstune.check.cases import TEXT, Cases, generated_cases, given_cases
+from crosstune.check.inputs import ORDINARY_KINDS
+from crosstune.check.reference import Feed
+from crosstune.check.sizes import cases_at_other_sizes, cut_to_size
 from crosstune.check.text import TextInputs, tokenizer_of
 from crosstune.errors import ModelError
 from crosstune.frontend.ranges import Point
-from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import Source
 
 HELD_BACK, CHOOSING = range(2)  # The halves of the text.
 _TEXT_TOKENS, _FEWEST_TEXTS, _MOST_TEXTS = 4096, 2, 16  # Of each half, and its feeds.
-# The relative error of a few numbers is mostly chance, so a small output is run several times.
-_LEAST_VALUES, _MOST_RUNS, _MOST_FLOPS = 32, 8, 2e10
 
 
 class BoundedCases:
@@ -70,40 +64,8 @@ class BoundedCases:
     def at_other_sizes(
         self, real: Sequence[Feed], flops: Callable[[Point], int], must_run: bool = True
     ) -> Iterator[tuple[Source, Cases]]:
-        """Yields cases at the ends of the ranges, and at odd sizes between.
-
-        Real inputs are cut or repeated to each size. Where that fails, generated ones stand in.
-        A size at which the reference refuses those too is left out, unless the model `must_run`.
-        """
-        reference = Reference(self._source, self._threads)
-        text = self._text(HELD_BACK) if not real and self._tokenizer else None
-        for point in points_to_check(self._source, flops):
-            sized, cases = self._source.at(point), None
-            most = min(_MOST_RUNS, int(_MOST_FLOPS // max(flops(point), 1)))
-            if real or text:
-                cut = ({x.name: resized(y[x.name], x.shape) for x in sized.inputs} for y in real)
-                with contextlib.suppress(ModelError):
-                    cases = _enough(sized, text.feeds(sized) if text else cut, reference, most)
-            generated = (sample_inputs(sized, seed) for seed in itertools.count(self._seed))
-            try:
-                yield sized, cases or _enough(sized, generated, reference, most)
-            except ModelError as error:
-                if must_run:
-                    raise ModelError(
-                        f"{error} That was on {_name(sized)}, so the ranges may be too wide."
-                    ) from None
-
-
-def _name(source: Source) -> str:
-    return "inputs of " + ", ".join(dict.fromkeys(format_shape(x.shape) for x in source.inputs))
-
-
-def _enough(source: Source, feeds: Iterator[Feed], reference: Reference, most: int) -> Cases:
-    """Runs the first feed, and up to `most` in all while any output has too few values."""
-    name = _name(source)
-    cases = [Case(name, first := next(feeds), reference(first))]
-    sizes = (getattr(output, "size", 0) for output in cases[0].expected.outputs)
-    fewest = min(filter(None, sizes), default=_LEAST_VALUES)
-    more = max(min(ceil_div(_LEAST_VALUES, fewest), most) - 1, 0)
-    cases += [Case(name, feed, reference(feed)) for feed in itertools.islice(feeds, more)]
-    return Cases(cases, None, 0.0)
+        """Yields cases at the ends of the ranges, and at odd sizes between."""
+        feeds = self._text(HELD_BACK).feeds if not real and self._tokenizer else cut_to_size(real)
+        return cases_at_other_sizes(
+            self._source, flops, feeds, self._seed, self._threads, True, must_run
+        )

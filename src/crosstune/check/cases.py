@@ -35,14 +35,11 @@ class Cases(NamedTuple):
     cases: Sequence[Case]
     blind_spot: str | None  # Why matching all of them would prove nothing, if so.
     first_s: float  # What it took the reference to load the model and run it once.
+    are_real: bool = False  # They are the user's inputs, or real text.
 
     @property
     def by(self) -> str:
         return self.cases[0].expected.by
-
-    @property
-    def are_real(self) -> bool:
-        return self.cases[0].kind in (GIVEN, TEXT)
 
 
 def given_cases(source: Source, feeds: Sequence[Feed], threads: int, kind: str = GIVEN) -> Cases:
@@ -57,8 +54,8 @@ def given_cases(source: Source, feeds: Sequence[Feed], threads: int, kind: str =
     for number, name in enumerate(source.output_names):
         outputs = [case.expected.outputs[number] for case in cases]
         if name in varying and outputs[0].size and not any(map(_is_finite, outputs)):
-            return Cases(cases, f"output {name!r} is not finite on {kind}", first_s)
-    return Cases(cases, None, first_s)
+            return Cases(cases, f"output {name!r} is not finite on {kind}", first_s, True)
+    return Cases(cases, None, first_s, True)
 
 
 def generated_cases(

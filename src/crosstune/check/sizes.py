@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
 
 from crosstune.arrays import resized
 from crosstune.check.cases import Case, Cases
@@ -24,6 +27,10 @@ _MOST_FLOPS, _MOST_AWKWARD_FLOPS = 5e11, 2e10
 # In elements. The reference holds a few tensors at a time, but the inputs and outputs of every
 # run are kept until the last build has been checked.
 _LARGEST_TENSOR, _MOST_KEPT, _MOST_KEPT_AWKWARD = 1 << 27, 1 << 25, 1 << 22
+# The relative error of a few numbers is mostly chance, so a small output is run several times.
+_LEAST_VALUES, _MOST_RUNS = 32, 8
+
+FeedMaker = Callable[[Source], Iterator[Feed]]  # Yields feeds of a source's shapes, if it has any.
 
 
 def points_to_check(source: Source, flops: Callable[[Point], int]) -> list[Point]:
@@ -82,25 +89,58 @@ def _odd(ranges: Ranges, point: Point) -> Point:
     return ranges.usable(tuple(min(n + (x[n] % 2 == 0), len(x) - 1) for x, n in pairs))
 
 
+def cut_to_size(real: Sequence[Feed]) -> FeedMaker:
+    """Returns a maker of feeds that cuts or repeats the real ones."""
+    usable = [feed for feed in real if all(np.size(x) for x in feed.values())]
+    return lambda sized: (
+        {x.name: resized(y[x.name], x.shape) for x in sized.inputs} for y in usable
+    )
+
+
 def cases_at_other_sizes(
-    source: Source, flops: Callable[[Point], int], real: Feed | None, seed: int, threads: int
+    source: Source,
+    flops: Callable[[Point], int],
+    real: FeedMaker,
+    seed: int,
+    threads: int,
+    is_bounded: bool = False,
+    must_run: bool = True,
 ) -> Iterator[tuple[Source, Cases]]:
-    """Real inputs are cut or repeated to each size. Where that fails, generated ones stand in."""
+    """Yields cases at each size to check. Where real inputs fail, generated ones stand in.
+
+    If the error `is_bounded`, a size with a small output gets several. A size at which the
+    reference refuses generated inputs too is left out, unless the model `must_run`.
+    """
     assert source.ranges
     reference = Reference(source, threads)
     points = dict.fromkeys([*points_to_check(source, flops), *_empty_points(source.ranges)])
     empty = list(filter(source.ranges.empty_at, points))
     for point in [*(x for x in points if x not in empty), *points_that_run(source, empty, seed)]:
-        own, case = source.at(point), None
-        name = "inputs of " + ", ".join(dict.fromkeys(format_shape(x.shape) for x in own.inputs))
-        if real is not None and all(real[x.name].size for x in own.inputs):
-            feed = {x.name: resized(real[x.name], x.shape) for x in own.inputs}
-            with contextlib.suppress(ModelError):
-                case = Case(name, feed, reference(feed))
+        sized, cases = source.at(point), None
+        most = min(_MOST_RUNS, int(_MOST_AWKWARD_FLOPS // max(flops(point), 1))) * is_bounded
+        with contextlib.suppress(ModelError):
+            cases = _enough(sized, real(sized), reference, most)
         try:
-            case = case or Case(name, feed := sample_inputs(own, seed), reference(feed))
+            generated = (sample_inputs(sized, each) for each in itertools.count(seed))
+            yield sized, Cases(cases or _enough(sized, generated, reference, most), None, 0.0)
         except ModelError as error:
-            raise ModelError(
-                f"{error} That was on {name}, so the ranges may be too wide."
-            ) from None
-        yield own, Cases([case], None, 0.0)
+            if must_run:
+                raise ModelError(
+                    f"{error} That was on {_name(sized)}, so the ranges may be too wide."
+                ) from None
+
+
+def _name(source: Source) -> str:
+    return "inputs of " + ", ".join(dict.fromkeys(format_shape(x.shape) for x in source.inputs))
+
+
+def _enough(source: Source, feeds: Iterator[Feed], reference: Reference, most: int) -> list[Case]:
+    """Runs the first feed, and up to `most` in all while any output has too few values."""
+    cases: list[Case] = []
+    for feed in feeds:
+        cases.append(Case(_name(source), feed, reference(feed)))
+        sizes = (getattr(output, "size", 0) for output in cases[0].expected.outputs)
+        fewest = min(filter(None, sizes), default=_LEAST_VALUES)
+        if len(cases) >= most or len(cases) * fewest >= _LEAST_VALUES:
+            break
+    return cases

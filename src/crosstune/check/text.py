@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from crosstune.check.accuracy import MASK
-from crosstune.check.language.scripts import usual_text
 from crosstune.check.reference import Feed
 from crosstune.check.uses import InputUses
 from crosstune.frontend.decoder.folder import FILES, Folder
@@ -21,6 +20,13 @@ _SENTENCE = re.compile(r"[A-Z][A-Za-z ,;'()-]{30,300}[.?]")
 _PADDINGS = "[PAD]", "<pad>", "<|endoftext|>"
 _QUERY_WORDS, _SHORTEST_PAIR = 6, 12
 _LEAST_FILL = 0.3  # Of a row that is padded.
+
+
+def usual_text() -> str:
+    """Returns English that is wherever Python is: its language reference."""
+    from pydoc_data.topics import topics
+
+    return " ".join(" ".join(dict.fromkeys(topics.values())).split())
 
 
 def tokenizer_of(source: Source) -> Any:
@@ -58,7 +64,7 @@ class TextInputs:
         """Yields feeds of the source's shapes without end. With a mask, most rows are padded."""
         batch, length = source.inputs[0].shape
         has_mask = any(x.name == MASK for x in source.inputs)
-        for number in itertools.count():
+        for number in itertools.count() if batch and length else ():
             counts = np.ceil(self._rng.uniform(_LEAST_FILL, 1, batch) * length).astype(int)
             if not has_mask:
                 counts[:] = length

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from crosstune.arrays import Array
-from crosstune.errors import MismatchError, UsageError
+from crosstune.errors import UsageError
 from crosstune.kernel.types import Shape
 from crosstune.measure.compare import compare
 from crosstune.measure.language import rates
@@ -133,16 +133,11 @@ def _real_feeds(inputs: Path, model: Model) -> list[dict[str, Array]]:
 def _of_language_model(
     path: Path, model: Model, against: str | None, max_error: float | None
 ) -> BenchResult:
-    from crosstune.check.language.loaded import judge_loaded
+    by = error = on = None
+    if against:
+        from crosstune.commands.bench_check import checked_language_model
 
-    try:
-        by, error, on = (
-            judge_loaded(model, against, max_error) if against else (None, None, "generated")
-        )
-    except MismatchError as failure:
-        raise MismatchError(
-            f"{path}: {failure}. Give --against the model that was tuned."
-        ) from None
+        by, error, on = checked_language_model(path, model, against)
     found = rates(model, _LANGUAGE_S)
     row = ShapeResult({"input_ids": (1, 1)}, 1 / found.tokens_per_s, None, None)
     return BenchResult(
@@ -155,8 +150,8 @@ def _of_language_model(
         checked_against=by,
         by_shape=[row],
         max_error=max_error,
-        error=error if on == "real" else None,
-        error_inputs=on,
+        error=error,
+        error_inputs=on or "generated",
         context=model.manifest["decoder"]["context"],
         **found._asdict(),
     )

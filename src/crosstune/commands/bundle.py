@@ -103,7 +103,6 @@ def bundle(
         if not (count := write_bundle(draft, runner.setup, runner.versions, batches(), wheel)):
             raise UsageError("No candidate is left to time for these models.")
         size_bytes = draft.tell()
-        destination.publish(draft)
     threads = None if gpu else device.threads
     return BundleResult(
         path=destination.path,

@@ -119,7 +119,6 @@ def export(path: str) -> int:
     destination = open_destination(path)
     with Store() as store, destination.draft() as draft:
         count = parquet.write(draft, store.all_records())
-        destination.publish(draft)
     return count
 
 
@@ -145,5 +144,4 @@ def prune(
         )
     with destination.draft() as draft:
         parquet.write(draft, kept)
-        destination.publish(draft)
     return PruneResult(destination.path, len(records), len(kept))

@@ -26,5 +26,4 @@ def run(path: Path, inputs: Path, out: str, threads: int | None) -> list[str]:
         outputs[name] = value.astype(str) if value.dtype.kind == "O" else value
     with destination.draft() as draft:
         write_arrays(draft, outputs)
-        destination.publish(draft)
     return names

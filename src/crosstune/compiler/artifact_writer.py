@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import shutil
 import struct
+import weakref
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from crosstune.arrays import Array
-from crosstune.runtime.artifact import FORMAT, TOKENIZER, VERSION, WEIGHTS_ALIGNMENT, folder_of
+from crosstune.runtime.artifact import FORMAT, TOKENIZER, VERSION, WEIGHTS_ALIGNMENT
+from crosstune.runtime.manifest import Accuracy
 
 _PIECE_WORDS = 1 << 16
 _PADDING_ID = 0xD935  # Of a zip's extra field that only pads, as Android's tools have it.
@@ -69,13 +73,10 @@ class ArtifactWriter:
         manifest: Mapping[str, Any],
         library: bytes,
         samples: Mapping[tuple[int, int], Array],
-        history: Mapping[str, Any] | None,
         tokenizer: str | None = None,
     ) -> None:
         if tokenizer:
             self._archive.writestr(TOKENIZER, tokenizer, zipfile.ZIP_DEFLATED, 1)
-        if history:
-            self._archive.writestr("history.json", json.dumps(history))
         self._archive.writestr("model.so", library)
         for (variant, number), sample in samples.items():
             with self._archive.open(f"samples/{variant}/{number}.npy", "w") as member:
@@ -90,17 +91,41 @@ class ArtifactWriter:
         self._archive.close()
 
 
-def merge(file: IO[bytes], targets: Sequence[IO[bytes]]) -> None:
-    """Each is an artifact for one target."""
-    with zipfile.ZipFile(file, "w") as merged:
-        for number, target in enumerate(targets):
-            copy_members(target, merged, folder_of(number))
+class Draft:
+    """An artifact in a file with no name, which is gone once nothing refers to it.
+
+    What its check finds is only noted here, and goes into the manifest when the draft is copied.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.path = file, Path(f"/proc/self/fd/{file.fileno()}")
+        self._findings: dict[str, Any] = {}
+        self.history: Mapping[str, Any] | None = None
+        weakref.finalize(self, _discard, file)
+
+    def note(self, checked_against: str | None, accuracy: Accuracy) -> None:
+        self._findings = {"checked_against": checked_against}
+        self._findings |= {"accuracy": accuracy._asdict()} if accuracy != Accuracy() else {}
+
+    def copy_to(self, archive: zipfile.ZipFile, folder: str = "") -> None:
+        if self.history:
+            archive.writestr(f"{folder}history.json", json.dumps(self.history))
+        with zipfile.ZipFile(self.path) as draft:
+            for name in draft.namelist():
+                if name == "manifest.json":
+                    manifest = json.loads(draft.read(name)) | self._findings
+                    archive.writestr(folder + name, json.dumps(manifest))
+                    continue
+                if name.endswith("weights.bin"):
+                    copy = _open_weights(archive, folder + name)
+                else:
+                    info = zipfile.ZipInfo(folder + name)
+                    info.compress_type = draft.getinfo(name).compress_type
+                    copy = archive.open(info, "w", force_zip64=True)
+                with draft.open(name) as source, copy:
+                    shutil.copyfileobj(source, copy, 1 << 22)
 
 
-def copy_members(artifact: IO[bytes], to: zipfile.ZipFile, folder: str) -> None:
-    with zipfile.ZipFile(artifact) as archive:
-        for name in archive.namelist():
-            new, is_weights = folder + name, name.endswith("weights.bin")
-            copy = _open_weights(to, new) if is_weights else to.open(new, "w", force_zip64=True)
-            with archive.open(name) as source, copy:
-                shutil.copyfileobj(source, copy, 1 << 22)
+def _discard(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # On a full disk, closing tries to write what is left.
+        file.close()

@@ -24,7 +24,6 @@ from crosstune.records import codec
 from crosstune.records.types import Candidate, Device
 from crosstune.runtime.architectures import overlaps_kernels
 from crosstune.runtime.artifact import ARENA, FIRST_INPUT, WEIGHTS
-from crosstune.runtime.manifest import Accuracy
 from crosstune.sizes import is_variable, value_at
 from crosstune.space.candidates import phase_symbols, plan_for
 from crosstune.space.cpu.work import Work
@@ -51,11 +50,8 @@ def write_artifact(
     device: Device,
     winners: Mapping[Kernel, Choice],
     objects: Sequence[bytes],
-    checked_against: str | None = None,
-    accuracy: Accuracy | None = None,
-    history: Mapping[str, Any] | None = None,
 ) -> None:
-    """`objects` holds the winners' code. It is published only if it matches `checked_against`."""
+    """Writes it as an unchecked model. `objects` holds the winners' code."""
     every = {
         kernel: [plan_for(kernel, device, x).program() for x in programs_of(choice)]
         for kernel, choice in winners.items()
@@ -90,7 +86,7 @@ def write_artifact(
         offsets = dict(zip(constants, writer.write_weights(packed, len(variants) > 1), strict=True))
         own, arenas = zip(*(_entry(x, programs, offsets, ranged) for x in variants), strict=True)
         extensions = set[str]().union(*map(extensions_of, winners))
-        manifest = heading(source, device, extensions, checked_against, accuracy)
+        manifest = heading(source, device, extensions)
         manifest |= {"kernels": kernels, "variants": own} | (
             {"decoder": decoder} if decoder else {}
         )
@@ -115,27 +111,20 @@ def write_artifact(
             for n, x in enumerate(variant.source.inputs)
             if x.is_optional or x.dtype not in ("float32", *HALVES)
         }
-        writer.finish(manifest, library, kept, history, tokenizer)
+        writer.finish(manifest, library, kept, tokenizer)
 
 
-def heading(
-    source: Source,
-    device: Device,
-    extensions: Collection[str],
-    checked_against: str | None,
-    accuracy: Accuracy | None,
-) -> dict[str, Any]:
-    """What every manifest says."""
+def heading(source: Source, device: Device, extensions: Collection[str]) -> dict[str, Any]:
+    """Returns what every manifest says, before the model is checked."""
     name = source.name
     return {
         "crosstune": __version__,
         "model": Path(name).name if Path(name).exists() else name,
         "target": "+".join([device.isa, *sorted(extensions)]),
         "threads": device.threads if device.kind == "cpu" else 1,
-        "checked_against": checked_against,
+        "checked_against": None,
         "device": codec.encode_device(device),
         **({"metadata": source.metadata} if source.metadata else {}),
-        **({"accuracy": accuracy._asdict()} if accuracy and accuracy != Accuracy() else {}),
     }
 
 

@@ -21,7 +21,8 @@ from crosstune.frontend.source import Source
 from crosstune.frontend.support import operator_name
 from crosstune.frontend.top_of_ranges import check_top_of_ranges
 from crosstune.frontend.walks import nodes_behind
-from crosstune.graph.mixer import Mixer
+from crosstune.graph.choices import GraphChoices, lower, uniform
+from crosstune.graph.layered import LayeredGraph, layered
 from crosstune.graph.network import Network
 from crosstune.graph.nodes import Graph
 from crosstune.records.types import Device
@@ -43,7 +44,7 @@ def within_its_limits(source: Source) -> Source:
     return source
 
 
-def import_mixer(source: Source, device: Device) -> Mixer:
+def import_layered(source: Source, device: Device) -> LayeredGraph:
     if source.precision == "int8" and device.kind == "gpu":
         raise ModelError(
             f"{source.name}: the model is quantised, which only a CPU takes. For a GPU, export it "
@@ -55,18 +56,18 @@ def import_mixer(source: Source, device: Device) -> Mixer:
         halves = {x.name: _HALVES.get(x.type.tensor_type.elem_type) for x in declared}
     outputs = zip(source.output_names, graph.outputs, strict=True)
     try:
-        mixer = Mixer(graph, device, [halves.get(name) or x.dtype for name, x in outputs])
-        mixer.plain  # noqa: B018  Whatever cannot be lowered is refused here.
+        model = layered(graph, device, [halves.get(name) or x.dtype for name, x in outputs])
+        lower(model, GraphChoices())  # Whatever cannot be lowered is refused here.
     except ModelError as error:
         raise Unsupported(f"{source.name}: {error}", str(error).partition(". ")[0]) from None
     except (Constraint, Undecided) as error:
         raise NeedsFixedSizes(source.name, "the model", error) from error
-    return mixer
+    return model
 
 
 def import_network(source: Source, device: Device = _ANY_CPU) -> Network:
     """The model as calls of kernels, with no layer narrower than the file makes it be."""
-    return import_mixer(source, device).plain
+    return lower(import_layered(source, device), GraphChoices())
 
 
 def lowest_precision(source: Source, device: Device, asked: str | None) -> str:
@@ -93,8 +94,8 @@ def import_uniform(source: Source, device: Device, precision: str | None) -> Net
     lowest = lowest_precision(source, device, precision)
     if lowest == "int8" != source.precision:
         raise UsageError("Only `tune` can quantise a model. Name a quantised file here.")
-    mixer = import_mixer(source, device)
-    return mixer.plain if lowest == "int8" else mixer.uniform(lowest)
+    model = import_layered(source, device)
+    return lower(model, GraphChoices(precisions=() if lowest == "int8" else uniform(model, lowest)))
 
 
 def _start_conversion(

@@ -10,11 +10,11 @@ import onnx
 
 from crosstune.arrays import Array
 from crosstune.check import accuracy, comparison, reference
-from crosstune.check.cases import GIVEN, Case, Cases, given_cases
-from crosstune.check.loaded import judge_model
+from crosstune.check.cases import GIVEN, Case, Cases
+from crosstune.check.checker import TensorChecker, runner_of
 from crosstune.check.reference import Expected
 from crosstune.dtypes import NUMERIC
-from crosstune.errors import MismatchError, UsageError
+from crosstune.errors import MismatchError
 from crosstune.files import scratch_folder
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source, TensorSpec
@@ -28,8 +28,6 @@ from crosstune.runtime.parts_executor import pipeline_of
 def judge_parts(model: Model, source: Source, feed: Mapping[str, Any], threads: int) -> None:
     """Checks each part on the values that reach it. Raises MismatchError."""
     whole, values = WholeGraph(source), pipeline_of(model).run(feed)
-    if source.output_names != tuple(x.name for x in model.get_outputs()):
-        raise UsageError(f"Its outputs are {', '.join(source.output_names)}.")
     for part in pipeline_of(model).parts:
         own = {name: values[name] for name in part.inputs}
         types = {name: _type_of(x) for name, x in own.items() if name not in feed}
@@ -43,8 +41,7 @@ def judge_parts(model: Model, source: Source, feed: Mapping[str, Any], threads: 
                 specs = tuple(TensorSpec(name, x.shape, x.dtype.name) for name, x in own.items())
                 cut = Source(source.name, file.path, specs, (*part.outputs,), precision_of(graph))
                 bound = accuracy_of(part.native.manifest).max_error
-                cases = given_cases(cut, [own], threads)
-                judge_model(part.native, cut, cases, bound)
+                TensorChecker(cut, [own], bound, threads).judge(runner_of(part.native))
             elif not draws_random_numbers(graph.node):
                 expected = file.runner(threads, is_alone=False)(own)
                 for name, theirs in zip(part.outputs, expected, strict=True):

@@ -6,7 +6,7 @@ magnify them. Both sides open the same graphs anew, so they draw the same random
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,10 @@ from crosstune.partition.checking import as_array, difference
 from crosstune.partition.feeds import Feed
 from crosstune.partition.layout import Layout
 from crosstune.partition.pieces import Piece
-from crosstune.partition.writer import Native
+from crosstune.partition.writer import Natives
 from crosstune.runtime.loading import load
 from crosstune.runtime.parts import Part
 
-Natives = Mapping[tuple[int, ...], Native]  # By their pieces' nodes.
 _Run = Callable[[Feed], list[Any]]
 
 _NUDGE, _NUDGED_RUNS = 1e-5, 4  # Of a value. It is about what a long sum's order does to it.
@@ -76,7 +75,7 @@ def _opened(
     parts = []
     for piece, file in zip(pieces, layout.files(pieces), strict=True):
         found = natives.get(piece.nodes) if piece.is_native else None
-        native = load(found.path, threads=layout.threads) if found else None
+        native = load(found.draft.path, threads=layout.threads) if found else None
         parts.append(Part(file.inputs, file.outputs, native, file.runner(layout.threads, False)))
 
     def run(feed: Feed) -> list[Any]:

@@ -6,10 +6,9 @@ import json
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from crosstune.compiler.artifact_writer import copy_members
+from crosstune.compiler.artifact_writer import Draft
 from crosstune.frontend.declared import declared_dims
 from crosstune.frontend.source import Source
 from crosstune.frontend.support import operator_name
@@ -24,19 +23,22 @@ from crosstune.runtime.artifact import FORMAT, GRAPH, GRAPH_DATA, VERSION, part_
 
 class Native(NamedTuple):
     source: Source
-    path: Path  # Of its own artifact.
+    draft: Draft
+
+
+Natives = Mapping[tuple[int, ...], Native]  # By their pieces' nodes.
 
 
 def write_parts(
     file: IO[bytes],
     layout: Layout,
     pieces: Sequence[Piece],
-    natives: Mapping[tuple[int, ...], Native],
+    natives: Natives,
     shares: Sequence[float],
     heading: Mapping[str, Any],
     sample: Feed,
 ) -> list[dict[str, Any]]:
-    """It gives the manifest's parts. `natives` are by their nodes, and `shares` are of the time.
+    """Returns the manifest's parts. `shares` are each piece's of a run's time.
 
     The file keeps the `sample`, so that is never the user's.
     """
@@ -45,8 +47,7 @@ def write_parts(
         for number, (piece, graph) in enumerate(zip(pieces, layout.files(pieces), strict=True)):
             native = natives[piece.nodes] if piece.is_native else None
             if native:
-                with native.path.open("rb") as own:
-                    copy_members(own, archive, part_folder(number))
+                native.draft.copy_to(archive, part_folder(number))
             if has_graph := not (native and layout.takes_every_call(native.source)):
                 add_graph(archive, graph, part_folder(number))
             parts.append(

@@ -36,6 +36,10 @@ _SCHEMA = (
         best_cost REAL NOT NULL, PRIMARY KEY (kernel, device)
     )""",
 )
+# A store that lacks this table gets it when it is opened, and earlier releases pass it over.
+_CHOICES = """CREATE TABLE IF NOT EXISTS graph_choices (
+    model TEXT NOT NULL, device TEXT NOT NULL, choices TEXT NOT NULL, PRIMARY KEY (model, device)
+)"""
 
 _ELSEWHERE = "or set CROSSTUNE_HOME to another folder"
 _DAMAGED = (
@@ -69,6 +73,7 @@ def connect(path: Path) -> sqlite3.Connection:
                 for statement in _SCHEMA:
                     connection.execute(statement)
                 connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+            connection.execute(_CHOICES)
             # Written on every opening, so that a read-only store fails before anything is timed.
             connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         on_failure.pop_all()

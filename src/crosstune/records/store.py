@@ -152,6 +152,23 @@ class Store:
         except (KeyError, TypeError, ValueError) as error:
             raise database.damaged(self.path, error) from error
 
+    def set_graph_choices(self, model_key: str, device: Device, choices: codec.Json) -> None:
+        with database.explained(self.path), database.transaction(self._connection):
+            self._connection.execute(
+                "INSERT OR REPLACE INTO graph_choices VALUES (?, ?, ?)",
+                (model_key, device.key, _dump(choices)),
+            )
+
+    def graph_choices(self, model_key: str, device: Device) -> codec.Json:
+        """Returns what earlier runs have settled for that model as a whole, if anything."""
+        query = "SELECT choices FROM graph_choices WHERE model = ? AND device = ?"
+        with database.explained(self.path):
+            row = self._connection.execute(query, (model_key, device.key)).fetchone()
+        try:
+            return dict(json.loads(row[0])) if row else {}
+        except (TypeError, ValueError) as error:
+            raise database.damaged(self.path, error) from error
+
     def _add_kernel(self, kernel: Kernel, trial: bytes) -> tuple[int, bytes]:
         self._connection.execute(
             "INSERT OR IGNORE INTO kernels (key, data, sample) VALUES (?, ?, ?)",

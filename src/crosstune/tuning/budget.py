@@ -1,4 +1,4 @@
-"""A command's wall-clock time, which Ctrl-C ends early."""
+"""A command's wall-clock time, which Ctrl-C ends early, and what each step of `tune` gets of it."""
 
 from __future__ import annotations
 
@@ -9,8 +9,44 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Real
+from typing import NamedTuple
 
 from crosstune.errors import UsageError
+
+
+class Allowance(NamedTuple):
+    """A share of the budget, which is kept between two times."""
+
+    share: float = 0.0
+    least_s: float = 0.0
+    most_s: float = math.inf
+
+
+ALLOWANCES = {
+    # Before the search.
+    "reference runs": Allowance(0.02),  # On further kinds of input.
+    "choosing": Allowance(0.25),  # Of bands, and again of precisions.
+    "ranged programs": Allowance(0.4),  # It is kept back from the first timings.
+    "shortest search": Allowance(least_s=2.0),  # About one batch.
+    # After it.
+    "finalists": Allowance(0.1, most_s=40.0),
+    "shortest finals": Allowance(least_s=0.5),
+    "first against last": Allowance(0.03, most_s=4.0),
+    "timing": Allowance(least_s=1.5),  # On another machine, or of a language model.
+    "comparison": Allowance(least_s=5.0),  # With ONNX Runtime.
+    "grace": Allowance(least_s=2.0),  # A comparison this short is made even with no time left.
+    "exit": Allowance(least_s=0.7),
+    "writing": Allowance(least_s=1.0),  # For each target or native piece.
+    # One race of whole-graph choices.
+    "bands": Allowance(least_s=1.0),
+    "fallback": Allowance(least_s=3.0),
+    "cut": Allowance(0.04, least_s=3.0),
+    # For a model in parts.
+    "tracing": Allowance(0.03),
+    "inputs of pieces": Allowance(0.01, least_s=1.0),
+    "piece": Allowance(least_s=15.0),  # Even a small one has to be built and checked.
+    "widening": Allowance(least_s=60.0),  # Of one piece, after the budget is spent.
+}
 
 
 def _is_positive(value: object) -> bool:
@@ -23,7 +59,22 @@ class Budget:
         if not _is_positive(seconds):
             raise UsageError(f"The budget must be a positive number of seconds: {seconds!r}.")
         self.seconds, self.deadline = seconds, started + seconds
-        self.interrupted, self._abort_from = False, 0.0
+        self._interruptions: list[float] = []  # When each Ctrl-C came.
+
+    def part(self, seconds: float) -> Budget:
+        """Returns a budget that starts now, and that the same Ctrl-C ends."""
+        part = Budget(max(seconds, 1e-3), time.monotonic())
+        part._interruptions = self._interruptions
+        return part
+
+    def allowed_s(self, step: str) -> float:
+        """Returns the time for one of `ALLOWANCES`."""
+        share, least_s, most_s = ALLOWANCES[step]
+        return min(max(share * self.seconds, least_s), most_s)
+
+    @property
+    def interrupted(self) -> bool:
+        return bool(self._interruptions)
 
     def remaining_s(self) -> float:
         return self.deadline - time.monotonic()
@@ -47,10 +98,10 @@ class Budget:
             return
 
         def note(*_: object) -> None:
-            if self.interrupted and time.monotonic() > self._abort_from:
-                raise KeyboardInterrupt
             # A wrapper such as `timeout` may pass on a signal that this process also got itself.
-            self.interrupted, self._abort_from = True, time.monotonic() + 0.2
+            if self.interrupted and time.monotonic() > self._interruptions[-1] + 0.2:
+                raise KeyboardInterrupt
+            self._interruptions.append(time.monotonic())
 
         signal.signal(signal.SIGINT, note)
         try:

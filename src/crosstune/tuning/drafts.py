@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple
+from typing import IO
 
+from crosstune.compiler.artifact_writer import Draft
 from crosstune.compiler.assemble import Variant, write_artifact
-from crosstune.destination import Destination
 from crosstune.frontend.ranges import Point
 from crosstune.kernel.types import Kernel
 from crosstune.measure.agent import Feed, ModelRun, run_once
@@ -19,10 +18,10 @@ from crosstune.runtime.loading import load
 from crosstune.runtime.model import Model
 from crosstune.search.initialisers import by_estimate
 from crosstune.search.ranged import for_any_size
-from crosstune.sites.placement import Placement
 from crosstune.sites.runner import LiveRunner
 from crosstune.space.candidates import Space
 from crosstune.space.dispatch import Choice
+from crosstune.tuning.unit import Job
 
 # The sketches that round differently enough to carry a sensitive model out of tolerance.
 LESS_EXACT = ("winograd",)
@@ -30,57 +29,49 @@ LESS_EXACT = ("winograd",)
 Winners = Mapping[Kernel, Choice]
 
 
-class Build(NamedTuple):
-    variants: Sequence[Variant]
-    winners: Winners
+def new_draft(job: Job, write: Callable[[IO[bytes]], object]) -> Draft:
+    with job.destination.explained():
+        draft = Draft(job.destination.new_draft())
+        write(draft.file)
+        draft.file.flush()
+    return draft
+
+
+def loaded(job: Job, draft: Draft) -> Model:
+    return load(draft.path, threads=job.place.device.threads)
 
 
 @dataclass(frozen=True)
 class Drafts:
-    place: Placement
+    job: Job
     runner: LiveRunner
-    destination: Destination
 
-    @contextlib.contextmanager
-    def written(
-        self, variants: Sequence[Variant], winners: Winners, *about: Any
-    ) -> Iterator[IO[bytes]]:
-        """`about` are the last arguments of `write_artifact`."""
-        objects = self.runner.objects(winners)
-        with self.destination.draft() as draft:
-            write_artifact(draft, variants, self.place.device, winners, objects, *about)
-            draft.flush()
-            yield draft
+    def write(self, variants: Sequence[Variant], winners: Winners) -> Draft:
+        device, objects = self.job.place.device, self.runner.objects(winners)
+        return new_draft(
+            self.job, lambda file: write_artifact(file, variants, device, winners, objects)
+        )
+
+    def write_untuned(self, variant: Variant, known: Winners) -> Draft:
+        """Kernels that have no `known` winner get the estimate's choice."""
+        device, ranges = self.job.place.device, variant.source.ranges
+        typical, kernels = ranges.typical if ranges else (), variant.network.kernels
+        winners = {x: known.get(x) or _first_choice(x, device, typical) for x in kernels}
+        return self.write([variant], winners)
 
     def run(
-        self, draft: IO[bytes], feeds: Sequence[Feed], timing_s: float | None = None
-    ) -> tuple[Model | None, Iterable[ModelRun]]:
-        if self.place.is_local:
-            model = self._loaded(draft)
-            return model, (run_once(model, feed, timing_s) for feed in feeds)
-        draft.seek(0)
-        return None, self.runner.run_model(draft.read(), feeds, timing_s)
+        self, draft: Draft, feeds: Sequence[Feed], timing_s: float | None = None
+    ) -> Iterable[ModelRun]:
+        if not self.job.place.is_local:
+            return self.runner.run_model(draft.path.read_bytes(), feeds, timing_s)
+        model = loaded(self.job, draft)
+        return (run_once(model, feed, timing_s) for feed in feeds)
 
-    def race(self, old: Build, new: Build, feeds: Sequence[Feed], seconds: float) -> float:
-        """The new build's speed over the old one's."""
-        with self.written(*old) as first, self.written(*new) as second:
-            if self.place.is_local:
-                return race([self._loaded(first), self._loaded(second)], feeds, seconds)
-            first.seek(0)
-            second.seek(0)
-            return self.runner.race_models([first.read(), second.read()], feeds, seconds)
-
-    def _loaded(self, draft: IO[bytes]) -> Model:
-        return load(f"/proc/self/fd/{draft.fileno()}", threads=self.place.device.threads)
-
-    def run_untuned(
-        self, variant: Variant, feeds: Sequence[Feed], known: Winners
-    ) -> Iterator[ModelRun]:
-        """Kernels that have no `known` winner get the estimate's choice."""
-        at = self.place.device, ranges.typical if (ranges := variant.source.ranges) else ()
-        winners = {k: known.get(k) or _first_choice(k, *at) for k in variant.network.kernels}
-        with self.written([variant], winners) as draft:
-            yield from self.run(draft, feeds)[1]
+    def race(self, old: Draft, new: Draft, feeds: Sequence[Feed], seconds: float) -> float:
+        """Returns the new build's speed over the old one's."""
+        if self.job.place.is_local:
+            return race([loaded(self.job, old), loaded(self.job, new)], feeds, seconds)
+        return self.runner.race_models([x.path.read_bytes() for x in (old, new)], feeds, seconds)
 
 
 @functools.lru_cache(maxsize=1 << 10)

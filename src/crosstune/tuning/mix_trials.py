@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from crosstune.arrays import Array
-from crosstune.check import accuracy
+from crosstune.check.accuracy import MASK, Outputs
 from crosstune.check.cases import Case, Cases
-from crosstune.compiler.assemble import Variant
+from crosstune.compiler.artifact_writer import Draft
 from crosstune.errors import MismatchError
-from crosstune.graph.mixer import Mixer, ladder
+from crosstune.graph.choices import GraphChoices, lower
+from crosstune.graph.decoder import weight_groups
 from crosstune.graph.network import Network
 from crosstune.graph.precision import Precisions
 from crosstune.graph.quantized_inputs import Sample
+from crosstune.kernel.blocks import BITS
 from crosstune.kernel.dots import best_dot
-from crosstune.kernel.types import Kernel
 from crosstune.measure.agent import ModelRun
 from crosstune.tuning.drafts import Drafts
-
-Latencies = Callable[[Iterable[Kernel]], Mapping[Kernel, float]]
+from crosstune.tuning.first_choices import FirstChoices
+from crosstune.tuning.unit import Form
 
 _SAMPLED_ROWS = 2048  # Of each layer's input.
 _MOST_RUNS = 16  # Of one mix.
+
+Group = Sequence[Case]  # It has an error of its own.
 
 
 class MixTrials:
@@ -34,73 +38,77 @@ class MixTrials:
 
     def __init__(
         self,
-        variant: Variant,
-        mixer: Mixer,
+        form: Form,
+        choices: GraphChoices,
         lowest: str,
         cases: Cases,
         drafts: Drafts,
-        timed: Latencies,
+        first: FirstChoices,
     ) -> None:
-        self._variant, self._mixer, self._drafts, self._timed = variant, mixer, drafts, timed
-        self._groups: list[Sequence[Case]] = [cases.cases[:_MOST_RUNS]]  # Each has its own error.
-        self._in_float32: list[Sequence[accuracy.Outputs]] = []
-        device = drafts.place.device
-        self.layers: Sequence[int] = mixer.layers
-        self.ladder: Sequence[str] = ladder(device, lowest)
-        dot = best_dot(lowest, device.isa, device.extensions)
+        self._form, self._choices, self._drafts, self._first = form, choices, drafts, first
+        self.graph, device = form.graph, form.graph.device
+        self.layers: Sequence[int] = range(len(self.graph.layers))
+        self.ladder = self.graph.ladder(lowest)
         # At twice the rate or less, float32 may win by Winograd's algorithm.
-        self.lowest_is_fastest = not dot or dot.depth > 2 * dot.cost
+        dot, is_language = (
+            best_dot(lowest, device.isa, device.extensions),
+            self.graph.is_language_model,
+        )
+        self.lowest_is_fastest = is_language or not dot or dot.depth > 2 * dot.cost
+        # That of a layer which a mix does not name. A language model in float32 is too large to
+        # build again and again, and its second precision loses next to nothing.
+        self._rest = self.ladder[1] if is_language else "float32"
+        self._groups: list[Group] = [cases.cases[:_MOST_RUNS]]
+        self._at_rest: list[Group] = []  # The same, with our own outputs as the expected ones.
+        self._errors: dict[tuple[GraphChoices, int], float] = {}
+        self._latest: dict[GraphChoices, Draft] = {}
 
-    def _runs(self, network: Network, cases: Sequence[Case]) -> Generator[ModelRun, None, None]:
-        variant = self._variant._replace(network=network)
-        for run in self._drafts.run_untuned(variant, [case.inputs for case in cases], {}):
+    def with_mix(self, precisions: Precisions) -> GraphChoices:
+        named = tuple(precisions.get(layer, self._rest) for layer in self.layers)
+        return replace(self._choices, precisions=named)
+
+    def _written(self, network: Network) -> Draft:
+        return self._drafts.write_untuned(self._form.variant._replace(network=network), {})
+
+    def _runs(self, draft: Draft, cases: Iterable[Case]) -> Iterator[ModelRun]:
+        for run in self._drafts.run(draft, [case.inputs for case in cases]):
             if run.fault:
-                raise MismatchError(
-                    f"{variant.source.name}: with narrow layers, it fails. {run.fault}"
-                )
+                name = self._form.variant.source.name
+                raise MismatchError(f"{name}: with narrow layers, it fails. {run.fault}")
             yield run
 
     def calibrate(self, cases: Cases, may_fix_ranges: bool) -> None:
-        """Gives the mixer samples of each layer's input on these cases, which have to be real."""
-        parts: dict[str, list[tuple[Array, Array, Array]]] = defaultdict(list)
-        rng, count = np.random.default_rng(0), max(_SAMPLED_ROWS // len(cases.cases), 16)
-        runs = self._runs(self._mixer.probed(), cases.cases)
-        for case, run in zip(cases.cases, runs, strict=True):
-            is_token = np.ravel(case.inputs.get(accuracy.MASK, ())) != 0
-            for name, values in run.probes.items():
-                rows = values.reshape(-1, values.shape[-1]).astype(np.float32, copy=False)
-                if len(is_token) == len(rows) and is_token.any() and values.ndim < 4:
-                    rows = rows[is_token]
-                parts[name].append(
-                    (rows.min(0), rows.max(0), rows[rng.permutation(len(rows))[:count]])
-                )
-        for name, found in parts.items():
-            lows, highs, rows_of = zip(*found, strict=True)
-            sample = Sample(np.min(lows, 0), np.max(highs, 0), np.vstack(rows_of), may_fix_ranges)
-            self._mixer.samples[name] = sample if np.isfinite([lows, highs]).all() else None
+        """Gives the graph samples of each layer's input on these cases, which have to be real."""
+        choices = self.with_mix(dict.fromkeys(self.layers, "int8"))
+        runs = self._runs(self._written(lower(self.graph, choices, probed=True)), cases.cases)
+        probes = (run.probes for run in runs)
+        samples: Mapping[Any, Any]
+        if self.graph.is_language_model:
+            samples = weight_groups.mean_squares(self.graph.graph, probes)
+        else:
+            samples = _samples(cases.cases, probes, may_fix_ranges)
+        self.graph = replace(self.graph, samples=samples)
 
-    def _outputs(
-        self, precisions: Precisions, groups: Sequence[Sequence[Case]]
-    ) -> Iterator[Sequence[accuracy.Outputs]]:
-        """Builds the mix once, and yields the outputs of each group's runs."""
-        runs = self._runs(self._mixer(precisions), [case for group in groups for case in group])
-        with contextlib.closing(runs):
-            for group in groups:
-                yield [run.outputs for run in itertools.islice(runs, len(group))]
+    def _outputs(self, precisions: Precisions, groups: Sequence[Group]) -> list[list[Outputs]]:
+        if (choices := self.with_mix(precisions)) not in self._latest:
+            self._latest = {choices: self._written(lower(self.graph, choices))}
+        runs = self._runs(self._latest[choices], itertools.chain(*groups))
+        return [[run.outputs for run in itertools.islice(runs, len(group))] for group in groups]
 
-    def _errors(self, precisions: Precisions, groups: Sequence[Sequence[Case]]) -> list[float]:
-        pairs = zip(groups, self._outputs(precisions, groups), strict=True)
-        return [max(accuracy.errors_of(self._variant.source, *pair)) for pair in pairs]
+    def _errors_on(self, precisions: Precisions, groups: Sequence[Group]) -> list[float]:
+        return list(map(self._form.checker.error, groups, self._outputs(precisions, groups)))
 
     def error(self, precisions: Precisions) -> float:
-        return max(self._errors(precisions, self._groups))
+        if (key := (self.with_mix(precisions), len(self._groups))) not in self._errors:
+            self._errors[key] = max(self._errors_on(precisions, self._groups))
+        return self._errors[key]
 
     def loss(self, precisions: Precisions) -> float:
-        if missing := self._groups[len(self._in_float32) :]:
-            self._in_float32 += self._outputs({}, missing)
-        feeds = ([case.inputs for case in group] for group in self._groups)
-        sides = zip(feeds, self._outputs(precisions, self._groups), self._in_float32, strict=True)
-        return max(max(accuracy.errors_on(self._variant.source, *side)) for side in sides)
+        if self.graph.is_language_model:  # Beside the lowest precision's, no loss matters.
+            return self.error(precisions) if self.ladder[0] in precisions.values() else 0.0
+        if missing := self._groups[len(self._at_rest) :]:
+            self._at_rest += map(_expecting, missing, self._outputs({}, missing))
+        return max(self._errors_on(precisions, self._at_rest))
 
     def adopt(self, precisions: Precisions, others: Sequence[Cases], max_error: float) -> bool:
         """Returns whether the mix exceeds the bound on any of the others that are not adopted yet.
@@ -108,19 +116,47 @@ class MixTrials:
         Those then count in every later measurement.
         """
         new = [x.cases for x in others if not any(x.cases is group for group in self._groups)]
-        errors = self._errors(precisions, new) if new else []
+        errors = self._errors_on(precisions, new) if new else []
         failed = [group for group, error in zip(new, errors, strict=True) if error > max_error]
         self._groups += failed
         return bool(failed)
 
     def latencies_s(self, precision: str) -> Mapping[int, float]:
-        calls = self._mixer(dict.fromkeys(self.layers, precision)).calls
-        typical = ranges.typical if (ranges := self._variant.source.ranges) else ()
-        own = [(call.layer, call.kernel.at(typical)) for call in calls if call.layer is not None]
-        latencies_s, totals_s = (
-            self._timed(kernel for _, kernel in own),
-            defaultdict[int, float](float),
-        )
-        for layer, kernel in own:  # One that runs in bands has a call for each.
+        if self.graph.is_language_model:  # A token takes as long as its weights take to read.
+            groups: Any = self.graph.layers
+            counts = (weight_groups.weights_read(self.graph.graph, group) for group in groups)
+            return {n: 1e-11 * BITS[precision] * count for n, count in enumerate(counts)}
+        network = lower(self.graph, self.with_mix(dict.fromkeys(self.layers, precision)))
+        typical = ranges.typical if (ranges := self._form.variant.source.ranges) else ()
+        calls = [(x.layer, x.kernel.at(typical)) for x in network.calls if x.layer is not None]
+        latencies_s = self._first.latencies_s(kernel for _, kernel in calls)
+        totals_s = defaultdict[int, float](float)
+        for layer, kernel in calls:  # One that runs in bands has a call for each.
             totals_s[layer] += latencies_s[kernel]
         return totals_s
+
+
+def _expecting(group: Group, outputs: Sequence[Outputs]) -> Group:
+    pairs = zip(group, outputs, strict=True)
+    return [case._replace(expected=case.expected._replace(outputs=x)) for case, x in pairs]
+
+
+def _samples(
+    cases: Sequence[Case], probes: Iterable[Mapping[str, Array]], may_fix_ranges: bool
+) -> dict[str, Sample | None]:
+    """Returns a sample of each probed tensor, or None for one that is not always finite."""
+    parts: dict[str, list[tuple[Array, Array, Array]]] = defaultdict(list)
+    rng, count = np.random.default_rng(0), max(_SAMPLED_ROWS // len(cases), 16)
+    for case, run in zip(cases, probes, strict=True):
+        is_token = np.ravel(case.inputs.get(MASK, ())) != 0
+        for name, values in run.items():
+            rows = values.reshape(-1, values.shape[-1]).astype(np.float32, copy=False)
+            if len(is_token) == len(rows) and is_token.any() and values.ndim < 4:
+                rows = rows[is_token]
+            parts[name].append((rows.min(0), rows.max(0), rows[rng.permutation(len(rows))[:count]]))
+    samples: dict[str, Sample | None] = {}
+    for name, found in parts.items():
+        lows, highs, rows_of = zip(*found, strict=True)
+        sample = Sample(np.min(lows, 0), np.max(highs, 0), np.vstack(rows_of), may_fix_ranges)
+        samples[name] = sample if np.isfinite([lows, highs]).all() else None
+    return samples

@@ -16,7 +16,6 @@ import numpy as np
 
 from crosstune.graph.precision import Precisions
 
-MARGIN = 0.8  # Of the bound, which has to hold on other inputs as well.
 _LARGEST_LOSS = 1e3  # An overflow's counts as this.
 _LEAST_TIME_S = 1e-9
 _FEWEST_GROUPS = 4
@@ -50,8 +49,11 @@ class _Option(NamedTuple):
     latency_s: float
 
 
-def choose(trials: Trials, max_error: float, seconds: float) -> Precisions:
-    deadline, bound, ladder = time.monotonic() + seconds, MARGIN * max_error, trials.ladder
+def choose(
+    trials: Trials, bound: float, seconds: float, earlier: Precisions | None = None
+) -> Precisions:
+    """Returns the fastest mix within the bound. An `earlier` one that keeps it saves a search."""
+    deadline, ladder = time.monotonic() + seconds, trials.ladder
     latencies_s: dict[str, Mapping[int, float]] = {}
 
     def fastest(layers: Sequence[int], rung: int) -> Precisions:
@@ -66,8 +68,11 @@ def choose(trials: Trials, max_error: float, seconds: float) -> Precisions:
     start = time.monotonic()
     if not layers or trials.error(mix) <= bound:
         return mix
+    run_s = time.monotonic() - start
+    if earlier and trials.error(earlier) <= bound:
+        return earlier
     # One run of each rung between the ends tells how much of the loss is left there.
-    run_s, whole = time.monotonic() - start, _squared(trials.loss(mix))
+    whole = _squared(trials.loss(mix))
     between = (_squared(trials.loss(fastest(layers, rung))) for rung in range(1, len(ladder) - 1))
     shares = [1.0, *(loss / whole if whole else 0 for loss in between), 0.0]
     affordable = int((deadline - time.monotonic()) / run_s)

@@ -38,7 +38,6 @@ def _are_shapes(shapes: Any) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     given_budget_s: float | None = None
-    share_s: float | None = None  # Of that, for one part of a model.
     trials: int | None = None
     shapes: Shapes | Sequence[Shapes] | None = None
     threads: int | None = None
@@ -53,18 +52,12 @@ class Settings:
     precision: str | None = None
     max_error: float | None = None
     calibrate: Calibration | None = None
-    # For one part of a model, whose `calibrate` is all for choosing: the kind of the model's own
-    # inputs that those were computed from.
-    reached_from: str | None = None
-    error_share: float = 1.0  # Of the bound that precisions are chosen for. Less, after a miss.
     native: bool = False
     context: int | None = None
 
     @property
     def budget_s(self) -> float:
-        return self.share_s or (
-            _USUAL_BUDGET_S if self.given_budget_s is None else self.given_budget_s
-        )
+        return _USUAL_BUDGET_S if self.given_budget_s is None else self.given_budget_s
 
     @property
     def ends_early(self) -> bool:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sys
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from crosstune.destination import Destination
-from crosstune.frontend.refusal import Unsupported
 from crosstune.tuning.budget import Budget
 from crosstune.tuning.progress import Observer
 from crosstune.tuning.protected_files import open_destination, protect_input, protect_model
@@ -19,9 +18,6 @@ from crosstune.tuning.settings import Calibration, Inputs, Settings, Shapes, lis
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.nn import Module
-
-    from crosstune.sites.placement import Placement
-    from crosstune.tuning.variants import Opened
 
 
 def tune(
@@ -109,66 +105,17 @@ def run_tuning(
     started: float,
 ) -> TuneResult:
     """`tune`, watched, with the budget counted from the `time.monotonic()` of `started`."""
-    # The quick checks come before the slow imports.
-    from crosstune.sites.placement import placed
-    from crosstune.tuning.targets import each_target, tune_each
-    from crosstune.tuning.tune_language import tune_language_model
-    from crosstune.tuning.variants import opened
-
     budget = Budget(settings.budget_s, started)
-    destination, times = open_destination(out), settings.trials != 0
+    destination = open_destination(out)
     protect_model(destination, model)
     protect_input(destination, settings.calibrate, "the calibration data")
     for inputs in listed(settings.inputs):
         protect_input(destination, inputs, "the file of inputs")
     protect_input(destination, settings.cost_model, "the cost model")
+    # The quick checks have come before the slow imports.
+    from crosstune.tuning.driver import tune_targets
 
-    def place_for(own: Settings) -> AbstractContextManager[Placement]:
-        return placed(own.on, own.target, own.threads, times, own.device)
-
-    def tune_one(own: Settings, to: Destination, within: Budget) -> TuneResult:
-        with place_for(own) as place:
-            if result := tune_language_model(model, to, place, own, observer, within):
-                return result
-            with opened(model, own, place.device.kind == "cpu") as variants:
-                for path in {source.path for source, _ in variants}:  # It may lie in a cache.
-                    protect_model(to, path)
-                return _tune_opened(variants, to, place, own, observer, within)
-
-    if len(each := each_target(settings)) == 1:
-        return tune_one(settings, destination, budget)
-    for own in each[1:]:  # A target that cannot be had is refused before any is tuned.
-        with place_for(own):
-            pass
-    return tune_each(each, destination, budget, tune_one)
-
-
-def _tune_opened(
-    variants: Sequence[Opened],
-    destination: Destination,
-    place: Placement,
-    settings: Settings,
-    observer: Observer,
-    budget: Budget,
-) -> TuneResult:
-    """Natively if it can be, and else in parts."""
-    from crosstune.records.store import Store
-    from crosstune.tuning.handover import Handover
-    from crosstune.tuning.outrun import with_faster_runtime
-    from crosstune.tuning.run import TuningRun
-
-    may_hand_over = place.device.kind == "cpu" and not settings.native
-    try:
-        for source, _ in variants:
-            if source.refusal:
-                raise source.refusal
-        with Store() as store:
-            result = TuningRun(variants, destination, place, settings, observer, budget).run(store)
-        if may_hand_over:
-            return with_faster_runtime(result, variants, destination, budget)
-        return result
-    except Unsupported as error:
-        if not may_hand_over:
-            raise
-        refusal = str(error)  # The error itself holds on to the weights.
-    return Handover(variants, destination, place, settings, observer, budget).run(refusal)
+    # The cost model cannot be trained in a caller's inference mode.
+    torch = sys.modules.get("torch")
+    with torch.inference_mode(False) if torch else contextlib.nullcontext():
+        return tune_targets(model, destination, settings, budget, observer)

@@ -135,7 +135,7 @@ def test_a_damaged_file_is_named(name, content, reason, tmp_path):
     ],
 )
 def test_a_template_that_fails_is_refused_before_any_tuning(template, tmp_path, monkeypatch):
-    monkeypatch.setattr("crosstune.tuning.run.TuningRun", None)
+    monkeypatch.setattr("crosstune.tuning.driver.run_unit", None)
     path = write_genai(write_files(tmp_path, **settings(template)))
     with pytest.raises(crosstune.ModelError, match=r"chat template fails.*chat_template\.jinja"):
         crosstune.tune(path, tmp_path / "model.ct", trials=0)

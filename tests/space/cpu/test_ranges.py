@@ -14,7 +14,7 @@ import pytest
 from benchmarks.random_kernels import decoding
 from crosstune.compiler import toolchain
 from crosstune.compiler.objects import CpuCompiler
-from crosstune.frontend.importer import import_mixer, import_uniform
+from crosstune.frontend.importer import import_uniform
 from crosstune.frontend.ranges import Ranges
 from crosstune.frontend.source import open_model
 from crosstune.measure import testbed
@@ -28,6 +28,7 @@ from crosstune.space.dispatch import scaling_of
 from crosstune.space.scaling import AT_RUN_TIME, MOST_COUNTS, TASK_TILES, run_time_counts
 from crosstune.space.sketch import Program
 from tests import ranged_models
+from tests.compiling import narrowed
 from tests.space.cpu import guarded
 from tests.tuning import quantizing
 
@@ -54,7 +55,7 @@ def kernels(tmp_path_factory):
     onnx.save(quantizing.float_model("bottleneck"), path := folder / "bottleneck.onnx")
     source = open_model(path, quantizing.BOTTLENECK_SHAPES, ranged=True)
     for device in (host_device(target, 3) for target in TARGETS):
-        for kernel in import_mixer(source, device).uniform("int8").kernels:
+        for kernel in narrowed(source, device, "int8").kernels:
             for sketch in Space(kernel.at(source.ranges.typical), device).sketches:
                 scaled = found.setdefault((sketch, "int8 with scales of its own"), [])
                 scaled += [(kernel, source.ranges, device)] * kernel.is_ranged

@@ -9,14 +9,14 @@ from onnx import numpy_helper
 import crosstune
 from crosstune.frontend.decoder.finding import find_language_model
 from crosstune.frontend.decoder.importer import import_decoder
-from crosstune.tuning.language import builder
+from crosstune.tuning.budget import ALLOWANCES, Allowance
 from tests.language_models import VOCABULARY, write_genai, write_tokenizer
 
 pytestmark = pytest.mark.usefixtures("without_workers")
 
 
 def tuned(path, monkeypatch):
-    monkeypatch.setattr(builder, "_TIMING_S", 0.01)
+    monkeypatch.setitem(ALLOWANCES, "timing", Allowance(least_s=0.01))
     options = {"trials": 0, "threads": 2, "context": 40, "precision": "bfloat16"}
     return crosstune.load(crosstune.tune(path, path.with_suffix(".ct"), **options).path)
 
@@ -52,7 +52,7 @@ def test_after_a_norm_the_cache_is_float16(tmp_path):
 
 def test_a_past_that_overflows_the_cache_is_refused(tmp_path, monkeypatch):
     model, past = tuned(write_genai(tmp_path, 32), monkeypatch), np.full((1, 2, 1, 16), 1e5, "f")
-    if model._step._inputs[-1].dtype != "float16":
+    if model.manifest["variants"][0]["inputs"][-1]["dtype"] != "float16":
         pytest.skip("this CPU's caches are float32")
     feed = {"input_ids": np.array([[1]]), "attention_mask": np.ones((1, 2), int)}
     with pytest.raises(crosstune.UsageError, match="beyond the range of float16"):

@@ -21,7 +21,7 @@ from crosstune.cli.main import app
 from crosstune.commands.info import info
 from crosstune.frontend.decoder.finding import find_language_model
 from crosstune.frontend.decoder.importer import import_decoder
-from crosstune.tuning.language import builder
+from crosstune.tuning.budget import ALLOWANCES, Allowance
 from tests.language_models import VOCABULARY, write_family
 
 pytestmark = pytest.mark.usefixtures("without_workers")
@@ -55,7 +55,7 @@ def pytorch_greedy(model, prompt, count):
 @pytest.fixture(scope="module", autouse=True)
 def quick_timing():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(builder, "_TIMING_S", 0.01)
+        patch.setitem(ALLOWANCES, "timing", Allowance(least_s=0.01))
         yield
 
 

@@ -11,11 +11,10 @@ from crosstune.check.language.divergence import divergences
 from crosstune.frontend.decoder.finding import find_language_model
 from crosstune.frontend.decoder.importer import import_decoder
 from crosstune.graph.decoder import caching, quantiser
-from crosstune.graph.decoder.mixer import DecoderMixer
 from crosstune.kernel.blocks import Format
 from crosstune.kernel.dots import FLOAT
-from crosstune.tuning.language import builder
-from crosstune.tuning.language.trials import DivergenceTrials
+from crosstune.tuning.budget import ALLOWANCES, Allowance
+from crosstune.tuning.mix_trials import MixTrials
 from tests.language_models import write_genai
 
 pytestmark = pytest.mark.usefixtures("without_workers")
@@ -23,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("without_workers")
 
 @pytest.fixture(autouse=True)
 def quick_timing(monkeypatch):
-    monkeypatch.setattr(builder, "_TIMING_S", 0.01)
+    monkeypatch.setitem(ALLOWANCES, "timing", Allowance(least_s=0.01))
 
 
 def tuned(path, **options):
@@ -103,8 +102,8 @@ def test_the_check_refuses_a_wrong_attention(bits, words, tmp_path, monkeypatch)
 def test_a_model_over_its_bound_is_widened_and_random_tokens_calibrate_nothing(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(DivergenceTrials, "error", lambda *_: 0.0)  # The choosing text shows none.
-    monkeypatch.delattr(DecoderMixer, "calibrate")
+    monkeypatch.setattr(MixTrials, "error", lambda *_: 0.0)  # The choosing text shows none.
+    monkeypatch.delattr(MixTrials, "calibrate")
     result = tuned(write_genai(tmp_path, 32), context=40, precision="int4", max_error=1e-7)
     assert result.checked and {x.precision for x in result.layers} == {"float32"}
 

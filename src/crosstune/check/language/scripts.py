@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from crosstune.arrays import Array
+from crosstune.check.text import usual_text
 from crosstune.errors import UsageError
 from crosstune.graph.decoder.step import MOST_TOKENS
 from crosstune.measure.language import Script
@@ -25,13 +26,6 @@ class Scripts(NamedTuple):
     choosing: list[Script]  # For calibration and for the choice of precisions.
     checking: list[Script]  # From other text. The first has calls of every size.
     is_real: bool
-
-
-def usual_text() -> str:
-    """English that is wherever Python is: its language reference."""
-    from pydoc_data.topics import topics
-
-    return " ".join(" ".join(dict.fromkeys(topics.values())).split())
 
 
 def scripts_for(

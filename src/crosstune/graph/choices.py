@@ -1,0 +1,112 @@
+"""The choices that concern a whole graph, and the network of kernel calls that they give."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from crosstune.graph import lowering, quantization
+from crosstune.graph.bands import in_bands
+from crosstune.graph.byte_pairs import with_paired_bytes
+from crosstune.graph.decoder import weight_groups
+from crosstune.graph.empty_results import with_empty_results_skipped
+from crosstune.graph.integer import with_integer_layers
+from crosstune.graph.layered import LayeredGraph, integer_dot, ladder
+from crosstune.graph.network import Network
+from crosstune.graph.nodes import Graph, Node
+from crosstune.graph.precision import Narrower
+from crosstune.graph.row_merging import with_merged_rows
+from crosstune.kernel.dots import WIDENED
+
+
+@dataclass(frozen=True)
+class GraphChoices:
+    """What is decided for a model as a whole, beside each kernel's program."""
+
+    band_bytes: int = 0  # Large maps run in bands of about this size, or whole if it is 0.
+    precisions: tuple[str, ...] = ()  # By the layers' numbers. With none, all are float32.
+    # For a model in parts: the native pieces that ONNX Runtime runs faster, each as the number of
+    # its first node and the count of its nodes.
+    handed_over: tuple[tuple[int, int], ...] = ()
+    falls_back: bool = False  # ONNX Runtime runs the whole model faster than its native code.
+
+
+def uniform(model: LayeredGraph, lowest: str) -> tuple[str, ...]:
+    """Returns the precisions that make every layer as narrow as it can be."""
+    return (model.ladder(lowest)[0],) * len(model.layers)
+
+
+def has_bands(model: LayeredGraph, band_bytes: int) -> bool:
+    """Returns whether any of the model's maps is large enough for bands of that size."""
+    return _banded(model, band_bytes) is not model.graph
+
+
+def lower(model: LayeredGraph, choices: GraphChoices, probed: bool = False) -> Network:
+    """Returns the model's calls of kernels. The same arguments always give the same calls.
+
+    If it is `probed`, a run also gives the layers' inputs, for `LayeredGraph.samples`.
+    """
+    precisions = dict(enumerate(choices.precisions))
+    if model.is_language_model:
+        groups: Any = model.layers
+        wanted = {x: precisions.get(n, "float32") for n, group in enumerate(groups) for x in group}
+        graph = Graph(model.graph.outputs, weight_groups.probes(model.graph) if probed else {})
+        graph = weight_groups.packed(graph, model.device, wanted, model.samples, model.memo)
+        return with_empty_results_skipped(_calls(model, graph))
+    if probed:
+        graph = Graph(model.graph.outputs, {name: x for x, name in _probe_names(model).items()})
+        return with_empty_results_skipped(_calls(model, graph, choices.band_bytes))
+    if "int8" in choices.precisions:
+        graph, precisions = _quantized(model, precisions)
+        network = _calls(model, graph, choices.band_bytes)
+    else:
+        if (key := ("calls", choices.band_bytes)) not in model.memo:
+            model.memo[key] = _calls(model, _banded(model, choices.band_bytes))
+        network = model.memo[key]
+    network = model.memo.setdefault("narrower", Narrower(model.device))(network, precisions)
+    if model.device.kind != "gpu" and any(x.precision != "float32" for x in network.kernels):
+        network = with_paired_bytes(with_merged_rows(network, model.device))
+    return with_empty_results_skipped(network)
+
+
+def _banded(model: LayeredGraph, band_bytes: int) -> Graph:
+    if not band_bytes or model.device.kind == "gpu" or model.is_language_model:
+        return model.graph
+    if ("bands", band_bytes) not in model.memo:
+        model.memo["bands", band_bytes] = in_bands(model.graph, band_bytes)
+    graph: Graph = model.memo["bands", band_bytes]
+    return graph
+
+
+def _calls(model: LayeredGraph, graph: Graph, band_bytes: int = 0) -> Network:
+    graph = in_bands(graph, band_bytes) if has_bands(model, band_bytes) else graph
+    return lowering.lower(graph, model.device.kind == "gpu", model.output_types)
+
+
+def _probe_names(model: LayeredGraph) -> dict[Node, str]:
+    """Returns a name for each tensor that an int8 layer would read."""
+    layers = (x for x in model.layers if isinstance(x, Node) and quantization.may_quantize(x))
+    return {x: str(n) for n, x in enumerate(dict.fromkeys(map(quantization.source_of, layers)))}
+
+
+def _quantized(model: LayeredGraph, precisions: dict[int, str]) -> tuple[Graph, dict[int, str]]:
+    """Returns the graph with its int8 layers, and the precisions of the others.
+
+    An attention cannot be in int8, and nor can a layer whose input is not always finite, which is
+    marked by a sample of None. Those take the next precision up.
+    """
+    names, dot = _probe_names(model), integer_dot(model.device)
+    found = {x: model.samples[name] for x, name in names.items() if name in model.samples}
+    layers = {
+        number: layer
+        for number, layer in enumerate(model.layers)
+        if isinstance(layer, Node) and precisions[number] == "int8"
+        if quantization.may_quantize(layer) and found.get(quantization.source_of(layer), True)
+    }
+    samples = {x: sample for x, sample in found.items() if sample}
+    graph = quantization.quantized(
+        model.graph, samples, dict.fromkeys(layers.values()), in_pairs=dot is WIDENED
+    )
+    above = ladder(model.device, "int8")[1]
+    others = {n: above if x == "int8" else x for n, x in precisions.items() if n not in layers}
+    return with_integer_layers(graph, dot), others

@@ -1,0 +1,94 @@
+"""Builds the kernels' winners into an artifact, and checks it wherever it can run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+from crosstune.arrays import Array
+from crosstune.check import locate, verdict
+from crosstune.check.checker import Checker, Verdict
+from crosstune.compiler.artifact_writer import Draft
+from crosstune.compiler.assemble import Variant
+from crosstune.errors import MismatchError
+from crosstune.frontend.importer import import_network
+from crosstune.frontend.source import Source
+from crosstune.frontend.support import describe_node
+from crosstune.tuning.drafts import LESS_EXACT, Drafts, Winners
+
+Chooser = Callable[[Collection[str]], Winners]  # Gives the winners from any sketch but those.
+
+
+class Finished(NamedTuple):
+    draft: Draft
+    winners: Winners
+    barred: Collection[str]  # The sketches that it had to do without.
+    verdicts: Sequence[Verdict]  # One for each variant, if anything can run it.
+
+
+@dataclass(frozen=True)
+class Finisher:
+    """Writes a unit's variants into one artifact, and has each one's checker judge it."""
+
+    variants: Sequence[Variant]
+    checkers: Sequence[Checker]
+    drafts: Drafts
+    _written: list[tuple[Winners, Draft]] = field(default_factory=list)
+
+    def draft(self, winners: Winners) -> Draft:
+        """Returns the artifact of those winners, which is packed and linked only once."""
+        if not (found := [draft for known, draft in self._written if known == winners]):
+            self._written.append((winners, self.drafts.write(self.variants, winners)))
+        return found[0] if found else self._written[-1][1]
+
+    def finish(self, choose: Chooser) -> Finished:
+        """Raises MismatchError for a model that is wrong, or OverBound if it may be widened."""
+        barred: Collection[str] = ()
+        winners = choose(barred)
+        if any(choice.sketch in LESS_EXACT for choice in winners.values()):
+            with contextlib.suppress(verdict.Mismatch):
+                return self._checked(winners, barred)
+            winners = choose(barred := LESS_EXACT)
+        try:
+            return self._checked(winners, barred)
+        except verdict.Mismatch as failure:
+            remedy = "Run this model in ONNX Runtime, or export it without the operator at fault."
+            reason = f"{failure}.{self._culprit(failure, winners)}"
+            raise MismatchError(self._refusal(reason, remedy)) from None
+
+    def _checked(self, winners: Winners, barred: Collection[str]) -> Finished:
+        draft, verdicts = self.draft(winners), []
+        for checker in self.checkers if self.drafts.job.place.machine else ():
+            try:
+                verdicts.append(checker.judge(partial(self.drafts.run, draft)))
+            except verdict.Mismatch:
+                raise
+            except MismatchError as failure:
+                is_narrow = any(kernel.precision != "float32" for kernel in winners)
+                kind = type(failure) if is_narrow else MismatchError
+                raise kind(self._refusal(f"{failure}.", checker.remedy)) from None
+        return Finished(draft, winners, barred, verdicts)
+
+    def _refusal(self, reason: str, remedy: str) -> str:
+        name, path = self.variants[0].source.name, self.drafts.job.destination.path
+        return f"{name}: {reason} {path} was not written. {remedy}"
+
+    def _culprit(self, failure: verdict.Mismatch, winners: Winners) -> str:
+        """Returns a sentence that names the first node that is wrong, if that can be found."""
+        device, inputs = self.drafts.job.place.device, failure.case.inputs
+
+        def run(part: Source) -> Sequence[Array]:
+            part = replace(part, ranges=None)
+            variant = Variant(part, import_network(part, device), inputs)
+            (result,) = self.drafts.run(self.drafts.write_untuned(variant, winners), [inputs])
+            if result.fault:
+                raise MismatchError(result.fault)
+            return result.outputs
+
+        with contextlib.suppress(Exception):  # The mismatch is what the user has to hear of.
+            if node := locate.first_wrong_node(failure.source, failure.case, run):
+                return f" The first wrong values are those of {describe_node(node)}."
+        return ""

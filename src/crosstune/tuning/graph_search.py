@@ -1,0 +1,246 @@
+"""Settles a model's `GraphChoices`, and keeps them in the store for later runs.
+
+Each choice has a standing value, and rivals race against it by the one rule of `wins`. A run with
+`--trials 0` takes what an earlier one has found, and does not race for it again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from crosstune.check.cases import GIVEN
+from crosstune.check.reference import Feed
+from crosstune.compiler.artifact_writer import Draft
+from crosstune.compiler.assemble import Variant
+from crosstune.errors import ArtifactError, CrosstuneError, UsageError
+from crosstune.frontend.skeleton import read_skeleton
+from crosstune.frontend.source import Source
+from crosstune.graph.choices import GraphChoices, has_bands, lower, uniform
+from crosstune.measure.compare import compare, in_turn
+from crosstune.partition import races
+from crosstune.partition.graph_files import GraphFile
+from crosstune.partition.layout import Layout
+from crosstune.partition.pieces import Piece, handed_over
+from crosstune.partition.writer import Natives
+from crosstune.records.types import Device
+from crosstune.runtime.manifest import Accuracy
+from crosstune.tuning import mixing
+from crosstune.tuning.drafts import Drafts, loaded
+from crosstune.tuning.first_choices import FirstChoices
+from crosstune.tuning.mix_trials import MixTrials
+from crosstune.tuning.part_inputs import GENERATED
+from crosstune.tuning.unit import Build, Form, Job
+
+SLOWER = "it was no faster natively, with the crossings counted"
+
+_VERSION = 1  # Of what is stored.
+_CLEARLY_FASTER = 1.02
+_LEAST_BAND_BYTES = 4 << 20
+_HELD_BACK_SHARE = 0.95  # Of the bound. The final build adds in another order than a trial one.
+_FEWEST_FOR_RANGES = 8  # Images or clips. The range of fewer would clip too much of the next one.
+_LEAST_FALLBACK_GAIN_S = 2e-4  # A smaller one is not worth a file of twice the size.
+
+
+def wins(race: Callable[[], float | None], first_speedup: float | None = None) -> bool:
+    """Returns whether a rival is clearly faster in one race, and again in a second.
+
+    `race` gives the rival's speed over the standing choice's, or None if it cannot tell.
+    """
+    return all((x or race() or 0) > _CLEARLY_FASTER for x in (first_speedup, None))
+
+
+class Memory:
+    """The choices that earlier runs have settled for a graph at its shapes, on one device."""
+
+    def __init__(self, job: Job, source: Source, wanted: Accuracy) -> None:
+        self._job, graph = job, read_skeleton(source.path, source.name).graph
+        nodes = [(node.op_type, *node.input, *node.output) for node in graph.node]
+        weights = [(tensor.name, *tensor.dims) for tensor in graph.initializer]
+        shapes = source.ranges.taken if source.ranges else [x.shape for x in source.inputs]
+        described = repr((nodes, weights, shapes, wanted.precision, wanted.max_error))
+        self._key = hashlib.sha256(described.encode()).hexdigest()[:24]
+
+    def _stored(self) -> dict[str, Any]:
+        stored = self._job.store.graph_choices(self._key, self._job.place.device)
+        return stored if stored.pop("version", None) == _VERSION else {}
+
+    def has(self, name: str) -> bool:
+        return name in self._stored()
+
+    def recall(self, standing: GraphChoices) -> GraphChoices:
+        """Returns the standing choices, with those that are stored in their place."""
+
+        def frozen(value: Any) -> Any:
+            return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+        return replace(standing, **{name: frozen(x) for name, x in self._stored().items()})
+
+    def keep(self, choices: GraphChoices, name: str) -> None:
+        """Stores the field of that name."""
+        stored = self._stored() | {"version": _VERSION, name: getattr(choices, name)}
+        self._job.store.set_graph_choices(self._key, self._job.place.device, stored)
+
+
+def usual_band_bytes(device: Device) -> int:
+    return max(2 * device.threads * device.l2_bytes, _LEAST_BAND_BYTES)
+
+
+class GraphSearch:
+    """Chooses one form's bands, and then its precisions."""
+
+    def __init__(
+        self, form: Form, wanted: Accuracy, drafts: Drafts, first: FirstChoices, seconds: float
+    ) -> None:
+        """Each of the two may take those `seconds`."""
+        self._form, self._wanted, self._drafts, self._first = form, wanted, drafts, first
+        self._job, self._seconds = drafts.job, seconds
+        self._memory = Memory(self._job, form.variant.source, wanted)
+
+    def settled(self, error_share: float) -> Variant:
+        """Returns the form with its calls, within that share of the bound."""
+        graph, device = self._form.graph, self._job.place.device
+        earlier = self._memory.recall(GraphChoices(usual_band_bytes(device)))
+        choices = GraphChoices(earlier.band_bytes)
+        if self._first.times:
+            choices = self._fastest_bands(choices)
+        # A language model's file may be narrower than its float32 layers are asked to be.
+        lowest = self._wanted.precision
+        lowest = self._job.settings.precision or "float32" if graph.is_language_model else lowest
+        if self._wanted.max_error and error_share and len(graph.ladder(lowest)) > 1:
+            choices = replace(choices, precisions=uniform(graph, lowest))
+            if self._job.place.machine and graph.layers and not self._is_blind():
+                trials = self._mix_trials(choices, lowest)
+                choices = self._fastest_precisions(trials, earlier, error_share)
+                graph = trials.graph
+        return self._form.variant._replace(network=lower(graph, choices))
+
+    def _is_blind(self) -> bool:
+        form = self._form
+        return form.graph.is_language_model and bool(form.checker.cases.blind_spot)
+
+    def _fastest_bands(self, standing: GraphChoices) -> GraphChoices:
+        """What a band saves shows only between kernels, so whole builds race."""
+        graph, variant, budget = self._form.graph, self._form.variant, self._job.budget
+        usual, deadline = usual_band_bytes(graph.device), time.monotonic() + self._seconds
+        sizes = standing.band_bytes, 0, usual, usual // 4
+        best, *rivals = dict.fromkeys(GraphChoices(x * has_bands(graph, x)) for x in sizes)
+        drafts: dict[GraphChoices, Draft] = {}
+
+        def race(rival: GraphChoices) -> float:
+            for choices in {best, rival} - drafts.keys():
+                network = lower(graph, choices)
+                winners = self._first.leaders(network.kernels)
+                drafts[choices] = self._drafts.write([variant._replace(network=network)], winners)
+            feeds, seconds = [variant.samples], budget.allowed_s("bands")
+            return self._drafts.race(drafts[best], drafts[rival], feeds, seconds)
+
+        race_s = 0.0
+        for rival in rivals:
+            if (start := time.monotonic()) + race_s > deadline or budget.spent():
+                break
+            # Made-up inputs may hold a bad index. Any other fault is the check's to report.
+            with contextlib.suppress(CrosstuneError):
+                best = rival if wins(partial(race, rival)) else best
+                self._memory.keep(best, "band_bytes")
+            race_s = time.monotonic() - start
+        return best
+
+    def _mix_trials(self, choices: GraphChoices, lowest: str) -> MixTrials:
+        """Returns them with the graph calibrated, if it is quantised and there are real inputs."""
+        self._job.report("choosing precisions")
+        cases = self._form.checker.choosing()
+        trials = MixTrials(self._form, choices, lowest, cases, self._drafts, self._first)
+        kind = self._form.reached_from or cases.cases[0].kind
+        if lowest.startswith("int") and cases.are_real and kind != GENERATED:
+            count = sum(_batch_size(case.inputs) for case in cases.cases)
+            trials.calibrate(cases, may_fix_ranges=kind == GIVEN and count >= _FEWEST_FOR_RANGES)
+        return trials
+
+    def _fastest_precisions(
+        self, trials: MixTrials, earlier: GraphChoices, error_share: float
+    ) -> GraphChoices:
+        """Returns the fastest that keep the bound, on the held-back inputs too."""
+        checker, bound = self._form.checker, (self._wanted.max_error or 0) * error_share
+        aim = checker.aim(bound, trials.ladder[0] == "int8" and not trials.graph.samples)
+        stored = dict(enumerate(earlier.precisions))
+        is_usable = len(stored) == len(trials.layers) and {*stored.values()} <= {*trials.ladder}
+        is_usable &= self._job.settings.trials == 0
+        end = time.monotonic() + self._seconds
+        while True:
+            mix = mixing.choose(trials, aim, end - time.monotonic(), stored if is_usable else None)
+            if not trials.adopt(mix, checker.held_back(), _HELD_BACK_SHARE * bound):
+                self._memory.keep(choices := trials.with_mix(mix), "precisions")
+                return choices
+
+
+def _batch_size(feed: Feed) -> int:
+    return max((len(x) for x in feed.values() if x.ndim > 2), default=1)
+
+
+def earlier_cut(job: Job, memory: Memory, pieces: list[Piece]) -> list[Piece] | None:
+    """Returns the pieces as an earlier run's races left them, unless this run is to race."""
+    if job.settings.trials != 0 or not memory.has("handed_over"):
+        return None
+    slower = memory.recall(GraphChoices()).handed_over
+    for piece in [x for x in pieces if x.is_native and _name_of(x) in slower]:
+        pieces = handed_over(pieces, piece, SLOWER)
+    return pieces
+
+
+def fastest_cut(
+    memory: Memory, layout: Layout, pieces: list[Piece], natives: Natives, race_s: float
+) -> list[Piece]:
+    """From the smallest on, each native piece races against the cut without it."""
+    contenders, slower = sorted((x for x in pieces if x.is_native), key=layout.time_s), []
+    (values,) = layout.reached(pieces, layout.trace.feeds[:1]) if contenders else ({},)
+    for piece in contenders:
+        without = handed_over(pieces, piece, SLOWER)
+        if wins(races.race_of(layout, pieces, without, natives, values, race_s)):
+            pieces = without
+            slower.append(_name_of(piece))
+    if contenders:
+        memory.keep(GraphChoices(handed_over=tuple(slower)), "handed_over")
+    return pieces
+
+
+def _name_of(piece: Piece) -> tuple[int, int]:
+    return piece.nodes[0], len(piece.nodes)
+
+
+def loses_to_onnxruntime(build: Build) -> bool:
+    """Returns whether the closing comparison has the native model far enough behind to race."""
+    speedup, latency_s = build.timing.speedup, build.timing.latency_s
+    return bool(speedup and latency_s and latency_s * (1 - speedup) > _LEAST_FALLBACK_GAIN_S)
+
+
+def fallback_latency_s(job: Job, build: Build, graph: GraphFile) -> float | None:
+    """Returns the graph's latency in ONNX Runtime if that wins. The comparison was a first race."""
+    timing, feeds = build.timing, [feed for _, feed in build.feeds]
+    assert timing.speedup
+    memory = Memory(job, build.feeds[0][0], build.accuracy)
+    if job.settings.trials == 0 and memory.recall(GraphChoices()).falls_back:
+        return timing.onnxruntime_latency_s
+    model, runner = loaded(job, build.draft), graph.runner(job.place.device.threads, is_alone=True)
+    calls = {
+        "ours": in_turn([partial(model.run, None, feed) for feed in feeds]),
+        "theirs": in_turn([partial(runner, {x: feed[x] for x in graph.inputs}) for feed in feeds]),
+    }
+    latencies_s = []
+
+    def race() -> float | None:
+        comparison = compare(calls, 7, job.budget.allowed_s("fallback"))
+        latencies_s.append(comparison.latency_s("theirs"))
+        return comparison.steady_speedup("theirs", "ours")
+
+    try:
+        falls_back = wins(race, 1 / timing.speedup)
+    except (ArtifactError, UsageError):  # It lacks the model's types, or the inputs are bad.
+        return None
+    memory.keep(GraphChoices(falls_back=falls_back), "falls_back")
+    return latencies_s[-1] if falls_back else None

@@ -1,1 +1,0 @@
-"""What tuning does differently for a language model."""
