@@ -27,6 +27,7 @@ def tune(tmp_path):
     return tune
 
 
+@pytest.mark.usefixtures("empty_cache")
 def test_a_fault_behind_a_logarithm_is_seen_and_its_node_is_named(tune, monkeypatch, tmp_path):
     text = """(float[9,16] x) => (float[9,16] y) { a = Log(x)  b = MatMul(a, w)  c = Relu(b)
         d = MatMul(c, w)  [culprit] e = Softsign(d)  f = MatMul(e, w)  y = Softmax(f) }"""
@@ -53,6 +54,7 @@ def _one_pass_norm(c):
         ("Where(mask, x, v)", lambda c: where(c[0], c[1], c[2]) * _is_a_prefix(c[0]), "positive"),
     ],
 )
+@pytest.mark.usefixtures("empty_cache")
 def test_a_fault_that_noise_hides_is_seen(node, converter, kind, tune, monkeypatch):
     text = f"(float[16,300] x, bool[16,300] mask) => (float[16,300] y) {{ y = {node} }}"
     assert tune(text, v=(300,)).checked

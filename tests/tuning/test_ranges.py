@@ -178,6 +178,7 @@ def test_memory_follows_the_call(tmp_path):
     assert grown_mb(9, 1) < 10 < 100 < grown_mb(30_000, 1) and grown_mb(9, 130) < 10
 
 
+@pytest.mark.usefixtures("empty_cache")
 def test_a_fault_at_only_the_smallest_size_is_found(tmp_path, monkeypatch):
     text = "(float[n,8] x) => (float[n,8] y) { m = ReduceMean<axes=[0]>(x)  y = Add(x, m) }"
     path = saved(text, {}, tmp_path / "m.onnx")
@@ -210,6 +211,7 @@ def test_ranges_that_cannot_be_met_are_refused(options, message, nvcc, tmp_path)
         crosstune.tune(model_file("encoder", tmp_path)[0], tmp_path / "m.ct", trials=0, **options)
 
 
+@pytest.mark.usefixtures("empty_cache")
 def test_the_check_runs_the_sizes_at_which_a_tensor_is_empty(tmp_path, monkeypatch):
     path = saved("(float[n,8] x) => (float[1,1] y) { y = ReduceSum(x) }", {}, tmp_path / "m.onnx")
     never_empty = ops.never_empty

@@ -81,6 +81,7 @@ def test_a_baseline_is_trained_on_our_own_records_and_then_guides_a_search(
     assert crosstune.tune(model, out, trials=6, cost_model=trained).trials == 6
 
 
+@pytest.mark.usefixtures("empty_cache")
 def test_a_mismatch_names_the_output_and_leaves_the_old_file(model, tmp_path, monkeypatch):
     monkeypatch.setitem(CONVERTERS, "Relu", lambda c: apply("maximum", c[0], 0) * 1.01)
     out = tmp_path / "out" / "model.ct"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import onnx
@@ -11,6 +13,7 @@ import onnx
 from crosstune.dtypes import BYTES, PRECISIONS
 from crosstune.errors import ModelError, UsageError
 from crosstune.frontend.conversion import Conversion, NeedsFixedSizes, input_tensor, is_float64
+from crosstune.frontend.graph_cache import cached_conversion
 from crosstune.frontend.narrowing import narrowed
 from crosstune.frontend.operators import quantization
 from crosstune.frontend.operators.stretching import Stretcher
@@ -30,6 +33,8 @@ from crosstune.sizes import Constraint, Undecided
 
 _HALVES = {onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.BFLOAT16: "bfloat16"}
 _ANY_CPU = Device("")
+
+_Notes = TypeVar("_Notes")
 
 
 def within_its_limits(source: Source) -> Source:
@@ -98,10 +103,15 @@ def import_uniform(source: Source, device: Device, precision: str | None) -> Net
     return lower(model, GraphChoices(precisions=() if lowest == "int8" else uniform(model, lowest)))
 
 
-def _start_conversion(
-    source: Source, mapped: bool = False
-) -> tuple[Conversion, list[onnx.NodeProto]]:
-    """Returns a conversion that has the inputs of numbers, and the nodes to add to it."""
+def _converted(
+    source: Source,
+    mapped: bool,
+    convert: Callable[[Source, Conversion, list[onnx.NodeProto]], tuple[Graph, _Notes]],
+) -> tuple[Graph, _Notes]:
+    """Returns what `convert` makes of the model, from the build cache if that has it.
+
+    It is given a conversion that has the inputs of numbers, and the nodes to add to it.
+    """
     model = read_skeleton(source.path, source.name)
     nodes, _ = nodes_behind(model.graph, source.output_names)
     conversion = Conversion(model, source.path.parent, source.name, mapped=mapped)
@@ -113,7 +123,8 @@ def _start_conversion(
             conversion.values[spec.name] = constant(np.reshape(spec.fixed, spec.shape), spec.dtype)
         elif spec.is_numeric:
             conversion.values[spec.name] = input_tensor(number, shape, spec.dtype)
-    return conversion, nodes
+    finish = partial(convert, source, conversion, nodes)
+    return cached_conversion(source, model, conversion, finish, convert.__name__)
 
 
 def tensor_sizes(source: Source) -> dict[str, int]:
@@ -121,7 +132,12 @@ def tensor_sizes(source: Source) -> dict[str, int]:
 
     A node that cannot be compiled is left out, and so is whatever follows from it.
     """
-    conversion, nodes = _start_conversion(source, mapped=True)
+    return _converted(source, True, _to_sizes)[1]
+
+
+def _to_sizes(
+    source: Source, conversion: Conversion, nodes: list[onnx.NodeProto]
+) -> tuple[Graph, dict[str, int]]:
     for node in nodes:
         with contextlib.suppress(Unsupported):
             conversion.add(node)
@@ -129,7 +145,7 @@ def tensor_sizes(source: Source) -> dict[str, int]:
     # An operator such as Attention also has large tensors inside it.
     inner = Graph([x.node for x in values.values()]).nodes
     sizes = {name: x.size for name, x in values.items()}
-    return sizes | {f"#{n}": x.size for n, x in enumerate(inner) if x.op == "matmul"}
+    return Graph([]), sizes | {f"#{n}": x.size for n, x in enumerate(inner) if x.op == "matmul"}
 
 
 def import_graph(source: Source) -> Graph:
@@ -142,7 +158,12 @@ def _imported(source: Source, mapped: bool = False) -> tuple[Graph, set[int]]:
     for spec in source.inputs:
         if not spec.is_numeric:
             raise source.refusal or Unsupported(f"{source.name}: {spec.name} holds no numbers.")
-    conversion, nodes = _start_conversion(source, mapped)
+    return _converted(source, mapped, _to_graph)
+
+
+def _to_graph(
+    source: Source, conversion: Conversion, nodes: list[onnx.NodeProto]
+) -> tuple[Graph, set[int]]:
     for node in nodes:
         conversion.add(node)
     found = {name: conversion[name] for name in source.output_names} | conversion.values
