@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import crosstune
+from benchmarks.random_kernels.gpu import CASES, sampled
 from crosstune.commands import doctor
 from crosstune.compiler import cuda_toolchain
 from crosstune.compiler.objects import CudaCompiler
@@ -21,7 +22,6 @@ from crosstune.runtime import cuda
 from crosstune.runtime.architectures import overlaps_kernels
 from crosstune.space.candidates import Space
 from tests.needs import require
-from tests.space.gpu.kernels import CASES, sampled
 from tests.space.gpu.test_sketches import EXAMPLES
 
 INSTRUCTIONS = {"tensor": "mma.sync", "attention": "mma.sync", "warpgroup": "wgmma.mma_async"}

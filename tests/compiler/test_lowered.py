@@ -4,12 +4,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.random_kernels.cpu import MAKERS, SKETCH_NAMES, space_for
 from crosstune.compiler.lowered import LoweredFeatures
 from crosstune.kernel.types import Kernel, Operand
 from crosstune.measure.host import host_device
 from crosstune.records.types import Candidate
 from crosstune.space.candidates import Space
-from tests.space.kernels import MAKERS, SKETCH_NAMES, space_for
 
 DEVICE = host_device()
 MULTIPLICATIONS = 2  # The column of TVM's count, as log2(1 + n).

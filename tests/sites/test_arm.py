@@ -17,6 +17,7 @@ import onnx
 import pytest
 
 import crosstune
+from benchmarks.random_kernels.cpu import SKETCH_NAMES, space_for
 from crosstune.commands import bundle
 from crosstune.commands.info import info
 from crosstune.measure.host import absent_device
@@ -29,7 +30,6 @@ from tests.language_models import write_genai, write_tokenizer
 from tests.needs import require
 from tests.ranged_models import model_file
 from tests.space import narrow
-from tests.space.kernels import SKETCH_NAMES, space_for
 from tests.tuning.quantizing import float_model, quantized
 
 pytestmark = pytest.mark.usefixtures("without_workers")
