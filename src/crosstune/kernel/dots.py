@@ -1,7 +1,8 @@
-"""The inner step of a CPU's products, in each precision and on each kind of CPU.
+"""The types in which a CPU multiplies and adds, and which of them each kind of CPU gets.
 
-Every step reads 32-bit words along the depth: one float, two bfloat16 or four bytes. So sketches
-and packings differ between precisions only in how many elements a word holds.
+A kernel names its `Dot`, which settles how its factors are stored and rounded. They are read in
+32-bit words along the depth: one float, two bfloat16 or four bytes. The code that multiplies them
+is in `space.cpu.microkernel`.
 """
 
 from __future__ import annotations
@@ -11,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crosstune.arithmetic import ceil_div
 from crosstune.arrays import Array
 from crosstune.kernel.types import Kernel
 
@@ -26,11 +26,6 @@ class Dot(NamedTuple):
     depth: int  # Elements in a word.
     extension: str = ""  # What it needs beyond the target's own instructions.
     cost: int = 1  # Without an extension, about as many multiply-adds of float32 take as long.
-    parts: int = 1  # Registers that a word is spread over.
-    spare: int = 0  # Registers for its constants and its products.
-
-    def words(self, elements: int) -> int:
-        return ceil_div(elements, self.depth)
 
 
 _DOTS = (
@@ -39,10 +34,10 @@ _DOTS = (
     Dot("dpbusd", "int8", "uint8", "int32", 4, "vnni"),
     Dot("sdot", "int8", "int8", "int32", 4, "dotprod"),
     # These widen to 16 bits first.
-    Dot("pmaddwd", "int8", "uint8", "int32", 4, cost=3, parts=2, spare=2),
-    Dot("sadalp", "int8", "int8", "int32", 4, cost=4, parts=2, spare=2),
+    Dot("pmaddwd", "int8", "uint8", "int32", 4, cost=3),
+    Dot("sadalp", "int8", "int8", "int32", 4, cost=4),
     # It saturates unless the weights' `pair_sums` are within `LARGEST_PAIR`.
-    Dot("pmaddubsw32", "int8", "uint8", "int32", 4, cost=2, spare=2),
+    Dot("pmaddubsw32", "int8", "uint8", "int32", 4, cost=2),
     # For weights in blocks. With 4 bits, a whole block's products fit into sums of 16.
     Dot("pmaddubsw", "int4", "int8", "int16", 4, cost=2),
     Dot("pmaddwd16", "int8", "int16", "int32", 2, cost=2),
@@ -53,7 +48,7 @@ LARGEST_PAIR = 128  # 255 times that fits into 16 bits.
 
 
 def pair_sums(weights: Array) -> Array:
-    """Of [..., depth, columns]: the first and second of the depth, the third and fourth, and on."""
+    """Adds each even row of weights of [..., depth, columns] to the odd row after it."""
     wide = np.result_type(weights, np.int16)
     return np.asarray(np.add(weights[..., :-1:2, :], weights[..., 1::2, :], dtype=wide))
 
@@ -63,7 +58,7 @@ def dot_of(kernel: Kernel) -> Dot:
 
 
 def best_dot(precision: str, isa: str, extensions: Collection[str]) -> Dot | None:
-    """None if such a CPU cannot multiply in that precision."""
+    """Returns the quickest for such a CPU, or None if it cannot multiply in that precision."""
     for dot in _DOTS:
         if dot.precision == precision and dot.extension in extensions:
             return dot
@@ -72,7 +67,7 @@ def best_dot(precision: str, isa: str, extensions: Collection[str]) -> Dot | Non
 
 
 def block_dot(precision: str, isa: str, extensions: Collection[str]) -> Dot:
-    """For weights in blocks, which any CPU can widen to floats if it has nothing better."""
+    """Returns the quickest for weights in blocks. Any CPU can at least widen them to floats."""
     if precision not in ("int8", "int4"):
         return best_dot(precision, isa, extensions) or FLOAT
     if (dot := best_dot("int8", isa, extensions)) and dot.extension:
@@ -81,5 +76,5 @@ def block_dot(precision: str, isa: str, extensions: Collection[str]) -> Dot:
 
 
 def extensions_of(kernel: Kernel) -> set[str]:
-    """Those that its code may use. `rounds_with` names one for storing bfloat16."""
+    """Returns the CPU extensions that its code may use. `rounds_with` names one for bfloat16."""
     return {dot_of(kernel).extension, str(dict(kernel.attrs).get("rounds_with", ""))} - {""}

@@ -18,11 +18,11 @@ from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
-from crosstune.kernel.dots import dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
 from crosstune.sizes import smaller
 from crosstune.space.cpu.elementwise import Epilogue
+from crosstune.space.cpu.microkernel import microkernel_of
 from crosstune.space.cpu.packing import stage_panel
 from crosstune.space.cpu.scores import score_keys, weigh_keys
 from crosstune.space.cpu.shares import largest_share, task_counts
@@ -32,7 +32,6 @@ from crosstune.space.cpu.tile import (
     tile_choices,
     tile_is_plausible,
     tile_primitives,
-    tile_registers,
 )
 from crosstune.space.cpu.work import Work, overflow
 from crosstune.space.scaling import Scaling
@@ -62,8 +61,8 @@ class Attention(Sketch):
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
         self.kernel, self.device = kernel, device
         *self.heads, queries, width = kernel.output.shape
-        self.dot, (self.keys, self.elements) = dot_of(kernel), kernel.inputs[1].shape[-2:]
-        self.depth, self.key_words = map(self.dot.words, (self.elements, self.keys))
+        self.micro, (self.keys, self.elements) = microkernel_of(kernel), kernel.inputs[1].shape[-2:]
+        self.depth, self.key_words = map(self.micro.words, (self.elements, self.keys))
         self.rows, self.unroll, self.tasks = d["rows"], d["unroll"], d["tasks"]
         self.value_rows, self.stage_values = d["value_rows"], d["stage_values"]
         self.queries = Columns(1, queries, d["vectors"], device.lanes)
@@ -119,7 +118,7 @@ class Attention(Sketch):
             + query_tiles * values.panels * self.key_words * sum(tiles[1]),
             stores=2 * scores + outputs + staged,
             tasks=self.tasks,
-            registers=max(tile_registers(*tile, device) for tile in tiles),
+            registers=max(self.micro.registers(*tile, device) for tile in tiles),
             chains=min(math.prod(tile) for tile in tiles),
             loops=key_tiles + query_tiles * values.panels,
             body_ops=min(math.prod(tile) for tile in tiles) * self.unroll,
@@ -131,7 +130,7 @@ class Attention(Sketch):
             + 4 * query_tiles * self.keys * values.count * overflow(l1, device.l1_bytes),
             l3_traffic_bytes=operand_bytes(self.kernel, False)
             + reread * overflow(l2, device.l2_bytes),
-            dot=self.dot,
+            dot=self.micro.dot,
             dot_ops=scores * self.depth + outputs * self.key_words,
         )
 
@@ -159,15 +158,15 @@ class Attention(Sketch):
         kernel, width, scores = self.kernel, self.queries.width, b.local + self.scores
         strides = kernel.inputs[0].strides
         q = b.inputs[0].at((*head, start, 0), strides)
-        stage_panel(b, b.local, width, q, strides[:-3:-1], self.elements, widths, self.dot)
+        stage_panel(b, b.local, width, q, strides[:-3:-1], self.elements, widths, self.micro.dot)
 
         peaks = [b.register(b.constant(-math.inf)) for _ in widths]
         with b.loop(0, ceil_div(self.keys, self.rows)) as tile:
             key = b.min(tile * self.rows, self.keys - self.rows)
-            acc, to = Tile(b, self.rows, widths, self.dot), scores + key * width
+            acc, to = Tile(b, self.rows, widths, self.micro), scores + key * width
             score_keys(b, kernel, acc, (*head, start, key), self.unroll, b.local, to, width, peaks)
         totals = [b.register(b.constant(0.0)) for _ in widths]
-        weigh_keys(b, self.dot, scores, width, self.keys, peaks, totals)
+        weigh_keys(b, self.micro.dot, scores, width, self.keys, peaks, totals)
         for v, total in enumerate(totals):
             b.store(b.local + (self.scales + v * b.lanes), b.constant(1.0) / total.value)
 
@@ -183,10 +182,12 @@ class Attention(Sketch):
                 v, v_stride = b.inputs[2].at((*head, 0, first), strides), strides[-2]
                 if self.stage_values:
                     source, v, v_stride = v, b.local + self.staged, self.values.width
-                    stage_panel(b, v, v_stride, source, strides[-2:], self.keys, widths, self.dot)
+                    stage_panel(
+                        b, v, v_stride, source, strides[-2:], self.keys, widths, self.micro.dot
+                    )
                 with b.loop(0, b.divmod(queries + rows - 1, rows)[0]) as tile:
                     query = b.min(tile * rows, b.max(queries - rows, 0))
-                    acc, a = Tile(b, rows, widths, self.dot), b.local + self.scores + query
+                    acc, a = Tile(b, rows, widths, self.micro), b.local + self.scores + query
                     a_strides, padded = (1, self.queries.width), bool(self.stage_values)
                     acc.multiply(
                         a, a_strides, v, v_stride, self.key_words, self.unroll, padded=padded

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
-from crosstune.kernel.dots import dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.matmul import has_packed_weights
+from crosstune.space.cpu.microkernel import microkernel_of
 from crosstune.space.cpu.packing import stage_panel
 from crosstune.space.cpu.shares import largest_share, task_counts
 from crosstune.space.cpu.tile import (
@@ -25,7 +25,6 @@ from crosstune.space.cpu.tile import (
     tile_choices,
     tile_is_plausible,
     tile_primitives,
-    tile_registers,
 )
 from crosstune.space.cpu.work import Work, overflow
 from crosstune.space.scaling import Scaling
@@ -53,8 +52,8 @@ class BatchedMatmul(Sketch):
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
         self.kernel, self.device = kernel, device
         *self.batch, self.height, width = kernel.output.shape
-        self.dot, self.elements = dot_of(kernel), kernel.inputs[0].shape[-1]
-        self.depth = self.dot.words(self.elements)
+        self.micro, self.elements = microkernel_of(kernel), kernel.inputs[0].shape[-1]
+        self.depth = self.micro.words(self.elements)
         self.rows, self.unroll = d["rows"], d["unroll"]
         self.row_parts, self.tasks = d["row_parts"], d["tasks"]
         self.columns = Columns(1, width, d["vectors"], device.lanes)
@@ -65,7 +64,7 @@ class BatchedMatmul(Sketch):
         columns = self.columns
         return (
             tile_is_plausible(
-                self.rows, columns.vectors, self.height, columns.count, self.device, self.dot
+                self.rows, columns.vectors, self.height, columns.count, self.device, self.micro
             )
             and self.tasks <= self.items
             and self.unroll <= self.depth
@@ -91,12 +90,13 @@ class BatchedMatmul(Sketch):
         panel = 4 * self.depth * columns.width
         misses = overflow(panel, self.device.l1_bytes)
         return Work(
-            vector_ops=cells * (self.depth * self.dot.cost + steps.vector_ops(self.kernel.epilogue))
+            vector_ops=cells
+            * (self.depth * self.micro.dot.cost + steps.vector_ops(self.kernel.epilogue))
             + 4 * staged,
             loads=tiles * self.depth * (self.rows * columns.panels + columns.total_vectors),
             stores=cells + staged,
             tasks=self.tasks,
-            registers=tile_registers(self.rows, columns.vectors, self.device, self.dot),
+            registers=self.micro.registers(self.rows, columns.vectors, self.device),
             chains=self.rows * columns.vectors,
             loops=tiles * columns.panels,
             body_ops=self.rows * columns.vectors * self.unroll,
@@ -106,7 +106,7 @@ class BatchedMatmul(Sketch):
             l2_footprint_bytes=panel + 4 * self.depth * self.height,
             l2_traffic_bytes=tiles * columns.panels * (4 * self.rows * self.depth + panel * misses),
             l3_traffic_bytes=operand_bytes(self.kernel, False),
-            dot=self.dot,
+            dot=self.micro.dot,
             dot_ops=cells * self.depth,
         )
 
@@ -128,10 +128,12 @@ class BatchedMatmul(Sketch):
             *batch, panel, part = b.unravel(item, shape)
             for _, start, widths in self.columns.variants(b, panel):
                 source = b.inputs[1].at((*batch, 0, start), right)
-                stage_panel(b, b.local, width, source, right[-2:], self.elements, widths, self.dot)
+                stage_panel(
+                    b, b.local, width, source, right[-2:], self.elements, widths, self.micro.dot
+                )
                 with b.loop(*b.share(part, self.row_parts, self.tiles)) as tile:
                     row = b.min(tile * self.rows, self.height - self.rows)
-                    acc = Tile(b, self.rows, widths, self.dot)
+                    acc = Tile(b, self.rows, widths, self.micro)
                     a = b.inputs[0].at((*batch, row, 0), left)
                     acc.multiply(a, left[-2:], b.local, width, self.elements, self.unroll)
                     epilogue = Epilogue(b, kernel, (*batch, row, start))

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
-from crosstune.kernel.dots import dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.elementwise import Epilogue
+from crosstune.space.cpu.microkernel import microkernel_of
 from crosstune.space.cpu.packing import PanelPacking
 from crosstune.space.cpu.shares import TaskGrid, divisors, largest_share, task_counts
 from crosstune.space.cpu.tile import (
@@ -30,7 +30,6 @@ from crosstune.space.cpu.tile import (
     tile_choices,
     tile_is_plausible,
     tile_primitives,
-    tile_registers,
     weight_stream,
 )
 from crosstune.space.cpu.work import Work, overflow
@@ -58,9 +57,11 @@ def blocking_choices(
     kernel: Kernel, device: Device, groups: int, taps: int, depth: int, row_units: int
 ) -> Choices:
     *_, height, columns = kernel.output.shape
-    choices, dot = tile_choices(height, columns // groups, device), dot_of(kernel)
-    words = dot.words(depth)
-    blocks = (words,) if depth % dot.depth else divisors(words)  # A short word ends the only block.
+    choices, micro = tile_choices(height, columns // groups, device), microkernel_of(kernel)
+    words = micro.words(depth)
+    blocks = [n for n in divisors(words) if n % micro.step_words == 0]
+    if depth % micro.depth:  # A short step can only end the one block.
+        blocks = [words]
     return {
         **choices,
         "block": tuple(d for d in blocks if d * taps >= _SHORTEST_BLOCK or d == words),
@@ -78,8 +79,9 @@ class Blocking:
         self, kernel: Kernel, device: Device, d: Decisions, groups: int, taps: int, depth: int
     ) -> None:
         """`depth` counts elements. The attribute, and a block, count words."""
-        self.kernel, self.device, self.taps, self.dot = kernel, device, taps, dot_of(kernel)
-        self.depth = self.dot.words(depth)
+        self.kernel, self.device, self.taps = kernel, device, taps
+        self.micro = microkernel_of(kernel)
+        self.depth = self.micro.words(depth)
         *_, self.height, columns = kernel.output.shape
         self.rows, self.unroll, self.block = d["rows"], d["unroll"], d["block"]
         self.columns = Columns(groups, columns // groups, d["vectors"], device.lanes)
@@ -95,7 +97,7 @@ class Blocking:
         columns = self.columns
         return (
             tile_is_plausible(
-                self.rows, columns.vectors, self.height, columns.count, self.device, self.dot
+                self.rows, columns.vectors, self.height, columns.count, self.device, self.micro
             )
             and self.tasks.panels <= columns.panels
             and self.tasks.plausible(256, self.device)
@@ -151,11 +153,12 @@ class Blocking:
         kept = inputs if self.tasks.threads_split_panels else inputs / self.tasks.rows
         l3 += inputs * (self.tasks.panels - 1) * overflow(kept + panel, device.l2_bytes)
         return Work(
-            vector_ops=cells * (k_steps * self.dot.cost + steps.vector_ops(self.kernel.epilogue)),
+            vector_ops=cells
+            * (k_steps * self.micro.dot.cost + steps.vector_ops(self.kernel.epilogue)),
             loads=tiles * k_steps * (rows * columns.panels + columns.total_vectors) + resumed,
             stores=cells + resumed,
             tasks=self.tasks.count,
-            registers=tile_registers(rows, columns.vectors, device, self.dot),
+            registers=self.micro.registers(rows, columns.vectors, device),
             chains=rows * columns.vectors,
             loops=tiles * columns.panels * self.blocks * runs,
             body_ops=rows * columns.vectors * self.unroll,
@@ -170,7 +173,7 @@ class Blocking:
             l3_traffic_bytes=l3,
             weight_bytes=weights * self.tasks.weight_readers(device),
             prefetched=bool(self.prefetch_panels) and self.blocks * columns.panels > 2,
-            dot=self.dot,
+            dot=self.micro.dot,
             dot_ops=cells * k_steps,
         )
 
@@ -186,7 +189,9 @@ class Blocking:
 
     def packing(self) -> PanelPacking:
         shares = self.tasks.panels if self.blocks > 1 else 1
-        return PanelPacking(self.columns, self.taps, self.depth, self.blocks, shares)
+        return PanelPacking(
+            self.columns, self.taps, self.depth, self.blocks, shares, self.micro.packed_words
+        )
 
     def partial_floats(self, task_tiles: int) -> int:
         slots = task_tiles * self.task_panels if self.blocks > 1 else 1
@@ -222,7 +227,7 @@ class Blocking:
             partial = b.local + slot * (self.rows * width)
             last = block >= self.blocks - 1
             for group, start, widths in columns.variants(b, panel):
-                acc = Tile(b, self.rows, widths, self.dot)
+                acc = Tile(b, self.rows, widths, self.micro)
                 epilogue = Epilogue(b, self.kernel, (*corner, start))
                 if self.blocks > 1:
                     with b.when(block > 0):

@@ -63,7 +63,7 @@ class DirectConv(Sketch):
         _, *self.strides = kernel.inputs[0].strides
         self.planar = self.strides[1] == 1 and self.strides[2] != 1
         self.staged_width = larger(x.reach(x.outputs), x.pad + x.inputs)
-        self.staged_floats, self.unit = 0, nest.dot.depth  # How far that steps for one word.
+        self.staged_floats, self.unit = 0, nest.micro.dot.depth  # How far that steps for one word.
         self.words = groups * nest.depth  # Of one pixel.
         self.fill = kernel.zero_point % 256 * 0x01010101
         self.fills_rows = bool(self.fill and y.padded)
@@ -165,27 +165,27 @@ class DirectConv(Sketch):
     def _spans(self) -> tuple[int, int]:
         """A pixel's channels as runs that each start a word: how many, and how long."""
         channels, depth = self.kernel.inputs[0].shape[3], self.kernel.inputs[1].shape[2]
-        return (channels // depth, depth) if depth % self.nest.dot.depth else (1, channels)
+        return (channels // depth, depth) if depth % self.nest.micro.dot.depth else (1, channels)
 
     def _stage_planes(self, b: Builder, to: Pointer, source: Pointer) -> None:
-        x, dot, (spans, length) = self.x, self.nest.dot, self._spans()
+        x, dot, (spans, length) = self.x, self.nest.micro.dot, self._spans()
         apart, (whole, rest) = self.kernel.inputs[0].strides[3], divmod(length, dot.depth)
         for start, count, members in ((0, whole, dot.depth), (whole, int(rest > 0), rest)):
             if count:
                 with b.loop(0, spans) as span, b.loop(start, start + count) as word:
-                    plane = to + (span * dot.words(length) + word) * self.staged_width
+                    plane = to + (span * ceil_div(length, dot.depth) + word) * self.staged_width
                     first = source + (span * length + word * dot.depth) * apart
                     self._pad(b, plane, x.pad)
                     _copy(b, plane + x.pad, x.inputs, self._loader(b, first, members, 1))
                     self._pad(b, plane + (x.pad + x.inputs), self.staged_width - x.pad - x.inputs)
 
     def _stage_pixels(self, b: Builder, to: Pointer, source: Pointer) -> None:
-        x, dot, (spans, length) = self.x, self.nest.dot, self._spans()
+        x, dot, (spans, length) = self.x, self.nest.micro.dot, self._spans()
         pixel_stride, apart = self.kernel.inputs[0].strides[2:]
         (whole, rest), right = divmod(length, dot.depth), self.staged_width - x.pad - x.inputs
         self._pad(b, to, x.pad * self.words)
         with b.loop(0, x.inputs) as i, b.loop(0, spans) as span:
-            words = to + ((i + x.pad) * self.words + span * dot.words(length))
+            words = to + ((i + x.pad) * self.words + span * ceil_div(length, dot.depth))
             first = source + (i * pixel_stride + span * length * apart)
             _copy(b, words, whole, self._loader(b, first, dot.depth, dot.depth * apart))
             last = first + whole * dot.depth * apart
@@ -194,7 +194,7 @@ class DirectConv(Sketch):
 
     def _loader(self, b: Builder, first: Pointer, members: int, stride: int) -> _Load:
         apart = self.kernel.inputs[0].strides[3]
-        if self.nest.dot is FLOAT:
+        if self.nest.micro.dot is FLOAT:
             return lambda at, count: b.load(first + at * stride, count, stride)
         return lambda at, count: b.load_words(first + at * stride, members, apart, count, stride)
 
@@ -204,7 +204,7 @@ class DirectConv(Sketch):
 
 
 def _copy(b: Builder, to: Pointer, count: int, load: _Load) -> None:
-    """Of words."""
+    """Copies 32-bit words."""
     whole, rest = divmod(count, b.lanes)
     if whole:
         with b.loop(0, whole) as v:

@@ -26,7 +26,6 @@ from crosstune.space.cpu.tile import (
     Tile,
     tile_is_plausible,
     tile_primitives,
-    tile_registers,
 )
 from crosstune.space.cpu.window import WindowInput
 from crosstune.space.cpu.work import Work, overflow
@@ -59,7 +58,7 @@ class ExpandDepthwise(Expanding, Sketch):
         columns, width = self.columns, self.slider.x.inputs
         return (
             tile_is_plausible(
-                self.rows, columns.vectors, width, columns.count, self.device, self.dot
+                self.rows, columns.vectors, width, columns.count, self.device, self.micro
             )
             and self.unroll <= self.depth
             and self.tasks.panels <= columns.panels
@@ -91,13 +90,14 @@ class ExpandDepthwise(Expanding, Sketch):
         spilled = weights * tiles / self.tiles + 4 * cells * columns.lanes * (1 + y.taps)
         rereads = inputs * (self.tasks.panels - 1)
         return Work(
-            vector_ops=cells * (self.depth * self.dot.cost + steps.vector_ops(self.kernel.prologue))
+            vector_ops=cells
+            * (self.depth * self.micro.dot.cost + steps.vector_ops(self.kernel.prologue))
             + slider.vector_ops,
             loads=tiles * self.depth * (self.rows * columns.panels + columns.total_vectors)
             + slider.loads,
             stores=cells + slider.cells,
             tasks=self.tasks.count,
-            registers=tile_registers(self.rows, columns.vectors, device, self.dot),
+            registers=self.micro.registers(self.rows, columns.vectors, device),
             chains=min(self.rows * columns.vectors, 2 * slider.pixels),
             loops=tiles * columns.panels + slider.tiles,
             body_ops=self.rows * columns.vectors * self.unroll,
@@ -111,7 +111,7 @@ class ExpandDepthwise(Expanding, Sketch):
             + rereads * overflow(l1 + inputs / self.tasks.rows, device.l2_bytes),
             weight_bytes=weights * self.tasks.weight_readers(device),
             prefetched=bool(self.prefetch_panels) and self.tasks.panels > 2 * device.threads,
-            dot=self.dot,
+            dot=self.micro.dot,
             dot_ops=cells * self.depth,
         )
 
@@ -167,7 +167,7 @@ class ExpandDepthwise(Expanding, Sketch):
                 stream = Stream(weights + (panels[1] - panels[0]) * chunk, width / paced)
                 stream = stream.after(b.min(done, paced) if self.task_tiles else done, self.depth)
             for _, start, widths in self.columns.variants(b, panel):
-                acc = Tile(b, self.rows, widths, self.dot)
+                acc = Tile(b, self.rows, widths, self.micro)
                 a = b.inputs[0].at((image, row, x, 0), strides)
                 acc.multiply(a, strides[2:], weights, width, self.elements, self.unroll, stream)
                 at, spare = (

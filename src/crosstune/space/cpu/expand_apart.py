@@ -25,7 +25,6 @@ from crosstune.space.cpu.tile import (
     Tile,
     tile_is_plausible,
     tile_primitives,
-    tile_registers,
     weight_stream,
 )
 from crosstune.space.cpu.window import WindowInput
@@ -75,7 +74,7 @@ class ExpandApart(Expanding, Sketch):
         columns = self.columns
         return (
             tile_is_plausible(
-                self.rows, columns.vectors, self.length, columns.count, self.device, self.dot
+                self.rows, columns.vectors, self.length, columns.count, self.device, self.micro
             )
             and self.unroll <= self.depth
             and self.tasks.rows <= self.tiles
@@ -108,13 +107,14 @@ class ExpandApart(Expanding, Sketch):
         l1 = 4 * self.depth * columns.width + inputs / tasks.rows
         l2 = l1 + wide / min(tasks.count, device.threads)
         return Work(
-            vector_ops=cells * (self.depth * self.dot.cost + steps.vector_ops(self.kernel.prologue))
+            vector_ops=cells
+            * (self.depth * self.micro.dot.cost + steps.vector_ops(self.kernel.prologue))
             + slider.vector_ops,
             loads=self.tiles * self.depth * (self.rows * columns.panels + columns.total_vectors)
             + slider.loads,
             stores=cells + slider.cells,
             tasks=tasks.count,
-            registers=tile_registers(self.rows, columns.vectors, device, self.dot),
+            registers=self.micro.registers(self.rows, columns.vectors, device),
             chains=min(self.rows * columns.vectors, 2 * slider.pixels),
             loops=self.tiles * columns.panels + slider.tiles,
             body_ops=self.rows * columns.vectors * self.unroll,
@@ -130,7 +130,7 @@ class ExpandApart(Expanding, Sketch):
             weight_bytes=weights * tasks.weight_readers(device),
             prefetched=bool(self.prefetch_panels) and columns.panels > 2,
             phases=2,
-            dot=self.dot,
+            dot=self.micro.dot,
             dot_ops=cells * self.depth,
         )
 
@@ -169,7 +169,7 @@ class ExpandApart(Expanding, Sketch):
                 nth = b.min(tile - tiles[0], paced)
                 stream = weight_stream(weights + chunk, width, self.depth, nth, paced)
             for _, start, widths in columns.variants(b, panel):
-                acc, apart = Tile(b, self.rows, widths, self.dot), (self.step, strides[3])
+                acc, apart = Tile(b, self.rows, widths, self.micro), (self.step, strides[3])
                 acc.multiply(a, apart, weights, width, self.elements, self.unroll, stream)
                 to = b.shared + ((run * self.length + x) * self.wide_pixel + start)
                 corner = *place, *[0] * (2 - len(place)), x, start

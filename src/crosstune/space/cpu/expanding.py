@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
-from crosstune.kernel.dots import dot_of
 from crosstune.kernel.types import Kernel
 from crosstune.records.types import Device
 from crosstune.space.cpu.elementwise import Operands
+from crosstune.space.cpu.microkernel import microkernel_of
 from crosstune.space.cpu.packing import PanelPacking
 from crosstune.space.cpu.shares import TaskGrid, task_counts
 from crosstune.space.cpu.tile import Columns, Tile, panel_task_counts, tile_choices
@@ -39,15 +39,15 @@ class Expanding:
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
         self.kernel, self.device = kernel, device
         self.slider = Slider(kernel, device, d["pixels"])
-        self.dot, (self.elements, channels) = dot_of(kernel), kernel.inputs[2].shape
-        self.depth = self.dot.words(self.elements)
+        self.micro, (self.elements, channels) = microkernel_of(kernel), kernel.inputs[2].shape
+        self.depth = self.micro.words(self.elements)
         self.rows, self.unroll = d["rows"], d["unroll"]
         self.columns = Columns(1, channels, d["vectors"], device.lanes)
         self.tasks = TaskGrid(d["row_tasks"], d["panel_tasks"], d["threads_split_panels"])
         self.prefetch_panels, self.task_tiles = d["prefetch_panels"], d.get(TASK_TILES)
 
     def _packing(self) -> PanelPacking:
-        return PanelPacking(self.columns, 1, self.depth)
+        return PanelPacking(self.columns, 1, self.depth, packed_words=self.micro.packed_words)
 
     def _finish(
         self,

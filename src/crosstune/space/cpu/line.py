@@ -51,7 +51,7 @@ class LineConv(Sketch):
         _, _, pixel_stride, channel_stride = kernel.inputs[0].strides
         self.merged = (
             not self.x.padded
-            and depth % nest.dot.depth == 0
+            and depth % nest.micro.dot.depth == 0
             and pixel_stride * self.x.dilation == self.channels * channel_stride
         )
         self.runs = 1 if self.merged else self.x.taps
@@ -90,7 +90,7 @@ class LineConv(Sketch):
 
         def multiply(p: Product) -> None:
             image, _, column = p.corner
-            channel = p.group * self.kernel.inputs[1].shape[2] + p.word * nest.dot.depth
+            channel = p.group * self.kernel.inputs[1].shape[2] + p.word * nest.micro.dot.depth
             row = b.inputs[0].at((image, channel), (image_stride, channel_stride))
             with b.loop(0, self.runs) as s:
                 first = b.let(b.index(x.source(column, s)))

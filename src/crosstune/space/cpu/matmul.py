@@ -62,7 +62,7 @@ class Matmul(Sketch):
         depth = self.kernel.inputs[1].shape[0] // nest.blocks
 
         def multiply(p: Product) -> None:
-            a = b.inputs[0].at((*p.corner, p.word * nest.dot.depth), strides)
+            a = b.inputs[0].at((*p.corner, p.word * nest.micro.dot.depth), strides)
             width = nest.columns.width
             p.tile.multiply(a, strides[-2:], p.weights, width, depth, nest.unroll, p.stream)
 

@@ -25,13 +25,13 @@ import numpy as np
 from crosstune.arithmetic import ceil_div
 from crosstune.dtypes import itemsize
 from crosstune.kernel import steps
-from crosstune.kernel.dots import dot_of
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
 from crosstune.sizes import largest
 from crosstune.space.cpu import transcendental
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.long_sums import LONGEST_PLAIN_SUM
+from crosstune.space.cpu.microkernel import microkernel_of
 from crosstune.space.cpu.packing import stage_panel
 from crosstune.space.cpu.scores import score_keys, weigh_keys
 from crosstune.space.cpu.shares import largest_share, task_counts
@@ -42,7 +42,6 @@ from crosstune.space.cpu.tile import (
     tile_choices,
     tile_is_plausible,
     tile_primitives,
-    tile_registers,
 )
 from crosstune.space.cpu.work import Work, overflow
 from crosstune.space.scaling import Scaling
@@ -77,8 +76,8 @@ class OnlineAttention(Sketch):
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
         self.kernel, self.device = kernel, device
         *self.heads, queries, width = kernel.output.shape
-        self.dot, (self.keys, self.elements) = dot_of(kernel), kernel.inputs[1].shape[-2:]
-        self.depth, self.block, self.group = self.dot.words(self.elements), d["block"], d["group"]
+        self.micro, (self.keys, self.elements) = microkernel_of(kernel), kernel.inputs[1].shape[-2:]
+        self.depth, self.block, self.group = self.micro.words(self.elements), d["block"], d["group"]
         # Each block adds one term to a query's float32 totals, so very many keys get larger ones.
         self.block *= ceil_div(largest(self.keys), self.block * LONGEST_PLAIN_SUM)
         self.rows, self.value_rows, self.unroll = d["rows"], d["value_rows"], d["unroll"]
@@ -95,7 +94,7 @@ class OnlineAttention(Sketch):
         self.scores = self.group * self.state + self.rows * lanes
         self.fading = self.scores + self.block * lanes
         self.staged = self.fading + lanes
-        self.scratch = self.staged + self.dot.words(self.block) * self.value_floats
+        self.scratch = self.staged + self.micro.words(self.block) * self.value_floats
 
     def plausible(self) -> bool:
         queries, device = self.queries, self.device
@@ -111,7 +110,7 @@ class OnlineAttention(Sketch):
 
     def _hides_its_reads(self) -> bool:
         """Each group reads all of k and v. Beyond L2, every row of theirs is a stall."""
-        head_bytes = 4 * self.keys * (self.depth + self.values.count / self.dot.depth)
+        head_bytes = 4 * self.keys * (self.depth + self.values.count / self.micro.dot.depth)
         if head_bytes <= self.device.l2_bytes / 2:
             return True
         share = math.prod(self.heads) * self.queries.count / (2 * self.device.threads)
@@ -133,13 +132,13 @@ class OnlineAttention(Sketch):
     def work(self) -> Work:
         queries, device, width = self.queries, self.device, self.values.count
         heads, (whole, rest) = math.prod(self.heads), divmod(self.keys, self.block)
-        blocks, words = ceil_div(self.keys, self.block), self.dot.words(self.keys)
+        blocks, words = ceil_div(self.keys, self.block), self.micro.words(self.keys)
         key_tiles = whole * ceil_div(self.block, self.rows) + ceil_div(rest, self.rows)
         value_tiles, panels = ceil_div(width, self.value_rows), heads * queries.panels
         scores = heads * queries.total_vectors * key_tiles * self.rows
         sums = heads * queries.total_vectors * width
         staged = self.items * words * self.values.panels
-        block_bytes = 4 * self.block * (self.depth + width / self.dot.depth)
+        block_bytes = 4 * self.block * (self.depth + width / self.micro.dot.depth)
         l1 = 4 * queries.width * (self.block + max(self.depth, width))
         l2 = 4 * self.scratch + block_bytes
         head_bytes = blocks * block_bytes
@@ -152,7 +151,9 @@ class OnlineAttention(Sketch):
             + panels * value_tiles * words * (self.value_rows + queries.vectors),
             stores=2 * scores + sums * blocks + staged,
             tasks=self.tasks,
-            registers=tile_registers(max(self.rows, self.value_rows), queries.vectors, device),
+            registers=self.micro.registers(
+                max(self.rows, self.value_rows), queries.vectors, device
+            ),
             chains=smaller_tile,
             loops=panels * (key_tiles + blocks * (value_tiles + 4)),
             body_ops=smaller_tile * self.unroll,
@@ -166,7 +167,7 @@ class OnlineAttention(Sketch):
             l3_traffic_bytes=operand_bytes(self.kernel, False)
             + self.items * head_bytes * overflow(l2 + head_bytes, device.l2_bytes),
             prefetched=bool(self.prefetches),
-            dot=self.dot,
+            dot=self.micro.dot,
             dot_ops=scores * self.depth + sums * words,
         )
 
@@ -206,7 +207,7 @@ class OnlineAttention(Sketch):
     ) -> None:
         strides, width = self.kernel.inputs[0].strides, self.queries.width
         q = b.inputs[0].at((*head, start, 0), strides)
-        stage_panel(b, state, width, q, strides[:-3:-1], self.elements, widths, self.dot)
+        stage_panel(b, state, width, q, strides[:-3:-1], self.elements, widths, self.micro.dot)
         with b.loop(0, self.queries.vectors) as v:
             b.store(state + self.peaks + v * b.lanes, b.constant(_LOWEST))
         with b.loop(0, (self.state - self.totals) // b.lanes) as v:
@@ -220,7 +221,7 @@ class OnlineAttention(Sketch):
         with b.loop(0, self.values.panels) as vector:
             for _, column, lanes in self.values.variants(b, vector):
                 v, to = b.inputs[2].at((*head, first, column), strides), staged + column
-                stage_panel(b, to, self.value_floats, v, strides[-2:], keys, lanes, self.dot)
+                stage_panel(b, to, self.value_floats, v, strides[-2:], keys, lanes, self.micro.dot)
 
         def prefetch(key: Expr) -> None:
             for operand, pointer in zip(kernel.inputs[1:3], b.inputs[1:3], strict=True):
@@ -235,7 +236,7 @@ class OnlineAttention(Sketch):
             with b.loop(0, ceil_div(keys, self.rows)) as tile:
                 key = b.max(first + b.min(tile * self.rows, keys - self.rows), 0)
                 to = scores + (key - first) * width
-                acc = Tile(b, self.rows, widths, self.dot)
+                acc = Tile(b, self.rows, widths, self.micro)
                 score_keys(
                     b, kernel, acc, (*head, start, key), self.unroll, state, to, width, peaks
                 )
@@ -247,22 +248,22 @@ class OnlineAttention(Sketch):
                 b.store(fading + at, factor)
                 totals.append(b.register(b.load(state + (self.totals + at)) * factor))
             if largest(self.keys) <= LONGEST_PLAIN_SUM:
-                weigh_keys(b, self.dot, scores, width, keys, peaks, totals, prefetch)
+                weigh_keys(b, self.micro.dot, scores, width, keys, peaks, totals, prefetch)
             else:
                 in_block = [b.register(b.constant(0.0)) for _ in totals]
-                weigh_keys(b, self.dot, scores, width, keys, peaks, in_block, prefetch)
+                weigh_keys(b, self.micro.dot, scores, width, keys, peaks, in_block, prefetch)
                 for total, more in zip(totals, in_block, strict=True):
                     total.set(total.value + more.value)
             for at, total in zip(places, totals, strict=True):
                 b.store(state + (self.totals + at), total.value)
-            self._add_values(b, state + self.sums, widths, self.dot.words(keys))
+            self._add_values(b, state + self.sums, widths, self.micro.words(keys))
 
     def _add_values(self, b: Builder, sums: Pointer, widths: Sequence[int], words: int) -> None:
         width, (whole, rest) = self.queries.width, divmod(self.values.count, self.value_rows)
         for first, count, rows in ((0, whole, self.value_rows), (whole, int(rest > 0), rest)):
             if count:
                 with b.loop(first, first + count) as tile:
-                    acc, column = Tile(b, rows, widths, self.dot), tile * self.value_rows
+                    acc, column = Tile(b, rows, widths, self.micro), tile * self.value_rows
                     v, strides = b.local + self.staged + column, (1, self.value_floats)
                     acc.multiply(v, strides, b.local + self.scores, width, words, self.unroll)
                     own = sums + column * width

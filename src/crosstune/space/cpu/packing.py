@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from crosstune.arithmetic import ceil_div
 from crosstune.arrays import Array
 from crosstune.kernel.dots import FLOAT, Dot
 from crosstune.sizes import largest
@@ -22,7 +21,8 @@ if TYPE_CHECKING:
 class PanelPacking:
     """[taps, depth, columns] becomes [share of panels][depth block][panel][tap][k][column].
 
-    `depth` and k count words, and each tap's last word is filled up with zeros.
+    `depth` and k count words, and each tap is filled up with zeros to that depth. A microkernel may
+    want several `packed_words` of one column side by side, which are then one k.
     """
 
     columns: Columns
@@ -30,6 +30,7 @@ class PanelPacking:
     depth: int
     blocks: int = 1
     shares: int = 1
+    packed_words: int = 1
 
     @property
     def floats(self) -> int:
@@ -37,12 +38,12 @@ class PanelPacking:
 
     def __call__(self, weight: Array) -> Array:
         columns, panels = self.columns, self.columns.panels
-        words = _as_words(weight.reshape(self.taps, -1, columns.groups * columns.count))
+        words = _as_words(weight.reshape(self.taps, -1, columns.groups * columns.count), self.depth)
         grouped = words.reshape(self.taps, self.depth, columns.groups, columns.count)
         if padding := -columns.count % columns.width:
             grouped = np.pad(grouped, ((0, 0), (0, 0), (0, 0), (0, padding)))
-        blocked = grouped.reshape(self.taps, self.blocks, -1, panels, columns.width)
-        blocked = blocked.transpose(1, 3, 0, 2, 4)
+        shape = self.taps, self.blocks, -1, self.packed_words, panels, columns.width
+        blocked = grouped.reshape(shape).transpose(1, 4, 0, 2, 5, 3)
         packed = np.empty((panels, self.floats // panels), np.uint32)
         for share in range(self.shares):
             part = slice(share * panels // self.shares, (share + 1) * panels // self.shares)
@@ -50,15 +51,15 @@ class PanelPacking:
         return packed.reshape(-1).view(np.float32)
 
 
-def _as_words(weight: Array) -> Array:
-    """Of [taps, depth, columns]."""
-    if (members := 4 // weight.itemsize) == 1:
+def _as_words(weight: Array, count: int) -> Array:
+    """Joins the depth of [taps, depth, columns] into `count` words, filled up with zeros."""
+    (taps, depth, columns), members = weight.shape, 4 // weight.itemsize
+    if (members, depth) == (1, count):
         return weight.view(np.uint32)
-    taps, depth, columns = weight.shape
-    words = np.zeros((taps, ceil_div(depth, members), columns, members), weight.dtype)
+    words = np.zeros((taps, count, columns, members), weight.dtype)
     for member in range(members):
-        own = weight[:, member::members]
-        words[:, : own.shape[1], :, member] = own
+        elements = weight[:, member::members]
+        words[:, : elements.shape[1], :, member] = elements
     return words.view(np.uint32)[..., 0]
 
 

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
-from crosstune.kernel.dots import dot_of
 from crosstune.kernel.geometry import reduces_rows
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
 from crosstune.space.cpu.elementwise import Epilogue
 from crosstune.space.cpu.matmul import has_packed_weights
+from crosstune.space.cpu.microkernel import microkernel_of
 from crosstune.space.cpu.packing import PanelPacking
 from crosstune.space.cpu.shares import divisors, few_enough_tasks, largest_share, task_counts
 from crosstune.space.cpu.tile import (
@@ -32,7 +32,6 @@ from crosstune.space.cpu.tile import (
     tile_choices,
     tile_is_plausible,
     tile_primitives,
-    tile_registers,
 )
 from crosstune.space.cpu.work import Work, overflow
 from crosstune.space.scaling import Scaling
@@ -56,9 +55,10 @@ class SplitDepth(Sketch):
         if device.threads == 1:
             return None
         *lead, height, columns = kernel.output.shape
-        words, rest = divmod(kernel.inputs[1].shape[0], dot_of(kernel).depth)
-        most = min(words // _SHORTEST_PART, 4 * device.threads)
-        parts = tuple(n for n in divisors(words) if 1 < n <= most)
+        micro = microkernel_of(kernel)
+        whole_steps, rest = divmod(kernel.inputs[1].shape[0], micro.depth)
+        most = min(whole_steps * micro.step_words // _SHORTEST_PART, 4 * device.threads)
+        parts = tuple(n for n in divisors(whole_steps) if 1 < n <= most)
         if rest or not parts or math.prod(lead) * height > _MOST_ROWS:
             return None
         choices = tile_choices(height, columns, device)
@@ -71,13 +71,13 @@ class SplitDepth(Sketch):
         }
 
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
-        self.kernel, self.device, self.dot = kernel, device, dot_of(kernel)
+        self.kernel, self.device, self.micro = kernel, device, microkernel_of(kernel)
         *self.lead, self.height, columns = kernel.output.shape
         self.rows, self.unroll, self.parts = d["rows"], d["unroll"], d["parts"]
         self.panel_tasks, self.sum_tasks = d["panel_tasks"], d["sum_tasks"]
         self.ahead = d["prefetch_words"]
         self.columns = Columns(1, columns, d["vectors"], device.lanes)
-        self.depth = self.dot.words(kernel.inputs[1].shape[0]) // self.parts  # Of one part.
+        self.depth = self.micro.words(kernel.inputs[1].shape[0]) // self.parts  # Of one part.
         self.tiles_per_line = ceil_div(self.height, self.rows)
         self.tiles = math.prod(self.lead) * self.tiles_per_line
         self.part_floats = self.columns.panels * self.tiles * self.rows * self.columns.width
@@ -86,7 +86,7 @@ class SplitDepth(Sketch):
         columns = self.columns
         return (
             tile_is_plausible(
-                self.rows, columns.vectors, self.height, columns.count, self.device, self.dot
+                self.rows, columns.vectors, self.height, columns.count, self.device, self.micro
             )
             and max(self.panel_tasks, self.sum_tasks) <= columns.panels
             and few_enough_tasks(self.parts * self.panel_tasks, 32, self.device)
@@ -114,12 +114,12 @@ class SplitDepth(Sketch):
         idle = device.threads / self.sum_tasks  # The others wait while the parts are added up.
         sums = 4 * self.parts * self.part_floats
         return Work(
-            vector_ops=cells * words * self.dot.cost
+            vector_ops=cells * words * self.micro.dot.cost
             + cells * (self.parts + steps.vector_ops(self.kernel.epilogue)) * idle,
             loads=self.tiles * words * (self.rows * columns.panels + columns.total_vectors),
             stores=cells * (self.parts + 1),
             tasks=self.parts * self.panel_tasks,
-            registers=tile_registers(self.rows, columns.vectors, device, self.dot),
+            registers=self.micro.registers(self.rows, columns.vectors, device),
             chains=self.rows * columns.vectors,
             loops=self.tiles * columns.panels * self.parts,
             body_ops=self.rows * columns.vectors * self.unroll,
@@ -132,12 +132,13 @@ class SplitDepth(Sketch):
             weight_bytes=weights,
             prefetched=bool(self.ahead),
             phases=2,
-            dot=self.dot,
+            dot=self.micro.dot,
             dot_ops=cells * words,
         )
 
     def _packing(self) -> PanelPacking:
-        return PanelPacking(self.columns, 1, self.parts * self.depth, self.parts)
+        depth, packed_words = self.parts * self.depth, self.micro.packed_words
+        return PanelPacking(self.columns, 1, depth, self.parts, packed_words=packed_words)
 
     def scaling(self) -> Scaling:
         counts = dict.fromkeys(("panel_tasks", "sum_tasks"), self.columns.panels)
@@ -163,18 +164,18 @@ class SplitDepth(Sketch):
         columns, width, strides = self.columns, self.columns.width, self.kernel.inputs[0].strides
         part, panel_task = b.unravel(b.task, (self.parts, self.panel_tasks))
         panels = b.share(panel_task, self.panel_tasks, columns.panels)
-        elements = self.depth * self.dot.depth
+        elements = self.depth * self.micro.dot.depth
         with b.loop(*panels) as panel, b.loop(0, self.tiles) as tile:
             weights = b.packed(1) + (part * columns.panels + panel) * (self.depth * width)
             stream = Stream(weights + self.ahead * width, width) if self.ahead else None
             a = b.inputs[0].at((*self._corner(b, tile), part * elements), strides)
             for _, _, widths in columns.variants(b, panel):
-                acc = Tile(b, self.rows, widths, self.dot)
+                acc = Tile(b, self.rows, widths, self.micro)
                 acc.multiply(a, strides[-2:], weights, width, elements, self.unroll, stream)
                 acc.save(self._sums(b, panel, tile) + part * self.part_floats, width)
 
     def _emit_totals(self, b: Builder) -> None:
-        columns, kind = self.columns, self.dot.sums
+        columns, kind = self.columns, self.micro.dot.sums
         panels = b.share(b.task, self.sum_tasks, columns.panels)
         with b.loop(*panels) as panel, b.loop(0, self.tiles) as tile, b.loop(0, self.rows) as row:
             first = self._sums(b, panel, tile) + row * columns.width

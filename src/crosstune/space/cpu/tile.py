@@ -6,16 +6,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
-from operator import itemgetter
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from crosstune.arithmetic import ceil_div
-from crosstune.kernel.dots import FLOAT, Dot
 from crosstune.records.types import Device, Primitive
 from crosstune.sizes import is_variable, largest
-from crosstune.space.cpu.dot_code import accumulate, spread
-from crosstune.space.cpu.long_sums import LONGEST_PLAIN_SUM, sum_in_blocks
+from crosstune.space.cpu.long_sums import sum_in_blocks
+from crosstune.space.cpu.microkernel import FMA, Factor, Grid, Microkernel
 from crosstune.space.cpu.shares import task_counts
 from crosstune.space.sketch import Choices
 
@@ -25,6 +23,8 @@ if TYPE_CHECKING:
 LINE_FLOATS = 16
 _MOST_ROWS = 16
 _MOST_VECTORS = 8
+
+StepLoader = Callable[[int, int], Factor]  # Loads the right factor's nth step and block of columns.
 
 
 def row_choices(extent: int, most: int = _MOST_ROWS) -> tuple[int, ...]:
@@ -41,18 +41,12 @@ def tile_choices(rows: int, columns: int, device: Device) -> Choices:
     }
 
 
-def tile_registers(rows: int, vectors: int, device: Device, dot: Dot = FLOAT) -> int:
-    """Accumulators, the shorter side of the outer product, and a few to work in."""
-    working = 2 if device.isa == "x86-64-v2" else 1
-    return rows * vectors + dot.parts * (min(rows, vectors) + working) + dot.spare
-
-
 def tile_is_plausible(
-    rows: int, vectors: int, height: int, width: int, device: Device, dot: Dot = FLOAT
+    rows: int, vectors: int, height: int, width: int, device: Device, micro: Microkernel = FMA
 ) -> bool:
-    """It fits the registers, and is not tiny unless the `height` x `width` result is."""
+    """Whether it fits the registers, and is not tiny unless the `height` x `width` result is."""
     fullest = min(device.registers // 4, height * ceil_div(width, device.lanes) // 2, 6)
-    fits = tile_registers(rows, vectors, device, dot) <= device.registers
+    fits = micro.registers(rows, vectors, device) <= device.registers
     return fits and rows * vectors >= fullest
 
 
@@ -143,14 +137,20 @@ def panel_task_counts(
 
 
 class Stream(NamedTuple):
-    """Memory to prefetch while multiplying, at `rate` floats for each step of the depth."""
+    """Memory to prefetch while multiplying, at `rate` floats for each word of the depth."""
 
     pointer: Pointer
     rate: float
 
-    def after(self, count: Expr, steps: int) -> Stream:
-        """The stream once `count` products of `steps` steps have passed."""
-        return Stream(self.pointer + count * math.ceil(self.rate * steps), self.rate)
+    def after(self, count: Expr, words: int) -> Stream:
+        """Returns the stream once `count` products, each `words` deep, have passed."""
+        return Stream(self.pointer + count * math.ceil(self.rate * words), self.rate)
+
+    def prefetch(self, b: Builder, count: Expr, words: int) -> None:
+        """Fetches the share of the next such product."""
+        ahead = self.after(count, words).pointer
+        for line in range(0, math.ceil(self.rate * words), LINE_FLOATS):
+            b.prefetch(ahead + line, level=2)
 
 
 def weight_stream(weights: Pointer, width: int, depth: int, tile: Expr, tiles: int) -> Stream:
@@ -162,17 +162,24 @@ def weight_stream(weights: Pointer, width: int, depth: int, tile: Expr, tiles: i
 
 
 class Tile:
-    """`rows` x `len(widths)` accumulators.
+    """`rows` x `len(widths)` vectors of sums, which a microkernel adds to.
 
-    for k (unrolled): for row, vector (unrolled): acc[row][vector] += a[row, k] * w[k, vector]
-
-    Each k is one word of the depth, and `dot` says how two words are multiplied.
+    for step of the depth (unrolled):
+        for block of rows, block of columns (unrolled): sums += a[rows, step] @ w[step, columns]
     """
 
-    def __init__(self, b: Builder, rows: int, widths: Sequence[int], dot: Dot = FLOAT) -> None:
-        self._b, self.rows, self.widths, self._dot = b, rows, widths, dot
-        zero = b.constant(0.0 if dot.sums == "float32" else 0, dot.sums)
-        self._acc = [[b.register(zero) for _ in widths] for _ in range(rows)]
+    def __init__(
+        self,
+        b: Builder,
+        rows: int,
+        widths: Sequence[int],
+        micro: Microkernel = FMA,
+        starts: Sequence[Expr] = (),
+    ) -> None:
+        """The sums start from zero, or from one vector of `starts` for each row."""
+        self._b, self.rows, self.widths, self._micro = b, rows, widths, micro
+        zero = b.constant(0.0 if micro.dot.sums == "float32" else 0, micro.dot.sums)
+        self.sums = [[b.register(start) for _ in widths] for start in starts or [zero] * rows]
 
     def multiply(
         self,
@@ -185,78 +192,90 @@ class Tile:
         stream: Stream | None = None,
         padded: bool = True,
     ) -> None:
-        """`a_strides` step a row and a k. Whole vectors of `w` may be read if it is `padded`.
+        """Adds the product of two factors in memory.
 
-        `w` points to words. `a` points to elements or to words, and `depth` counts the same.
+        `a` points to elements or to words. `depth` counts the same, and `a_strides` step a row and
+        one of those. `w` points to packed words, and may be read in whole vectors if `padded`.
         """
-        members = 1 if a.dtype == "float32" else self._dot.depth
+        b, micro = self._b, self._micro
+        block_words = (micro.columns or b.lanes) * micro.packed_words
 
         def add(first: Expr, count: int) -> None:
-            word = self._b.divmod(first, members)[0]
-            factors = a + first * a_strides[1], a_strides, w + word * w_stride, w_stride
-            self._add_products(*factors, count, unroll, stream, padded)
+            left = a + first * a_strides[1]
+            right = w + b.divmod(first, self._items_per_word(a))[0] * w_stride
+            shape = self.rows, len(self.widths), count, unroll
+            if b.outlined(shape, left, a_strides, right, w_stride):
+                return
 
-        if self._dot.sums == "float32" and largest(depth) > LONGEST_PLAIN_SUM:
-            sum_in_blocks(self._b, list(itertools.chain(*self._acc)), depth, add)
+            def weights(index: Expr, steps: int) -> StepLoader:
+                step_stride = micro.step_words * w_stride
+                start = right + index * (steps * step_stride)
+                return lambda step, column: micro.load_right(
+                    b,
+                    start + (step * step_stride + column * block_words),
+                    w_stride,
+                    None if padded else self.widths[column],
+                )
+
+            self.accumulate(left, a_strides, weights, count, unroll, stream)
+
+        if micro.dot.sums == "float32":
+            sum_in_blocks(b, list(itertools.chain(*self.sums)), depth, add)
         else:
-            self._add_products(a, a_strides, w, w_stride, depth, unroll, stream, padded)
+            add(0, depth)
 
-    def _add_products(
+    def accumulate(
         self,
         a: Pointer,
         a_strides: Sequence[int],
-        w: Pointer,
-        w_stride: int,
+        weights: Callable[[Expr, int], StepLoader],
         depth: int,
         unroll: int,
-        stream: Stream | None,
-        padded: bool,
+        stream: Stream | None = None,
     ) -> None:
-        b, dot, (row_stride, k_stride) = self._b, self._dot, a_strides
-        shape = self.rows, len(self.widths), depth, unroll
-        if b.outlined(shape, a, a_strides, w, w_stride):
-            return
-        counts = [b.lanes if padded else width for width in self.widths]
-        members = 1 if a.dtype == "float32" else dot.depth
-        (words, rest), word_stride = divmod(depth, members), members * k_stride
+        """As `multiply`, where the caller loads the right factor.
 
-        def step(a: Pointer, w: Pointer, members: int = members) -> None:
-            """Holds the shorter side in registers, and loads the other one value at a time."""
+        `weights(index, steps)` returns the loader for the steps from `index * steps` on.
+        """
+        b, micro, (row_stride, item_stride) = self._b, self._micro, a_strides
+        items = micro.step_words * self._items_per_word(a)  # In one step.
+        (whole, rest), step_stride = divmod(depth, items), items * item_stride
 
-            @cache
-            def scalar(row: int) -> list[Expr]:
-                at = a + row * row_stride
-                word = b.load(at, stride=0) if dot is FLOAT else b.load_words(at, members, k_stride)
-                return spread(b, dot, word, dot.left)
+        def run(
+            sums: Grid, index: Expr, steps: int, count: int = items, stream: Stream | None = None
+        ) -> None:
+            start, load_right = a + index * (steps * step_stride), weights(index, steps)
+            if stream:
+                stream.prefetch(b, index, steps * micro.step_words)
 
-            vector = cache(lambda v: spread(b, dot, b.load(w + v * b.lanes, counts[v]), "int8"))
-            cells = list(itertools.product(range(self.rows), range(len(counts))))
-            for row, v in cells if self.rows >= len(counts) else sorted(cells, key=itemgetter(1)):
-                acc = self._acc[row][v]
-                acc.set(accumulate(b, dot, acc.value, scalar(row), vector(v)))
+            def load_left(step: int, block: int) -> Factor:
+                row = block * micro.rows
+                at = start + step * step_stride + row * row_stride
+                return micro.load_left(b, at, a_strides, min(micro.rows, self.rows - row), count)
 
-        passes = words // unroll
-        if passes:
-            with b.loop(0, passes) as i:
-                a_pass, w_pass = a + i * (unroll * word_stride), w + i * (unroll * w_stride)
-                if stream:
-                    ahead = stream.after(i, unroll).pointer
-                    for line in range(0, math.ceil(stream.rate * unroll), LINE_FLOATS):
-                        b.prefetch(ahead + line, level=2)
-                for k in range(unroll):
-                    step(a_pass + k * word_stride, w_pass + k * w_stride)
-        if not is_variable(words):
-            for k in range(passes * unroll, words):
-                step(a + k * word_stride, w + k * w_stride)
-        elif words % unroll:
-            with b.loop(passes * unroll, words) as k:
-                step(a + k * word_stride, w + k * w_stride)
-        for held in b.cases(rest, range(1, members)):
-            step(a + words * word_stride, w + words * w_stride, held)
+            for step in range(steps):
+                micro.step(b, sums, partial(load_left, step), partial(load_right, step))
+
+        passes = whole // unroll
+        with micro.holding(b, self.sums) as sums:
+            if passes:
+                with b.loop(0, passes) as i:
+                    run(sums, i, unroll, stream=stream)
+            if not is_variable(whole):
+                for k in range(passes * unroll, whole):
+                    run(sums, k, 1)
+            elif whole % unroll:
+                with b.loop(passes * unroll, whole) as k:
+                    run(sums, k, 1)
+            for count in b.cases(rest, range(1, items)):
+                run(sums, whole, 1, count)
+
+    def _items_per_word(self, a: Pointer) -> int:
+        return 1 if a.dtype == "float32" else self._micro.dot.depth
 
     def cells(self) -> Iterator[tuple[int, int, int, Expr]]:
-        """Each accumulator's row, first column, lanes in use and value."""
-        for row, accumulators in enumerate(self._acc):
+        """Yields each vector of sums as its row, first column, lanes in use and value."""
+        for row, accumulators in enumerate(self.sums):
             for v, (acc, width) in enumerate(zip(accumulators, self.widths, strict=True)):
                 yield row, v * self._b.lanes, width, acc.value
 
@@ -265,10 +284,10 @@ class Tile:
             self._b.store(to + (row * row_stride + column), self._b.reinterpret(value, "float32"))
 
     def _saved(self, at: Pointer) -> Expr:
-        return self._b.reinterpret(self._b.load(at), self._dot.sums)
+        return self._b.reinterpret(self._b.load(at), self._micro.dot.sums)
 
     def restore(self, source: Pointer, row_stride: int) -> None:
-        for row, accumulators in enumerate(self._acc):
+        for row, accumulators in enumerate(self.sums):
             for v, acc in enumerate(accumulators):
                 acc.set(self._saved(source + (row * row_stride + v * self._b.lanes)))
 

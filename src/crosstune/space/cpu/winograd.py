@@ -24,6 +24,7 @@ from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
 from crosstune.sizes import smaller
 from crosstune.space.cpu import cook_toom
+from crosstune.space.cpu.microkernel import FMA
 from crosstune.space.cpu.packing import PanelPacking
 from crosstune.space.cpu.patches import PatchGrid
 from crosstune.space.cpu.shares import few_enough_tasks, largest_share, task_counts
@@ -34,7 +35,6 @@ from crosstune.space.cpu.tile import (
     tile_choices,
     tile_is_plausible,
     tile_primitives,
-    tile_registers,
     weight_stream,
 )
 from crosstune.space.cpu.work import Work, overflow
@@ -164,7 +164,7 @@ class WinogradConv(Sketch):
             loads=products * self.depth * (rows * columns.panels + columns.total_vectors),
             stores=cells + transformed,
             tasks=self.blocks * self.panel_tasks,
-            registers=tile_registers(rows, columns.vectors, device),
+            registers=FMA.registers(rows, columns.vectors, device),
             chains=rows * columns.vectors,
             loops=products * columns.panels,
             body_ops=rows * columns.vectors * self.unroll,

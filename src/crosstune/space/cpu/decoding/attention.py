@@ -24,6 +24,7 @@ from crosstune.kernel.decoding import CACHE, PAGE
 from crosstune.kernel.types import Kernel
 from crosstune.records.types import Device, Primitive
 from crosstune.sizes import larger, smaller
+from crosstune.space.cpu.microkernel import FMA
 from crosstune.space.cpu.shares import divisors, largest_share, task_counts
 from crosstune.space.cpu.tile import (
     Columns,
@@ -31,7 +32,6 @@ from crosstune.space.cpu.tile import (
     Tile,
     row_choices,
     tile_primitives,
-    tile_registers,
 )
 from crosstune.space.cpu.transcendental import exp
 from crosstune.space.cpu.work import Work, overflow
@@ -81,7 +81,7 @@ class CausalAttention(Sketch):
         self.pages, self.tiles = self.cache.shape[0], ceil_div(self.queries, self.rows)
         self.items = self.heads * self.splits * self.tiles
         self.values = Columns(1, self.depth, d["value_vectors"], device.lanes)
-        self.registers = tile_registers(self.rows, max(self.vectors, d["value_vectors"]), device)
+        self.registers = FMA.registers(self.rows, max(self.vectors, d["value_vectors"]), device)
         self.narrowest = min(self.vectors, d["value_vectors"])
         self.half_page_bytes = PAGE * self.depth * itemsize(self.cache.dtype)
         # Scratch has the queries, then each one's peak and total, and then the scores by page.

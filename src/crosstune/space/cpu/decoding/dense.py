@@ -15,8 +15,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
-from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
@@ -28,12 +28,14 @@ from crosstune.records.types import Device, Primitive
 from crosstune.sizes import smaller
 from crosstune.space.cpu.decoding import activations
 from crosstune.space.cpu.decoding.weights import PackedBlock, StagedBlock, staged_vectors
-from crosstune.space.cpu.dot_code import accumulate, as_floats, as_sums
 from crosstune.space.cpu.elementwise import Epilogue, emit_steps
+from crosstune.space.cpu.microkernel import FMA, microkernel_of
 from crosstune.space.cpu.shares import TaskGrid, divisors, largest_share, task_counts
 from crosstune.space.cpu.tile import (
     LINE_FLOATS,
     Columns,
+    StepLoader,
+    Tile,
     panel_task_counts,
     row_choices,
     tile_primitives,
@@ -73,6 +75,7 @@ class Dense(Sketch):
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
         self.kernel, self.device, self.form = kernel, device, (form := Format.of(kernel))
         (self.height, width), self.blocks = kernel.output.shape, kernel.inputs[1].shape[1]
+        self.micro = replace(microkernel_of(kernel), swapped=True)  # The weights are unsigned.
         self.rows, self.unroll, self.staged = d["rows"], d["unroll"], d["staged"]
         self.columns, self.ahead = Columns(1, width, d["vectors"], form.lanes), d["lines_ahead"]
         self.tasks = TaskGrid(d["row_tasks"], d["panel_tasks"], d["threads_split_panels"])
@@ -124,7 +127,7 @@ class Dense(Sketch):
         prepared = self.height * tasks.panels * depth / form.lanes
         weights, panel = self.kernel.inputs[1].span, 4 * blocks * self.streams * form.block_words
         panel = 4 * blocks * self.staged_block if self.staged else panel
-        tile_rows, own_rows = 4 * self.rows * self.row_words, 4 * self.task_rows * self.row_words
+        tile_rows, task_rows = 4 * self.rows * self.row_words, 4 * self.task_rows * self.row_words
         passes = self.tiles * columns.panels
         spilled = cells * blocks * (not self.totals_fit)
         return Work(
@@ -144,12 +147,12 @@ class Dense(Sketch):
             largest_task=largest_share(self.tiles, tasks.rows)
             * largest_share(columns.panels, tasks.panels),
             l1_footprint_bytes=panel + tile_rows,
-            l2_footprint_bytes=panel + own_rows,
+            l2_footprint_bytes=panel + task_rows,
             l2_traffic_bytes=passes * panel * overflow(panel + tile_rows, device.l1_bytes)
-            + passes * tile_rows * overflow(panel + own_rows, device.l1_bytes),
+            + passes * tile_rows * overflow(panel + task_rows, device.l1_bytes),
             l3_traffic_bytes=operand_bytes(self.kernel, False)
             + weights * (tasks.rows - 1) * overflow(weights / tasks.panels, device.l2_bytes)
-            + passes * tile_rows * overflow(panel + own_rows, device.l2_bytes),
+            + passes * tile_rows * overflow(panel + task_rows, device.l2_bytes),
             weight_bytes=weights * tasks.weight_readers(device),
             prefetched=bool(self.ahead),
             dot=form.dot,
@@ -184,8 +187,8 @@ class Dense(Sketch):
                 if self.staged:
                     with b.loop(0, self.blocks) as block:
                         to = b.local + self.panel_at + block * self.staged_block
-                        for v, own in enumerate(self._packed(b, packed, block, streams)):
-                            own.stage(to + v * (self.staged_block // self.streams))
+                        for v, weights in enumerate(self._packed(b, packed, block, streams)):
+                            weights.stage(to + v * (self.staged_block // self.streams))
                 with b.loop(first, stop) as tile:
                     row = b.min(tile * rows, self.height - rows)
                     left = b.local + self.rows_at + (row - top) * self.row_words
@@ -193,7 +196,7 @@ class Dense(Sketch):
                     self._finish(b, row, start, widths)
 
     def _packed(self, b: Builder, panel: Pointer, block: Expr, streams: int) -> list[PackedBlock]:
-        """Memory is asked for in its own order, however many streams then read it side by side."""
+        """Returns one packed block of each stream. It prefetches in the order of the addresses."""
         form, words = self.form, self.streams * self.form.block_words
         if self.ahead and not self.staged:
             lead = self.ahead * LINE_FLOATS + self.blocks * (words - form.block_words)
@@ -204,55 +207,71 @@ class Dense(Sketch):
             PackedBlock(b, form, at + v * self.blocks * form.block_words) for v in range(streams)
         ]
 
+    def _weights(
+        self, b: Builder, packed: Pointer, later: Pointer, block: Expr, streams: int
+    ) -> Sequence[PackedBlock | StagedBlock]:
+        """Returns one block of each stream. A staged panel's tiles prefetch from `later` on."""
+        if not self.staged:
+            return self._packed(b, packed, block, streams)
+        form, at = self.form, b.local + self.panel_at + block * self.staged_block
+        if self.ahead:
+            b.prefetch(later + block * LINE_FLOATS, level=2)
+        words = staged_vectors(form) * form.lanes
+        return [StagedBlock(b, form, at + v * words) for v in range(streams)]
+
+    def _add_block(
+        self, tile: Tile, record: Pointer, weights: Sequence[PackedBlock | StagedBlock]
+    ) -> None:
+        steps_per_word = 1 if self.staged else self.form.parts
+
+        def loader(index: Expr, count: int) -> StepLoader:
+            word = index * (count // steps_per_word)
+            return lambda step, v: [weights[v].step(word, step)]
+
+        tile.accumulate(record, (self.row_words, 1), loader, self.form.steps, self.unroll)
+
     def _multiply(
         self, b: Builder, left: Pointer, packed: Pointer, nth: Expr, streams: int
     ) -> None:
-        """It leaves the totals in scratch. The tile is the `nth` of its task."""
-        form, cells = self.form, list(itertools.product(range(self.rows), range(streams)))
+        """Leaves the totals of the task's `nth` tile in scratch."""
+        form, micro, widths = self.form, self.micro, [b.lanes] * streams
+        cells = list(itertools.product(range(self.rows), range(streams)))
         places = {(r, v): b.local + (r * self.streams + v) * form.lanes for r, v in cells}
-        totals = {x: b.register(b.constant(0.0)) for x in cells if self.totals_fit}
-        for x in () if totals else cells:
-            b.store(places[x], b.constant(0.0))
+        totals = None
+        if self.totals_fit:
+            totals = Tile(b, self.rows, widths, FMA if form.is_integer else micro)
+        else:
+            for place in places.values():
+                b.store(place, b.constant(0.0))
+        # The first few tiles fetch the next panel.
         words = self.streams * form.block_words
         later = packed + self.blocks * words + b.min(nth * LINE_FLOATS, words) * self.blocks
         with b.loop(0, self.blocks) as block:
-            weights: Sequence[PackedBlock | StagedBlock]
-            if self.staged:
-                at, each = b.local + self.panel_at + block * self.staged_block, staged_vectors(form)
-                weights = [StagedBlock(b, form, at + v * each * form.lanes) for v in range(streams)]
-                if self.ahead:  # The first few tiles fetch the next panel.
-                    b.prefetch(later + block * LINE_FLOATS, level=2)
-            else:
-                weights = self._packed(b, packed, block, streams)
+            weights = self._weights(b, packed, later, block, streams)
             record = left + block * activations.record_words(form)
 
             @cache
             def field(row: int, place: int) -> Expr:
                 return b.load(record + (row * self.row_words + form.steps + place), stride=0)
 
-            sums = totals
-            if form.is_integer:
-                starts = {x: as_sums(b, form.dot, field(x[0], activations.START)) for x in cells}
-                sums = {x: b.register(start) for x, start in starts.items()}
-            with b.loop(0, form.steps // self.unroll) as i:
-                word = i * (self.unroll // (1 if self.staged else form.parts))
-                for k in range(self.unroll):
-                    at = record + i * self.unroll + k
-                    x_of = cache(lambda r, at=at: b.load(at + r * self.row_words, stride=0))
-                    w_of = cache(lambda v, k=k, word=word: weights[v].step(word, k))
-                    for r, v in cells if self.rows >= streams else sorted(cells, key=itemgetter(1)):
-                        own = sums[r, v]
-                        own.set(accumulate(b, form.dot, own.value, [w_of(v)], [x_of(r)]))
-            scale_of = cache(lambda v: weights[v].scale())
-            for r, v in cells if form.is_integer else ():
-                total = totals[r, v].value if totals else b.load(places[r, v])
-                scale = scale_of(v) * field(r, activations.SCALE)
-                total = b.fma(as_floats(b, form.dot, sums[r, v].value), scale, total)
-                if form.zeros:
-                    total = b.fma(weights[v].shift(), field(r, activations.TOTAL), total)
-                totals[r, v].set(total) if totals else b.store(places[r, v], total)
-        for x, total in totals.items():
-            b.store(places[x], total.value)
+            if totals and not form.is_integer:
+                self._add_block(totals, record, weights)
+            else:
+                starts = (field(r, activations.START) for r in range(self.rows))
+                tile = Tile(
+                    b, self.rows, widths, micro, [micro.words_as_sums(b, x) for x in starts]
+                )
+                self._add_block(tile, record, weights)
+                scale_of = cache(lambda v: weights[v].scale())
+                for r, v in cells:
+                    total = totals.sums[r][v].value if totals else b.load(places[r, v])
+                    scale = scale_of(v) * field(r, activations.SCALE)
+                    total = b.fma(micro.sums_as_floats(b, tile.sums[r][v].value), scale, total)
+                    if form.zeros:
+                        total = b.fma(weights[v].shift(), field(r, activations.TOTAL), total)
+                    totals.sums[r][v].set(total) if totals else b.store(places[r, v], total)
+        if totals:
+            totals.save(b.local, self.streams * form.lanes)
 
     def _finish(self, b: Builder, first_row: Expr, start: Expr, widths: Sequence[int]) -> None:
         kernel, epilogue = self.kernel, Epilogue(b, self.kernel, (first_row, start))

@@ -11,8 +11,11 @@ if TYPE_CHECKING:
 
 
 def zero_point(form: Format) -> int:
-    """What an integer instruction's weights exceed their signed values by."""
-    return 0 if (form.dot.name, form.bits) == ("sdot", 8) else form.middle
+    """Returns what the weights exceed their signed values by, as the instruction reads them.
+
+    An instruction with no unsigned side takes whole bytes as signed.
+    """
+    return 0 if (form.dot.left, form.bits) == ("int8", 8) else form.middle
 
 
 def staged_vectors(form: Format) -> int:
