@@ -56,7 +56,7 @@ def attention(tokens, past, heads, group, depth, dtype="float16", turned=True):
     inputs += [Operand.dense((pages, heads, 2, PAGE * depth), dtype)]
     inputs += [Operand.dense((tokens, depth))] * 2 * turned
     attrs = {"past": past, "scale": depth**-0.5}
-    return _kernel("causal_attention", inputs, inputs[0].shape, attrs)
+    return _kernel("attention", inputs, inputs[0].shape, attrs)
 
 
 def any_causal_attention(rng, device, tokens, past):

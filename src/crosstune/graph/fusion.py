@@ -6,7 +6,7 @@ import heapq
 from dataclasses import dataclass, field
 
 from crosstune.dtypes import BYTES
-from crosstune.graph.nodes import Graph, Node, has_weights, is_depthwise
+from crosstune.graph.nodes import Graph, Node, has_cache, has_weights, is_depthwise
 from crosstune.kernel.steps import ELEMENTWISE, REDUCTIONS
 from crosstune.kernel.types import Shape
 
@@ -40,7 +40,7 @@ def fuse(graph: Graph, chains: bool) -> dict[Node, Group]:
     for node in graph.nodes:
         depths[node] = 1 + max((depths[arg] for arg in node.args), default=0)
     for node in sorted(graph.nodes, key=lambda node: -depths[node]):
-        if node.op in ("conv", "matmul", "pool", "attention", "dense"):
+        if node.op in ("conv", "matmul", "pool", "attention", "dense") and not has_cache(node):
             group = grow_epilogue(graph, node, taken)
             groups[group.root] = group
             taken |= group.members

@@ -12,7 +12,7 @@ from crosstune.errors import ModelError
 from crosstune.graph import ops
 from crosstune.graph.fusion import Domain, Group, fuse
 from crosstune.graph.network import KernelCall, Network, misalignment
-from crosstune.graph.nodes import VIEWS, Graph, Node, has_weights
+from crosstune.graph.nodes import VIEWS, Graph, Node, has_cache, has_weights
 from crosstune.graph.programs import write_program
 from crosstune.graph.views import View, collapse
 from crosstune.kernel.steps import ELEMENTWISE
@@ -74,7 +74,7 @@ class _Lowering:
                     self._copy(self._views[part], _slot(node, number, self._views[node]))
             elif node.op == "gather":
                 self._gather(node)
-            elif node.op in ("top_k", "embedding", "causal_attention"):
+            elif node.op in ("top_k", "embedding") or has_cache(node):
                 self._views[node], inputs = self._place(node), [self._views[x] for x in node.args]
                 self._add(node.op, inputs, self._views[node], node.attrs, flops=_flops(node))
             elif node.op == "generic":
@@ -261,7 +261,7 @@ def _slot(concat: Node, number: int, whole: View) -> View:
 def _flops(anchor: Node) -> int:
     if anchor.op in ("top_k", "embedding"):
         return 0
-    if anchor.op == "causal_attention":
+    if has_cache(anchor):
         return 2 * anchor.size * (2 * anchor.attrs["past"] + anchor.shape[0] + 1)  # type: ignore[no-any-return]
     if anchor.op == "attention":
         queries, keys = anchor.args[:2]

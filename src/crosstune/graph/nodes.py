@@ -9,10 +9,10 @@
 | those of `kernel.steps.ELEMENTWISE`       | none; arguments have equal ranks and broadcast   |
 | sum, prod, max, min, softmax              | `axes`; reduced axes are kept, with extent 1     |
 | matmul, conv, pool, top_k, generic        | those of the kernels in `kernel.reference`       |
-| attention                                 | `prologue`, the steps from products to scores    |
+| attention                                 | `prologue`, and those of `kernel.attention`      |
 | gather                                    | `error`, if a bad index stands for another fault |
 | concat                                    | `axis`                                           |
-| dense, embedding, causal_attention        | those of the kernels in `kernel.decoding`        |
+| dense, embedding                          | those of the kernels in `kernel.decoding`        |
 """
 
 from __future__ import annotations
@@ -53,6 +53,11 @@ def has_weights(node: Node) -> bool:
     if node.op == "matmul":
         return node.args[1].op == "const" and len(node.args[1].shape) == 2
     return node.op == "conv"
+
+
+def has_cache(node: Node) -> bool:
+    """Whether it is an attention that appends to a cache of keys and values."""
+    return node.op == "attention" and "past" in node.attrs
 
 
 def is_float_product(node: Node) -> bool:

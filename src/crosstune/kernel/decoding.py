@@ -1,19 +1,16 @@
 """The kernels of a language model, and what they compute in NumPy.
 
-| `op`             | Leading inputs                                     | Attributes             |
-|------------------|----------------------------------------------------|------------------------|
-| dense            | x [M, K], weights, gains [K]                       | a `Format`'s, `epsilon`|
-| embedding        | weights, tokens [M]                                | a `Format`'s, `tokens` |
-| causal_attention | q [M, H, G, D], k [M, H, D], v [M, H, D], a cache, | `past`, `scale`        |
-|                  | and maybe cos [M, D] and sin [M, D]                |                        |
+| `op`      | Leading inputs               | Attributes              |
+|-----------|------------------------------|-------------------------|
+| dense     | x [M, K], weights, gains [K] | a `Format`'s, `epsilon` |
+| embedding | weights, tokens [M]          | a `Format`'s, `tokens`  |
 
 A dense layer divides each row by its root mean square if it has an `epsilon`, and multiplies it by
 the gains. With a prologue it is gated: its vectors of columns come in pairs, and the anchor is the
 prologue of the first times the second.
 
-The attention turns q and k by their angles, and puts k and v into the cache after the `past`
-tokens. Each token then attends to those up to itself. The cache is [page][H][2][PAGE * D]. A page's
-keys are [D][PAGE] and its values [PAGE][D], so that both products find their columns side by side.
+An attention's cache is [page][H][2][PAGE * D]. A page's keys are [D][PAGE] and its values
+[PAGE][D], so that both products find their columns side by side.
 """
 
 from __future__ import annotations
@@ -28,7 +25,7 @@ from crosstune.kernel.steps import evaluate
 from crosstune.kernel.types import Kernel
 from crosstune.rounding import rounded
 
-OPS = "dense", "embedding", "causal_attention"
+OPS = "dense", "embedding"
 PAGE = 32  # Tokens.
 CACHE = 3  # The attention's input of that number.
 SMALLEST_PEAK = 1e-30  # A block of activations is scaled as if it reached at least this.
@@ -41,11 +38,11 @@ def anchor(kernel: Kernel, inputs: Sequence[Array]) -> Array:
         form, (table, tokens) = Format.of(kernel), inputs[:2]
         rows = form.unpack(table[tokens // form.lanes]).values(form.precision)
         return np.asarray(rows[np.arange(len(tokens)) * form.lanes + tokens % form.lanes])
-    return (_dense if kernel.op == "dense" else _attention)(kernel, inputs)
+    return _dense(kernel, inputs)
 
 
 def gates(kernel: Kernel) -> int:
-    """The vectors of weights behind each vector of a dense layer's result."""
+    """Returns the vectors of weights behind each vector of a dense layer's result."""
     return 1 + bool(kernel.prologue)
 
 
@@ -54,7 +51,7 @@ def normalised(x: Array, epsilon: float) -> Array:
 
 
 def rotated(x: Array, cos: Array, sin: Array) -> Array:
-    """The two halves of the last axis are the real and the imaginary parts."""
+    """Rotates x, whose last axis has the real parts and then the imaginary ones."""
     real, imaginary = np.split(x, 2, -1)
     return np.asarray(x * cos + np.concatenate([-imaginary, real], -1) * sin)
 
@@ -78,27 +75,7 @@ def _dense(kernel: Kernel, inputs: Sequence[Array]) -> Array:
 
 
 def pages_of(cache: Array) -> tuple[Array, Array]:
-    """Views of its keys and its values, each as [head][page][token][element]."""
+    """Returns views of its keys and its values, each as [head][page][token][element]."""
     pages, heads = cache.shape[:2]
     keys = cache[:, :, 0].reshape(pages, heads, -1, PAGE).transpose(1, 0, 3, 2)
     return keys, cache[:, :, 1].reshape(pages, heads, PAGE, -1).transpose(1, 0, 2, 3)
-
-
-def _attention(kernel: Kernel, inputs: Sequence[Array]) -> Array:
-    (q, k, v, cache, *angles), past = inputs, kernel.attr("past")
-    if angles:
-        q = rotated(q, *(x[:, None, None] for x in angles))
-        k = rotated(k, *(x[:, None] for x in angles))
-    keys, values = (
-        np.hstack(
-            [
-                old.reshape(len(old), -1, q.shape[-1])[:, :past],
-                rounded(new, kernel.inputs[CACHE].dtype).swapaxes(0, 1),
-            ]
-        )[:, None]
-        for old, new in zip(pages_of(cache), (k, v), strict=True)
-    )
-    scores = q.transpose(1, 2, 0, 3) @ keys.swapaxes(2, 3) * np.float32(kernel.attr("scale"))
-    scores = np.where(np.tri(len(q), past + len(q), past, bool), scores, -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return np.asarray(weights @ values / weights.sum(-1, keepdims=True)).transpose(2, 0, 1, 3)

@@ -56,6 +56,9 @@ def reduces_rows(kernel: Kernel) -> bool:
 
 
 def factors(kernel: Kernel) -> tuple[int, ...]:
-    """The inputs that are multiplied as matrices. A kernel with any is a layer."""
+    """Returns the inputs that are multiplied as matrices, in a precision that can be chosen.
+
+    A kernel with any is a layer.
+    """
     known = {"matmul": (0, 1), "conv": (0, 1), "expand": (0, 2), "attention": (0, 1, 2)}
-    return () if is_window(kernel) else known.get(kernel.op, ())
+    return () if is_window(kernel) or kernel.has_cache else known.get(kernel.op, ())

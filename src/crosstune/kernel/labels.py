@@ -55,7 +55,7 @@ def _kind(kernel: Kernel) -> str:
     if kernel.op == "dense":
         return "norm " * ("epsilon" in attrs) + "gated " * bool(kernel.prologue) + "dense"
     if "window" not in attrs:
-        return kernel.op.replace("causal_", "causal ")
+        return "causal attention" if kernel.has_cache else kernel.op
     kind = kernel.op
     if kind == "conv" and attrs["groups"] != 1:
         kind = "depthwise" if attrs["groups"] == kernel.inputs[0].shape[3] else "grouped"

@@ -6,7 +6,7 @@
 | conv      | x [N, H, W, C], w [R, S, C / groups, K]               | the window's, `groups`  |
 | expand    | as conv, then a 1x1 weight [C0, C] that comes first   | the window's, `groups`  |
 | pool      | x [N, H, W, C]                                        | the window's, `reduce`  |
-| attention | q [..., Q, D], k [..., T, D], v [..., T, E]           |                         |
+| attention | q, k and v, as `attention.py` describes               | `scale`, `past`         |
 | rows      |                                                       | `shape`, reduced `axes` |
 | gather    | table [A, T, B], indices [I]                          |                         |
 | top_k     | x [R, N], with no NaN. It gives positions [R, K].     | `largest`               |
@@ -31,6 +31,7 @@ import numpy as np
 from crosstune.arrays import Array
 from crosstune.dtypes import BYTES
 from crosstune.kernel import decoding
+from crosstune.kernel.attention import attend
 from crosstune.kernel.geometry import factors, is_window, reduces_rows
 from crosstune.kernel.steps import evaluate
 from crosstune.kernel.types import Kernel, Shape
@@ -96,10 +97,7 @@ def anchor(kernel: Kernel, inputs: Sequence[Array]) -> Array:
             return np.asarray(np.max([tap for _, _, tap in _taps(kernel, x, -np.inf)], axis=0))
         return np.asarray(sum(tap for _, _, tap in _taps(kernel, x, 0.0)))
     if kernel.op == "attention":
-        scores = evaluate(kernel.prologue, inputs, x @ np.swapaxes(inputs[1], -1, -2))
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        shares = rounded(weights, kernel.precision) / weights.sum(-1, keepdims=True)
-        return np.asarray(shares @ inputs[2])
+        return attend(kernel, inputs)
     if kernel.op == "gather":
         return np.take(x, inputs[1], axis=1)
     if kernel.op == "top_k":  # Among equals, the earlier one comes first.

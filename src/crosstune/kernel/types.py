@@ -15,6 +15,8 @@ from crosstune.sizes import Size, value_at
 Shape = tuple[int, ...]  # In a model for ranges, a `Size` may stand for any such int.
 Attribute = int | float | str | Shape
 
+CACHED_ATTENTION = "causal_attention"  # See `Kernel.family`.
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -74,8 +76,16 @@ class Kernel:
 
     @property
     def family(self) -> str:
-        """The name under which it is stored, and compared with other kernels."""
-        return self.op
+        """The name under which it is stored, and compared with other kernels.
+
+        That is its operator's, but attention with a cache shares no sketch with attention without.
+        """
+        return CACHED_ATTENTION if self.has_cache else self.op
+
+    @property
+    def has_cache(self) -> bool:
+        """Whether it is an attention that appends to a cache of keys and values."""
+        return self.op == "attention" and "past" in dict(self.attrs)
 
     @cached_property
     def precision(self) -> str:
@@ -89,7 +99,7 @@ class Kernel:
 
     @cached_property
     def key(self) -> str:
-        return key_of(self)
+        return key_of(replace(self, op=self.family))
 
     @cached_property
     def is_ranged(self) -> bool:

@@ -34,7 +34,7 @@ class PlacedCall(NamedTuple):
 
 def is_cold(kernel: Kernel, number: int) -> bool:
     """Whether that input comes from memory in each run, as weights do. -1 is the output."""
-    is_cache = kernel.op == "causal_attention" and number == CACHE
+    is_cache = kernel.has_cache and number == CACHE
     return is_cache or (number >= 0 and kernel.inputs[number].constant)
 
 

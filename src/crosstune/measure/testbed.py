@@ -21,8 +21,7 @@ from crosstune.space.sketch import Packing
 
 MARGIN_BYTES = 256
 _UNWRITTEN = 0xFF  # As any float, a NaN.
-_ANCHOR_INPUTS = {"matmul": 2, "conv": 2, "expand": 3, "pool": 1, "attention": 3}
-_ANCHOR_INPUTS |= {"dense": 2, "causal_attention": 6}
+_ANCHOR_INPUTS = {"matmul": 2, "conv": 2, "expand": 3, "pool": 1, "attention": 3, "dense": 2}
 _BYTE_SPREAD = 40
 _MOST_DISTINCT_VECTORS = 61
 _LARGEST_FLIP, _FLIP_SHARE, _FEW_FLIPS = 0.03, 1e-3, 2
@@ -95,7 +94,7 @@ def _fill(kernel: Kernel, number: int, rng: np.random.Generator) -> Array:
         memory[:] = rng.integers(0, 2, operand.span)
     else:
         values = rng.random(operand.span, np.float32)
-        if number >= _ANCHOR_INPUTS.get(kernel.op, 0):
+        if number >= _ANCHOR_INPUTS.get(kernel.op, 0) and not kernel.has_cache:
             values += 0.25  # Positive, in case it is a divisor or goes under a root.
         else:
             # Weights are scaled so that sums stay near 1, where activation functions bend.
@@ -113,12 +112,14 @@ def _tolerance(kernel: Kernel, expected: Array) -> Array:
     """
     size = np.abs(np.nan_to_num(expected, nan=0, posinf=0, neginf=0))
     relative = 1e-4 + 2 * ROUNDING.get(kernel.output.dtype, 0)
-    of_scale = 5e-5 + 4 * ROUNDING.get(kernel.precision, 0) * (kernel.op == "attention")
+    of_scale = 5e-5
     if kernel.op == "dense":  # One activation that rounds the other way moves a whole row.
         steps = {"int8": 2**7, "bfloat16": 2**7, "int16": 2**15}.get(Format.of(kernel).left, np.inf)
         of_scale += 6 / steps / kernel.inputs[0].shape[1] ** 0.5
-    if kernel.op == "causal_attention":  # As does a key.
+    elif kernel.has_cache:  # As does a key.
         of_scale += 2 * ROUNDING[kernel.inputs[decoding.CACHE].dtype]
+    elif kernel.op == "attention":
+        of_scale += 4 * ROUNDING.get(kernel.precision, 0)
     return np.asarray(relative * size + of_scale * size.max())
 
 
@@ -164,7 +165,7 @@ class Testbed:
         self.guarded[:] = _UNWRITTEN
         for view, _ in self._others:
             view[...] = np.nan
-        if self.kernel.op == "causal_attention":  # It has to write what it reads after the past.
+        if self.kernel.has_cache:  # It has to write what it reads after the past.
             cache = self._views[decoding.CACHE]
             places = np.arange(self.kernel.attr("past"), len(cache) * decoding.PAGE)
             for side in decoding.pages_of(cache):

@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from crosstune.kernel.types import Kernel, Operand, Step
+from crosstune.kernel.types import CACHED_ATTENTION, Kernel, Operand, Step
 from crosstune.records.speeds import Speeds, split_speeds
 from crosstune.records.types import Candidate, Device, Exemplar, Features, Primitive, Record, Status
 
@@ -25,7 +25,7 @@ _shared_primitive = functools.lru_cache(maxsize=1 << 16)(Primitive)
 
 def encode_kernel(kernel: Kernel) -> Json:
     return {
-        "op": kernel.op,
+        "op": kernel.family,
         "inputs": [_encode_operand(operand) for operand in kernel.inputs],
         "output": _encode_operand(kernel.output),
         "attrs": [[name, _encode_value(value)] for name, value in kernel.attrs],
@@ -36,8 +36,9 @@ def encode_kernel(kernel: Kernel) -> Json:
 
 
 def decode_kernel(data: Json) -> Kernel:
+    has_cache = data["op"] == CACHED_ATTENTION and "past" in dict(data["attrs"])
     return Kernel(
-        op=data["op"],
+        op="attention" if has_cache else data["op"],
         inputs=tuple(_decode_operand(operand) for operand in data["inputs"]),
         output=_decode_operand(data["output"]),
         attrs=tuple((name, _decode_value(value)) for name, value in data["attrs"]),

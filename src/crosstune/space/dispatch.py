@@ -45,12 +45,12 @@ def programs_of(choice: Choice) -> tuple[Candidate, ...]:
 
 
 def measure_of(kernel: Kernel) -> Any:
-    """A product of two activations is as efficient as one head of it is."""
+    """Returns what sorts its sizes into classes. Products of activations count one head."""
     output = kernel.output.shape
+    if kernel.has_cache:  # One query is unlike several, at any length.
+        return (output[0] - 1) * _MANY_KEYS + kernel.attr("past") + output[0]
     if kernel.op == "attention":
         return output[-2] * kernel.inputs[1].shape[-2]
-    if kernel.op == "causal_attention":  # One query is unlike several, at any length.
-        return (output[0] - 1) * _MANY_KEYS + kernel.attr("past") + output[0]
     if kernel.op == "matmul" and not has_packed_weights(kernel):
         return output[-2] * output[-1] * kernel.inputs[0].shape[-1]
     return math.prod(kernel.attr("shape") if kernel.op == "rows" else output)

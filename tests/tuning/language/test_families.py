@@ -21,6 +21,7 @@ from crosstune.cli.main import app
 from crosstune.commands.info import info
 from crosstune.frontend.decoder.finding import find_language_model
 from crosstune.frontend.decoder.importer import import_decoder
+from crosstune.graph.nodes import has_cache
 from crosstune.tuning.budget import ALLOWANCES, Allowance
 from tests.language_models import VOCABULARY, write_family
 
@@ -98,7 +99,7 @@ def test_a_layer_is_five_kernels_and_the_embedding_is_stored_once(llama):
     names = [layer.name.split(" 1x")[0] for layer in llama.result.layers]
     assert names == [*["norm dense", "dense", "norm gated dense", "dense"] * 2, "norm dense"]
     graph = import_decoder(find_language_model(llama.folder), 64, "float32", False).graph
-    assert [len(x.args) for x in graph.nodes if x.op == "causal_attention"] == [6, 6]
+    assert [len(x.args) for x in graph.nodes if has_cache(x)] == [6, 6]
     assert info(llama.path).weight_bytes < 4.1 * sum(x.numel() for x in llama.pytorch.parameters())
 
 

@@ -69,7 +69,7 @@ def with_caches(graph: Graph, step: Step) -> tuple[Graph, list[Cache]]:
         args += [ops.reshape(new[x], (step.tokens, depth)) for x in angles]
         caches.append(Cache(keys, values, heads, depth, shape))
         settings = {"past": step.past, "scale": scale}
-        result = Node("causal_attention", tuple(args), args[0].shape, "float32", settings)
+        result = Node("attention", tuple(args), args[0].shape, "float32", settings)
         return ops.reshape(ops.transpose(result, (1, 2, 0, 3)), node.shape)
 
     result = Graph(graph.rewrite(rule).outputs[:1])

@@ -16,7 +16,7 @@ import numpy as np
 from crosstune.arrays import Array
 from crosstune.graph.decoder.layers import row_constant
 from crosstune.graph.decoder.matrices import Matrix
-from crosstune.graph.nodes import VIEWS, Graph, Node
+from crosstune.graph.nodes import VIEWS, Graph, Node, has_cache
 from crosstune.kernel.decoding import CACHE
 from crosstune.sizes import largest
 
@@ -30,7 +30,7 @@ _NO_LARGER = VIEWS | {"concat", "maximum", "minimum", "negative", "abs", "gelu"}
 def with_float16_caches(graph: Graph) -> Graph:
     """Stores each cache in float16 if no key or value can overflow it. The others stay float32."""
     bounds, narrow = _Bounds(), set[Node]()
-    for node in (x for x in graph.nodes if x.op == "causal_attention"):
+    for node in filter(has_cache, graph.nodes):
         (_, keys, values, cache), angles = node.args[: CACHE + 1], node.args[CACHE + 1 :]
         rotation = sum(map(bounds.peak, angles)) if angles else 1
         peaks = bounds.peak(keys) * rotation, bounds.peak(values)

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div
 from crosstune.kernel import steps
+from crosstune.kernel.attention import is_plain_attention
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
 from crosstune.sizes import smaller
@@ -47,7 +48,7 @@ class Attention(Sketch):
 
     @staticmethod
     def choices(kernel: Kernel, device: Device) -> Choices | None:
-        if kernel.op != "attention":
+        if not is_plain_attention(kernel):
             return None
         *heads, queries, width = kernel.output.shape
         return {

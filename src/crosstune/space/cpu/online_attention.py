@@ -25,6 +25,7 @@ import numpy as np
 from crosstune.arithmetic import ceil_div
 from crosstune.dtypes import itemsize
 from crosstune.kernel import steps
+from crosstune.kernel.attention import is_plain_attention
 from crosstune.kernel.types import Kernel, operand_bytes
 from crosstune.records.types import Device, Primitive
 from crosstune.sizes import largest
@@ -61,7 +62,7 @@ class OnlineAttention(Sketch):
 
     @staticmethod
     def choices(kernel: Kernel, device: Device) -> Choices | None:
-        if kernel.op != "attention" or kernel.inputs[1].shape[-2] < _FEWEST_KEYS:
+        if not is_plain_attention(kernel) or kernel.inputs[1].shape[-2] < _FEWEST_KEYS:
             return None
         *heads, queries, width = kernel.output.shape
         return {

@@ -20,6 +20,7 @@ from functools import partial
 from crosstune.arithmetic import ceil_div, round_up
 from crosstune.dtypes import HALVES
 from crosstune.kernel import steps
+from crosstune.kernel.attention import is_plain_attention
 from crosstune.kernel.types import Kernel, Shape
 from crosstune.records.types import Device, Primitive
 from crosstune.space.gpu.elementwise import evaluate, literal, loaded_inputs
@@ -43,7 +44,7 @@ class Attention(Sketch):
 
     @staticmethod
     def choices(kernel: Kernel, device: Device) -> Choices | None:
-        if kernel.op != "attention" or not device.has_tensor_cores:
+        if not is_plain_attention(kernel) or not device.has_tensor_cores:
             return None
         queries, keys = (x.shape[-2] for x in kernel.inputs[:2])
         return {

@@ -1,8 +1,8 @@
 """Causal attention on a cache, which it appends to.
 
-for token, head: turn its key, and store that and its value in the cache
+for token, head: rotate its key, and store that and its value in the cache
 for head, split of the keys, tile of queries (every so many for a task):
-    turn and scale the queries into scratch
+    rotate and scale the queries into scratch
     for page that they may see: scores = q @ keys
     for query: hide the later keys, and take the softmax
     for page: sums += weights @ values
@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING
 
 from crosstune.arithmetic import ceil_div, round_up
 from crosstune.dtypes import itemsize
+from crosstune.kernel.attention import attention_fields
 from crosstune.kernel.decoding import CACHE, PAGE
 from crosstune.kernel.types import Kernel
 from crosstune.records.types import Device, Primitive
@@ -58,7 +59,7 @@ class CausalAttention(Sketch):
 
     @staticmethod
     def choices(kernel: Kernel, device: Device) -> Choices | None:
-        if kernel.op != "causal_attention":
+        if not kernel.has_cache or kernel.prologue or kernel.epilogue:
             return None
         tokens, heads, group, depth = kernel.output.shape
         most = min(_most_splits(kernel), 4 * device.threads)
@@ -73,7 +74,10 @@ class CausalAttention(Sketch):
         }
 
     def __init__(self, kernel: Kernel, device: Device, d: Decisions) -> None:
-        self.kernel, self.device, self.past = kernel, device, kernel.attr("past")
+        fields = attention_fields(kernel)
+        assert fields and fields.past is not None
+        self.kernel, self.device = kernel, device
+        self.scale, self.past, self.has_rope = fields.scale, fields.past, fields.has_rope
         self.tokens, self.heads, self.group, self.depth = kernel.output.shape
         self.rows, self.vectors, self.unroll = d["rows"], d["vectors"], d["unroll"]
         self.ahead, self.splits, self.tasks = d["pages_ahead"], d["splits"], d["tasks"]
@@ -103,8 +107,8 @@ class CausalAttention(Sketch):
         ]
 
     def _visited_pages(self) -> int:
-        """By all the tiles of one head, four times over."""
-        return self.tiles * ((4 * self.past + 2 * self.tokens) // PAGE + 4)  # type: ignore[no-any-return]
+        """Returns four times the pages that all the tiles of one head visit."""
+        return self.tiles * ((4 * self.past + 2 * self.tokens) // PAGE + 4)
 
     def work(self) -> Work:
         visits, lanes = self.heads * self._visited_pages() / 4, self.device.lanes
@@ -159,12 +163,12 @@ class CausalAttention(Sketch):
         partial = is_split * self.heads * self.queries * self.splits * (self.depth + 2)
         return Program(tuple(phases), {}, self._local_floats(), partial)
 
-    def _turned(
+    def _rotated(
         self, b: Builder, number: int, index: tuple[Expr, ...]
     ) -> Iterator[tuple[Expr, Expr, int]]:
         """Loops along one head of an input, and yields each vector's start, value and width."""
-        inputs, is_turned = self.kernel.inputs, len(self.kernel.inputs) > CACHE + 1 and number < 2
-        half = self.depth // 2 if is_turned else self.depth
+        inputs, is_rotated = self.kernel.inputs, self.has_rope and number < 2
+        half = self.depth // 2 if is_rotated else self.depth
 
         def load(number: int, index: tuple[Expr, ...], width: int) -> Expr:
             strides = inputs[number].strides
@@ -173,26 +177,26 @@ class CausalAttention(Sketch):
         columns = Columns(1, half, 1, b.lanes)
         with b.loop(0, columns.panels) as panel:
             for _, start, (width,) in columns.variants(b, panel):
-                own = load(number, (*index, start), width)
-                if not is_turned:
-                    yield start, own, width
+                real = load(number, (*index, start), width)
+                if not is_rotated:
+                    yield start, real, width
                     continue
-                other = load(number, (*index, start + half), width)
-                for at, x, y in ((start, own, -other), (start + half, other, own)):
+                imaginary = load(number, (*index, start + half), width)
+                for at, x, y in ((start, real, -imaginary), (start + half, imaginary, real)):
                     cos, sin = (load(CACHE + n, (index[0], at), width) for n in (1, 2))
                     yield at, b.let(b.fma(x, cos, y * sin)), width
 
     def _page(self, b: Builder, page: Expr, head: Expr, side: int) -> Pointer:
-        """Its keys, or for a `side` of 1 its values."""
+        """Returns one page of a head's keys, or for a `side` of 1 of its values."""
         return b.inputs[CACHE].at(((page * self.heads + head) * 2 + side,), (PAGE * self.depth,))
 
     def _append(self, b: Builder, tasks: int) -> None:
         with b.loop(*b.share(b.task, tasks, self.tokens)) as token, b.loop(0, self.heads) as head:
             page, slot = b.divmod(token + self.past, PAGE)
             keys, values = (self._page(b, page, head, side) for side in (0, 1))
-            for at, value, width in self._turned(b, 1, (token, head)):
+            for at, value, width in self._rotated(b, 1, (token, head)):
                 b.store(keys + at * PAGE + slot, value, width, PAGE)
-            for at, value, width in self._turned(b, 2, (token, head)):
+            for at, value, width in self._rotated(b, 2, (token, head)):
                 b.store(values + slot * self.depth + at, value, width)
 
     def _attend(self, b: Builder) -> None:
@@ -204,8 +208,8 @@ class CausalAttention(Sketch):
             query = b.min(tile * self.rows, self.queries - self.rows)
             with b.loop(0, self.rows) as row:
                 token, member = b.divmod(query + row, self.group)
-                for at, value, width in self._turned(b, 0, (token, head, member)):
-                    scaled = value * b.constant(self.kernel.attr("scale"))
+                for at, value, width in self._rotated(b, 0, (token, head, member)):
+                    scaled = value * b.constant(self.scale)
                     b.store(b.local + row * self.depth + at, b.let(scaled), width)
             # Tiles overlap, so the pages of a split must not depend on the tile.
             first, stop = b.share(split, self.splits, self.pages)
@@ -243,7 +247,7 @@ class CausalAttention(Sketch):
             tile.save(b.local + self.scores_at + page * (self.rows * PAGE) + part * width, PAGE)
 
     def _softmax(self, b: Builder, row: Expr, pages: Expr, visible: Expr) -> None:
-        """It leaves the weights undivided."""
+        """Turns a query's scores into undivided weights, and stores their peak and total."""
         scores, starts = b.local + self.scores_at + row * PAGE, range(0, PAGE, b.lanes)
         with b.loop(b.min(b.divmod(visible, PAGE)[0], pages), pages) as page:
             for start in starts:
@@ -269,7 +273,7 @@ class CausalAttention(Sketch):
     def _sums(
         self, b: Builder, head: Expr, split: Expr, query: Expr, first: Expr, count: Expr
     ) -> None:
-        """They take the queries' place in scratch."""
+        """Sums the weighted values, into the place that the queries had in scratch."""
         whole, rest = b.divmod(count, PAGE)
         with b.loop(0, self.values.panels) as panel:
             for _, start, widths in self.values.variants(b, panel):
@@ -309,7 +313,7 @@ class CausalAttention(Sketch):
         return ((at, min(b.lanes, self.depth - at)) for at in range(0, self.depth, b.lanes))
 
     def _partial(self, b: Builder, head: Expr, query: Expr) -> Pointer:
-        """For each split: its sums, its peak and its total."""
+        """Returns where each split stores a query's sums, its peak and its total."""
         return b.shared.at((head * self.queries + query,), (self.splits * (self.depth + 2),))
 
     def _store(self, b: Builder, head: Expr, query: Expr, sums: Pointer, total: Expr) -> None:
@@ -324,15 +328,15 @@ class CausalAttention(Sketch):
             first = self._partial(b, head, query)
             peak, total = b.register(b.constant(_HIDDEN)), b.register(b.constant(0.0))
             with b.loop(0, self.splits) as split:
-                own = b.load(first + split * (self.depth + 2) + self.depth, stride=0)
-                peak.set(b.maximum(peak.value, own))
+                split_peak = b.load(first + split * (self.depth + 2) + self.depth, stride=0)
+                peak.set(b.maximum(peak.value, split_peak))
             for at, width in self._vectors(b):
                 b.store(b.local + at, b.constant(0.0), width)
             with b.loop(0, self.splits) as split:
-                own = first + split * (self.depth + 2)
-                weight = exp(b, b.let(b.load(own + self.depth, stride=0) - peak.value))
-                total.set(b.fma(weight, b.load(own + self.depth + 1, stride=0), total.value))
+                sums = first + split * (self.depth + 2)
+                weight = exp(b, b.let(b.load(sums + self.depth, stride=0) - peak.value))
+                total.set(b.fma(weight, b.load(sums + self.depth + 1, stride=0), total.value))
                 for at, width in self._vectors(b):
-                    more = b.fma(weight, b.load(own + at, width), b.load(b.local + at, width))
+                    more = b.fma(weight, b.load(sums + at, width), b.load(b.local + at, width))
                     b.store(b.local + at, b.let(more), width)
             self._store(b, head, query, b.local, total.value)
