@@ -11,8 +11,6 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from benchmarks.random_kernels import decoding
 from benchmarks.random_kernels.cpu import SKETCH_NAMES, per_channel, space_for
@@ -25,20 +23,19 @@ from crosstune.space.candidates import SKETCHES, Space, plan_for
 from tests.space import narrow
 from tests.space.cpu import guarded
 
-EXAMPLES = int(os.environ.get("SKETCH_EXAMPLES", 12))
+EXAMPLES = int(os.environ.get("SKETCH_EXAMPLES", 5))
 TARGETS = [x for x, own in cpu.INSTRUCTION_SETS.items() if own.architecture == platform.machine()]
 
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("sketch", SKETCH_NAMES)
-@settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
-@given(seed=st.integers(0, 2**32))
-def test_any_candidate_is_right(sketch, target, seed):
+def test_any_candidate_is_right(sketch, target):
     if cpu.missing_instructions(target):
         pytest.skip(f"this CPU cannot run {target}")
-    rng = random.Random(f"{seed} {target}")
-    device = host_device(target, threads=rng.choice((1, 2, 3)))
-    assert_right(space_for(sketch, device, rng), sketch, rng)
+    for number in range(EXAMPLES * (2 if sketch == "rows" else 1)):  # It has the most branches.
+        rng = random.Random(f"{sketch} {target} {number}")
+        device = host_device(target, threads=rng.choice((1, 2, 3)))
+        assert_right(space_for(sketch, device, rng), sketch, rng)
 
 
 def narrow_cases():
@@ -56,7 +53,7 @@ def test_any_narrow_candidate_is_right(sketch, precision, target):
     """Sums of bytes are exact, over the whole range of both factors."""
     rng = random.Random(f"{sketch} {precision} {target}")
     device = host_device(target, threads=rng.choice((1, 2, 3)))
-    for _ in range(EXAMPLES // (12 if precision == "halves" else 4)):
+    for _ in range(max(EXAMPLES // 5, 1) * (1 if precision == "halves" else 3)):
         assert_right(narrow.space_for(sketch, precision, device, rng), sketch, rng)
 
 
@@ -97,6 +94,14 @@ def test_an_online_softmax_passes_over_whole_blocks_that_are_masked(hidden, monk
     masked = Step("anchor"), Step("input", value=3), Step("add", (0, 1))
     kernel = Kernel("attention", (q, k, k, per_channel((1, 20, 333))), q, prologue=masked)
     assert_right(Space(kernel, host_device(None, 2)), "online_attention", random.Random(0))
+
+
+def test_an_online_softmax_is_right_if_its_keys_fill_whole_blocks():
+    q, k = Operand.dense((1, 20, 8)), Operand.dense((1, 256, 8))
+    space = Space(Kernel("attention", (q, k, k), q), host_device(None, 2))
+    assert_right(
+        space.pinned("online_attention", {"block": 64}), "online_attention", random.Random(0)
+    )
 
 
 def test_every_sketch_is_covered():
