@@ -4,6 +4,7 @@ A model of images is also tuned with `--calibrate`, and the two take turns.
 """
 
 import itertools
+import os
 import re
 import shutil
 from functools import partial
@@ -19,12 +20,15 @@ from benchmarks.precision.models import CALIBRATION_FEEDS
 from crosstune.check import accuracy, reference
 from crosstune.check.text import tokenizer_of
 from crosstune.commands.info import info
-from crosstune.frontend.source import Source, open_model
+from crosstune.frontend.source import Source
 from crosstune.measure.compare import compare
+from crosstune.tuning.settings import Settings
+from crosstune.tuning.variants import opened
 
 IMAGES = "microsoft/resnet-50"
 MODELS = IMAGES, "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 THREADS, ROUNDS, BATCHES, TEST_FEEDS = 2, 31, (1, 8), 200
+HOME = results.WORK / "by-name"
 LICENCES = Path("/usr/share/common-licenses")  # English that `tune` has not seen.
 
 
@@ -43,8 +47,15 @@ def _sentences(source: Source) -> list[dict]:
     return feeds
 
 
+def exported(name: str) -> Source:
+    """The export is made once, outside any budget."""
+    os.environ["CROSSTUNE_HOME"] = str(HOME)
+    with opened(f"hf:{name}", Settings(), ranged=True) as ((source, _),):
+        return source
+
+
 def _tuned(spec: str, label: str, budget: str, *options: str) -> tuple[crosstune.Model, dict]:
-    artifact, exports = results.WORK / f"by-name-{label}.ct", results.WORK / "exports"
+    artifact, exports = results.WORK / f"by-name-{label}.ct", HOME / "cache" / "hub"
     options = "--precision", "int8", *options
     row = latency.tune(Case("main", spec), spec, artifact, budget, *options, exports=exports)
     layers = [layer.precision for layer in info(artifact).layers]
@@ -53,9 +64,8 @@ def _tuned(spec: str, label: str, budget: str, *options: str) -> tuple[crosstune
 
 
 def measure(name: str, budget: str) -> dict:
-    spec, sides = f"hf:{name}", {}
-    sides["alone"] = _tuned(spec, "alone", budget)
-    source = open_model(spec, ranged=True)
+    spec, source = f"hf:{name}", exported(name)
+    sides = {"alone": _tuned(spec, "alone", budget)}
     if name == IMAGES:
         source = source.at(source.ranges.between([0]))
         shutil.rmtree(samples := results.WORK / "samples", ignore_errors=True)
