@@ -22,7 +22,7 @@ from crosstune.learn.models.tenset import tenset_mlp
 from crosstune.learn.models.tlp import tlp
 
 BASELINES = "tenset-mlp", "tenset-mlp+estimate", "tlp", "tlp+estimate"
-MAMBAS = "mamba", "mamba-no-loops", "mamba-no-block"
+MAMBAS = "mamba", "mamba-no-block"
 RECIPES = {
     "published": PUBLISHED,
     "ours": Recipe(),
@@ -40,7 +40,6 @@ def _untrained(name: str, recipe: str, seed: int) -> NeuralCostModel:
     if kind == "tlp":
         return tlp(seed, RECIPES[recipe], use_estimate=has_estimate)
     model = mamba(seed)
-    model.network.trunk.reads_loops = name != "mamba-no-loops"
     if name == "mamba-no-block":
         model.network.trunk.block = nn.Identity()
     return model

@@ -4,8 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from crosstune.learn.features import Slots, encode, encode_loops
-from crosstune.records.types import Loop, Primitive
+from crosstune.learn.features import Slots, encode
+from crosstune.records.types import Primitive
 from tests.learn.synthetic import DEVICE, matmul, trials
 
 BASE = trials(64, 1)[0].features
@@ -61,11 +61,3 @@ def test_kernels_differ_by_shape_operator_and_attributes():
     tokens = encode([replace(BASE, kernel=kernel) for kernel in kernels], Slots()).kernel
     assert np.isfinite(tokens).all()
     assert len(np.unique(tokens, axis=0)) == len(kernels)
-
-
-def test_a_loops_row_has_what_one_trip_touches():
-    nest = Loop("task", 2, "io"), Loop("serial", 8, "wi"), Loop("lanes", 16, "wo")
-    rows, lengths = encode_loops([replace(BASE, loops=nest), replace(BASE, loops=nest[2:]), BASE])
-    footprints = 2 ** (8 * rows[0, :, -7:-4])
-    np.testing.assert_allclose(footprints, [[512, 32, 64], [64, 4, 64], [4, 4, 4]], 1e-5)
-    assert lengths.tolist() == [3, 1, 0] and not rows[1, 1:].any() and not rows[2].any()

@@ -1,4 +1,4 @@
-"""`Features` as arrays: primitives, loops, named quantities, a kernel and a device token.
+"""`Features` as arrays: primitives, named quantities, a kernel and a device token.
 
 No column depends on the batch, on statistics of a data set or on the order of a mapping.
 """
@@ -18,9 +18,11 @@ from crosstune.learn.model import Floats
 from crosstune.records.speeds import Speeds, typical_speeds
 from crosstune.records.types import Device, Features, Primitive
 
-# Raise it whenever columns are added. If one changes its meaning, raise the oldest too: trained
-# weights fit only their own columns. Version 2 added the device's speeds and the loops.
-FEATURE_VERSION, OLDEST_FEATURE_VERSION = 2, 1
+# Raise it whenever columns are added or dropped. Version 1 lacks the device's speeds, and version
+# 2 alone has a token for each loop.
+FEATURE_VERSION = 3
+# Raise it when a column changes its meaning, because trained weights fit only their own columns.
+OLDEST_FEATURE_VERSION = 1
 
 KINDS = (
     *("split", "fuse", "reorder", "parallel", "vectorize", "unroll", "bind", "cache_read"),
@@ -34,12 +36,10 @@ _DEVICE_PROPERTIES = (
     *("vector_bits", "registers", "cores", "threads", "l1_bytes", "l2_bytes", "l3_bytes"),
     *("warp_size", "shared_bytes"),
 )
-_LOOP_KINDS = "task", "serial", "unrolled", "lanes"
 
 PRIMITIVE_WIDTH = len(KINDS) + 1 + _NUMBERS + _TOKEN
 KERNEL_WIDTH = 2 * _TOKEN + 3 * _RANK + 5
 DEVICE_WIDTH = len(_DEVICE_PROPERTIES) + 2 + len(Speeds._fields)
-LOOP_WIDTH = len(_LOOP_KINDS) + 14
 DERIVED_WIDTH = 7
 
 PATCH = 4  # Rows of primitives in one row of a network's sequence, whose length sets its cost.
@@ -104,36 +104,6 @@ def encode(candidates: Sequence[Features], slots: Slots, patch: int = 1) -> Batc
     )
 
 
-@functools.cache
-def _loop_flags(kind: str, moves: str) -> tuple[bool, ...]:
-    return *(kind == x for x in _LOOP_KINDS), *(x in moves for x in "wio")
-
-
-def encode_loops(candidates: Sequence[Features]) -> tuple[Floats, NDArray[np.int64]]:
-    """One row for each loop, as [candidate, loop, LOOP_WIDTH], and each candidate's count of them.
-
-    A row has the loop's kind, the operands that it moves through, its trips, how often it starts,
-    and what one trip touches of each operand. That, and the whole loop, are set against the caches.
-    """
-    lengths = np.array([len(c.loops) for c in candidates], np.int64)
-    present = np.arange(lengths.max()) < lengths[:, None]
-    loops = [loop for c in candidates for loop in c.loops]
-    flags = np.zeros((*present.shape, len(_LOOP_KINDS) + 3), np.float32)
-    trips = np.zeros((*present.shape, 1), np.float32)  # As logarithms, like all that follows.
-    if loops:
-        flags[present] = [_loop_flags(kind, moves) for kind, _, moves in loops]
-        trips[present, 0] = np.log2(np.maximum([loop.trips for loop in loops], 1))
-    growth = flags[..., -3:] * trips
-    whole = 2 + growth[:, ::-1].cumsum(1)[:, ::-1]  # A word has four bytes.
-    totals = (np.log2(np.exp2(x).sum(-1, keepdims=True)) for x in (whole - growth, whole))
-    sizes = [(c.device.l1_bytes or 1, c.device.l2_bytes or 1) for c in candidates]
-    caches = np.log2(np.array(sizes, np.float32))[:, None]
-    counts = [trips / 4, np.tanh(trips), np.sin(2 * trips), (trips.cumsum(1) - trips) / 8]
-    fills = [np.tanh((total - caches) / 2) for total in totals]
-    rows: Floats = np.concatenate([flags, *counts, (whole - growth) / 8, *fills], -1)
-    return rows * present[..., None], lengths
-
-
 def _log(number: float) -> float:
     return math.copysign(math.log2(1 + abs(number)), number)
 
@@ -176,7 +146,7 @@ def _primitive_rows(primitive: Primitive) -> bytes:
 
 
 def _derived_rows(derived: Sequence[Mapping[str, float]], slots: Slots) -> Floats:
-    """Each quantity on several scales at once.
+    """Encodes each derived feature on several scales at once.
 
     The logarithm spans bytes and FLOPs, and tanh resolves fractions. The waves let a network
     find a threshold, such as a full register file, within a few steps.
@@ -230,14 +200,14 @@ def device_token(device: Device) -> Floats:
 
 
 def clamped(tokens: Floats, bounds: Bounds) -> Floats:
-    """Devices' tokens, changed in place."""
+    """Clips each bounded column of the devices' tokens to its range, in place."""
     for column, low, high in bounds:
         tokens[..., column] = tokens[..., column].clip(low, high)
     return tokens
 
 
 def device_differences(tokens: Floats, origin: Floats, bounds: Bounds) -> Floats:
-    """Between devices of one kind, they come to about 1."""
+    """Returns each token's difference from `origin`, scaled to about 1 for devices of one kind."""
     differences: Floats = np.tanh(4 * (clamped(tokens, bounds) - origin))
     return differences
 
@@ -249,7 +219,7 @@ def log_estimates(candidates: Sequence[Features]) -> Floats:
 
 
 def _speeds(device: Device) -> list[float]:
-    """How far each is from a typical CPU's, and 0 if they are unknown.
+    """Returns the log ratio of each speed to a typical CPU's, or zeros if they are unknown.
 
     Only the balance decides which program is faster, so the others count per float32 operation.
     """

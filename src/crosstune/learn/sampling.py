@@ -171,10 +171,10 @@ def _heads(
     """
     width = points[0].shape[1]
     inputs, targets = [np.zeros((0, width))], [np.zeros(0)]
-    for own, speed in zip(points, speeds, strict=True):
+    for kernel_points, speed in zip(points, speeds, strict=True):
         if (valid := speed > 0).any():
             logs = np.log(speed[valid])
-            inputs.append(own[valid] - own[valid].mean(0))
+            inputs.append(kernel_points[valid] - kernel_points[valid].mean(0))
             targets.append(logs - logs.mean())
     x, y = np.vstack(inputs), np.hstack(targets)
     ridge = (x**2).sum() / max(x.size, 1) + _TINY

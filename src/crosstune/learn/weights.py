@@ -27,6 +27,8 @@ VERSION = 1
 
 _KEY = "crosstune.weights"
 _EXEMPLARS = "exemplars"
+# Weights of feature version 2 have this layer, which no model reads any more.
+_LOOP_LAYER = ".trunk.embed_loop."
 _MISFITS = (
     *(AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError),
     *(safetensors.SafetensorError, zlib.error),
@@ -50,7 +52,7 @@ class TrainedModel:
     origin: str = ""  # Names the shipped knowledge base that it grew from, if any.
 
     def updated(self, model: Learner, sample: Sequence[Record]) -> TrainedModel:
-        """With the model that learning this sample has made of it."""
+        """Returns a copy with `model`, which has also learnt the sample's devices and kernels."""
         devices = tuple(dict.fromkeys([*self.devices, *(r.device.name for r in sample)]))
         kernels = self.kernels | {record.kernel.key for record in sample}
         return replace(self, model=model, devices=devices, kernels=kernels)
@@ -100,7 +102,7 @@ def _refusing(path: Path) -> Iterator[None]:
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, NDArray[Any]], tuple[Exemplar, ...]]:
-    """The description, the model's arrays and the exemplars."""
+    """Returns the description, the model's arrays and the exemplars."""
     with safetensors.safe_open(path, "np") as file:
         about = json.loads(file.metadata()[_KEY])
         if about["version"] > VERSION or about["feature_version"] > FEATURE_VERSION:
@@ -115,11 +117,11 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, NDArray[Any]], tuple[Ex
         old = OutdatedWeights(f"{path}: it reads features of version {version}. Train it again.")
         old.exemplars = exemplars
         raise old
-    return about, arrays, exemplars
+    return about, {name: x for name, x in arrays.items() if _LOOP_LAYER not in name}, exemplars
 
 
 def load(path: Path, seed: int = 0, lowering: Lowering | None = None) -> TrainedModel:
-    """`seed` is for any further training, and `lowering` for the models that need one."""
+    """Reads a model. `seed` is for further training, and `lowering` for models that need one."""
     from crosstune.learn.models import catalogue  # It loads torch.
 
     with _refusing(path):
@@ -133,7 +135,7 @@ def load(path: Path, seed: int = 0, lowering: Lowering | None = None) -> Trained
 
 
 def load_frozen(path: Path) -> FrozenModel | None:
-    """Without torch. None if it is not a model that can do without."""
+    """Reads a model for scoring in NumPy. Returns None if this kind of model needs torch."""
     with _refusing(path):
         about, arrays, exemplars = _read(path)
         if not FrozenMamba.reads(about["cost_model"], about["layout"]):
@@ -142,8 +144,19 @@ def load_frozen(path: Path) -> FrozenModel | None:
 
 
 def origin_of(path: Path) -> str:
-    with _refusing(path), safetensors.safe_open(path, "np") as file:
-        return str(json.loads(file.metadata()[_KEY])["origin"])
+    with _refusing(path):
+        return str(_description(path)["origin"])
+
+
+def device_keys_of(path: Path) -> set[str]:
+    """Returns the keys of the devices that a network was trained on, without loading torch."""
+    with _refusing(path):
+        return {codec.decode_device(x).key for x in _description(path)["layout"]["devices"]}
+
+
+def _description(path: Path) -> Any:
+    with safetensors.safe_open(path, "np") as file:
+        return json.loads(file.metadata()[_KEY])
 
 
 def _unpacked(packed: NDArray[np.uint8]) -> tuple[Exemplar, ...]:

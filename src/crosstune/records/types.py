@@ -84,14 +84,6 @@ class Primitive(NamedTuple):
     names: tuple[str, ...] = ()
 
 
-class Loop(NamedTuple):
-    """One loop of a nest. Its footprints follow from the loops inside it."""
-
-    kind: str  # "task", "serial", "unrolled" or "lanes".
-    trips: float
-    moves: str  # The operands that each trip has a new part of: weights, input, output as "wio".
-
-
 @dataclass(frozen=True)
 class Features:
     """All that a cost model may know about a candidate."""
@@ -101,8 +93,6 @@ class Features:
     candidate: Candidate  # For the models that read the lowered program.
     primitives: tuple[Primitive, ...]
     derived: Mapping[str, float]  # Raw, non-negative quantities by name.
-    # The main nest of a CPU's program, outermost first. It is worked out anew, and never stored.
-    loops: tuple[Loop, ...] = field(default=(), compare=False)
 
     @property
     def group(self) -> tuple[str, str]:

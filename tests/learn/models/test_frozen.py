@@ -21,9 +21,9 @@ def test_it_scores_as_the_model_in_torch_does(kind):
             device = rng.choice([device, replace(device, threads=32, cores=32, speeds=speeds)])
         space = Space(kernel, device)
         candidates += [space.features(space.sample(rng)) for _ in range(3)]
-    for own in (candidates, candidates[:1], [replace(x, loops=()) for x in candidates[:5]], []):
-        scores = frozen.model.score(own)
-        np.testing.assert_allclose(scores, known.model.score(own), atol=1e-4)
+    for batch in (candidates, candidates[:1], []):
+        scores = frozen.model.score(batch)
+        np.testing.assert_allclose(scores, known.model.score(batch), atol=1e-4)
         assert scores.dtype == np.float32
     assert frozen.exemplars == known.exemplars
 

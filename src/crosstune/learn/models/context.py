@@ -1,4 +1,4 @@
-"""A candidate as tokens: its device, kernel and derived features, its primitives and its loops."""
+"""A candidate as tokens: its device, kernel and derived features, and then its primitives."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ SUMMARY_WIDTH = _HIDDEN = 96
 
 
 class Sequences(NamedTuple):
-    rows: Tensor  # [candidate, row, width]: the three tokens, primitives, loops, and padding.
+    rows: Tensor  # [candidate, row, width]: the three tokens, primitives, and padding.
     present: Tensor  # [candidate, row]: false on padding.
     summary: Tensor  # [candidate, SUMMARY_WIDTH]: the three tokens' sources, mixed.
 
@@ -34,7 +34,7 @@ class ContextTrunk(Trunk):
 
     origin: Tensor
     device_weights = ("embed_device",)
-    later_weights = ("origin", "embed_device", "embed_loop.weight", "embed_loop.bias")
+    later_weights = ("origin", "embed_device")
 
     def __init__(self, generator: torch.Generator, width: int) -> None:
         super().__init__()
@@ -48,8 +48,6 @@ class ContextTrunk(Trunk):
         self.mix_second = Dense(generator, _HIDDEN, _HIDDEN)
         self.derived_token = Dense(generator, _HIDDEN, width)
         self.embed_primitive = Dense(generator, features.PATCH * features.PRIMITIVE_WIDTH, width)
-        self.embed_loop = Dense(generator, features.LOOP_WIDTH, width)
-        self.reads_loops = True
 
     def register_features(self, candidates: Sequence[Features]) -> None:
         if not self.origin.any():
@@ -63,15 +61,10 @@ class ContextTrunk(Trunk):
             self.embed_derived = nn.Parameter(padded)
 
     def layout(self) -> dict[str, Any]:
-        return {
-            "derived_features": self.slots.names,
-            "device_bounds": self._bounds,
-            "reads_loops": self.reads_loops,
-        }
+        return {"derived_features": self.slots.names, "device_bounds": self._bounds}
 
     def restore_layout(self, layout: Mapping[str, Any]) -> None:
         self._grow(layout["derived_features"])
-        self.reads_loops = bool(layout.get("reads_loops"))
         self._bounds = [(int(c), float(a), float(b)) for c, a, b in layout["device_bounds"]]
 
     def clamp_devices(self, devices: Iterable[Device]) -> None:
@@ -103,10 +96,4 @@ class ContextTrunk(Trunk):
         primitives = silu(self.embed_primitive(torch.from_numpy(batch.primitives)))
         rows = torch.cat([tokens, primitives], 1)
         present = torch.arange(rows.shape[1]) < torch.from_numpy(batch.lengths)[:, None] + TOKENS
-        if self.reads_loops and any(c.loops for c in candidates):
-            loops, counts = map(torch.from_numpy, features.encode_loops(candidates))
-            rows = torch.cat([rows, silu(self.embed_loop(loops))], 1)
-            present = torch.cat([present, torch.arange(loops.shape[1]) < counts[:, None]], 1)
-            order = (~present).argsort(dim=1, stable=True)[:, : int(present.sum(1).max())]
-            rows, present = rows.take_along_dim(order[..., None], 1), present.gather(1, order)
         return Sequences(rows, present, summary)

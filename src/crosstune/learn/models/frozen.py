@@ -26,9 +26,9 @@ def _silu(x: Floats) -> Floats:
 class FrozenMamba:
     @staticmethod
     def reads(name: str, layout: Mapping[str, Any]) -> bool:
-        """It has to be of today's form, with one head for all devices."""
-        is_todays = name == "mamba" and layout["trunk"].get("reads_loops")
-        return bool(is_todays and layout["use_estimate"] and len(layout["heads"]) == 1)
+        """Says whether these are Mamba weights that read a device's speeds, and have one head."""
+        is_mamba = name == "mamba" and "speeds" in layout
+        return bool(is_mamba and layout["use_estimate"] and len(layout["heads"]) == 1)
 
     def __init__(self, layout: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
         self._weights = {name.removeprefix("network."): x for name, x in arrays.items()}
@@ -59,27 +59,23 @@ class FrozenMamba:
 
     def _sequences(self, candidates: Sequence[Features]) -> tuple[Floats, NDArray[Any], Floats]:
         """The rows as [time, candidate, width], how many of them are not padding, and a summary."""
-        batch, own = features.encode(candidates, self._slots, features.PATCH), self._weights
-        hidden = own["trunk.embed_derived"].shape[-1]
-        differences = features.device_differences(batch.device, own["trunk.origin"], self._bounds)
+        batch = features.encode(candidates, self._slots, features.PATCH)
+        weights = self._weights
+        hidden, origin = weights["trunk.embed_derived"].shape[-1], weights["trunk.origin"]
+        differences = features.device_differences(batch.device, origin, self._bounds)
         shift, first_scale, second_scale, device_token = np.hsplit(
-            differences @ own["trunk.embed_device"], [hidden, 2 * hidden, 3 * hidden]
+            differences @ weights["trunk.embed_device"], [hidden, 2 * hidden, 3 * hidden]
         )
         kernel, kernel_token = np.hsplit(self._dense("trunk.embed_kernel", batch.kernel), [hidden])
         derived = batch.derived.reshape(len(candidates), -1)
-        quantities = derived @ own["trunk.embed_derived"].reshape(-1, hidden)
+        quantities = derived @ weights["trunk.embed_derived"].reshape(-1, hidden)
         summary = _silu(quantities + kernel + shift) * (1 + first_scale)
         mixed = _silu(self._dense("trunk.mix_first", summary)) * (1 + second_scale)
         summary = summary + self._dense("trunk.mix_second", mixed)
 
         tokens = [device_token, kernel_token, self._dense("trunk.derived_token", summary)]
         primitives = _silu(self._dense("trunk.embed_primitive", batch.primitives)).swapaxes(0, 1)
-        loops, counts = features.encode_loops(candidates)
-        loops = _silu(self._dense("trunk.embed_loop", loops)).swapaxes(0, 1)
-        rows, starts = np.concatenate([tokens, primitives, loops]), len(tokens) + batch.lengths
-        # Each candidate's loops come straight after its own primitives.
-        rows[starts + np.arange(len(loops))[:, None], np.arange(len(candidates))] = loops
-        return rows[: (starts + counts).max()], starts + counts, summary
+        return np.concatenate([tokens, primitives]), len(tokens) + batch.lengths, summary
 
     def _block(self, x: Floats) -> Floats:
         taps, a, d = (self._weights[f"trunk.block.{name}"] for name in ("taps", "a", "d"))

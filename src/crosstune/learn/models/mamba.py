@@ -1,7 +1,7 @@
 """The Mamba cost model, built from the published description of TCL (arXiv 2604.12891).
 
-    device, kernel, derived, primitives, loops, outermost first ─▶ block ─▶ mean ─┐
-                    └─────────────────────────────────────────────────────────────┴▶ head ─▶ score
+    device, kernel, derived, primitives ─▶ block ─▶ mean ─┐
+                    └─────────────────────────────────────┴▶ head ─▶ score
 
 The block is a selective state-space layer. With width E and N states per channel:
 

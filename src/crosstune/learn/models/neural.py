@@ -57,7 +57,7 @@ class Trunk(nn.Module):
         """Makes room for what is new in training candidates. It changes no score."""
 
     def register_devices(self, devices: Iterable[Device]) -> None:
-        """Gets all that the model has been trained on, before each step."""
+        """Is told, before each step, of every device that the model has been trained on."""
 
     def device_token(self, device: Device) -> Floats:
         """The device's token, as the network gets it."""
@@ -111,9 +111,9 @@ class ScoreNet(nn.Module):
         keys = [c.device.key if c.device.key in self.heads else SHARED for c in candidates]
         scores = torch.zeros(len(candidates))
         for key in dict.fromkeys(keys):
-            own = torch.tensor([other == key for other in keys])
-            part = encoded if own.all() else TrunkOutput(encoded.rows[own], encoded.weights[own])
-            scores = scores.masked_scatter(own, self.heads[key](part))
+            mask = torch.tensor([other == key for other in keys])
+            part = encoded if mask.all() else TrunkOutput(encoded.rows[mask], encoded.weights[mask])
+            scores = scores.masked_scatter(mask, self.heads[key](part))
         return scores
 
 
@@ -143,7 +143,7 @@ class Recipe:
         )
 
 
-# TenSet's and TLP's.
+# The recipe of the TenSet and TLP papers.
 PUBLISHED = Recipe(
     loss=lambda_rank,
     search_loss=lambda_rank,
@@ -156,7 +156,9 @@ PUBLISHED = Recipe(
 
 
 class NeuralCostModel:
-    """`build` makes the network. With `own_heads`, each device after the first gets its own head.
+    """A cost model around the network that `build` makes.
+
+    With `head_per_device`, each device after the first gets a head of its own.
 
     With `use_estimate`, the network learns a correction to `-log(estimate_us)`, so it ranks by
     that derived feature before it has seen a record. All of a kernel's candidates should then
@@ -171,10 +173,13 @@ class NeuralCostModel:
         seed: int,
         *,
         use_estimate: bool = False,
-        own_heads: bool = False,
+        head_per_device: bool = False,
     ) -> None:
-        self.name, self.recipe, self.own_heads = name, recipe, own_heads
-        self._build, self._use_estimate = build, use_estimate
+        self.name = name
+        self.recipe = recipe
+        self.head_per_device = head_per_device
+        self._build = build
+        self._use_estimate = use_estimate
         self.rng = np.random.default_rng(seed)
         with one_thread():
             self.network = build(self.generator())
@@ -191,9 +196,9 @@ class NeuralCostModel:
         return Adam(network, self.recipe.scaled_learning_rate, self.recipe.weight_decay)
 
     def untrained(self, seed: int, lr_scale: float | None = None) -> Self:
-        """`lr_scale` replaces this model's own, so that copies of copies do not slow down."""
+        """Returns a new model of this kind. `lr_scale` is absolute, so it never compounds."""
         recipe = self.recipe if lr_scale is None else replace(self.recipe, lr_scale=lr_scale)
-        options = {"use_estimate": self._use_estimate, "own_heads": self.own_heads}
+        options = {"use_estimate": self._use_estimate, "head_per_device": self.head_per_device}
         return type(self)(self.name, self._build, recipe, seed, **options)
 
     def copy(self, seed: int, lr_scale: float | None = None) -> Self:
@@ -251,7 +256,7 @@ class NeuralCostModel:
     def register_features(self, candidates: Sequence[Features]) -> None:
         self.network.trunk.register_features(candidates)
         for key, device in {c.device.key: c.device for c in candidates}.items():
-            if self.own_heads and self.devices and key not in self.devices:
+            if self.head_per_device and self.devices and key not in self.devices:
                 self.network.add_head(key)
             self.devices[key] = device
         self.network.trunk.register_devices(self.devices.values())
@@ -291,9 +296,9 @@ class NeuralCostModel:
         for key in layout["heads"]:
             self.network.add_head(key)
         if "speeds" not in layout:
-            own = self.network.state_dict()
+            untrained = self.network.state_dict()
             for name in (f"trunk.{x}" for x in self.network.trunk.later_weights):
-                parts["network"][name] = zero_padded(parts["network"].get(name), own[name])
+                parts["network"][name] = zero_padded(parts["network"].get(name), untrained[name])
         self.network.load_state_dict(parts["network"])
         for name, values in parts["importance"].items():
             shape = parts["network"][name].shape

@@ -116,4 +116,4 @@ def tlp(seed: int = 0, recipe: Recipe = _RECIPE, *, use_estimate: bool = False) 
 
 
 def mtl_tlp(seed: int = 0) -> NeuralCostModel:
-    return NeuralCostModel("mtl-tlp", _network, _RECIPE, seed, own_heads=True)
+    return NeuralCostModel("mtl-tlp", _network, _RECIPE, seed, head_per_device=True)

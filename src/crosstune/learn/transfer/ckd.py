@@ -203,8 +203,8 @@ def _remembered(
     scores = torch.empty(len(candidates))
     with torch.no_grad():
         for model in dict.fromkeys(sources):
-            own = [source is model for source in sources]
-            scores[torch.tensor(own)] = model.outputs(list(itertools.compress(candidates, own)))
+            mask = [source is model for source in sources]
+            scores[torch.tensor(mask)] = model.outputs(list(itertools.compress(candidates, mask)))
     return scores
 
 
