@@ -31,7 +31,7 @@ Pools = Mapping[Kernel, Sequence[Record]]
 
 
 def run_once(own: Pools, seed: int, trials: int = _TRIALS, learning_s: float = _LEARNING_S) -> bool:
-    """As `tune` opens, searches and learns. It says whether the weights have changed."""
+    """Searches and learns as `tune` does on a new CPU. Returns whether the weights changed."""
     device = next(iter(own.values()))[0].device
     with Store() as store:
         base = KnowledgeBase(store, seed, True, bool)

@@ -65,6 +65,26 @@ def test_what_a_run_measured_is_where_the_next_one_starts(store):
     assert own.kernels == shipped.kernels | {LARGE.key} and own.devices[-1] == DEVICE.name
 
 
+def tuning_for(store, device):
+    return knowledge_base.KnowledgeBase(store, 0, True, lambda: False, device.kind, device)
+
+
+def test_a_run_on_a_cpu_that_the_shipped_model_knows_does_not_learn(store):
+    cpu, gpu = (knowledge_base.shipped(kind).exemplars[0].device for kind in ("cpu", "gpu"))
+    assert not tuning_for(store, cpu).learns
+    assert not tuning_for(store, cpu).learn([], measured(LARGE, 50, device=cpu), [WINNER], AMPLE_S)
+    assert not knowledge_base.own_path().exists()
+    for other in (replace(cpu, threads=64), replace(cpu, name="another"), gpu):
+        assert tuning_for(store, other).learns
+
+
+def test_a_run_on_such_a_cpu_still_mends_an_earlier_releases_file(store, monkeypatch):
+    write_own(monkeypatch, origin="an earlier release's")
+    with pytest.warns(UserWarning, match="is retrained"):
+        tuning_for(store, knowledge_base.shipped().exemplars[0].device).open(600)
+    assert WINNER in base(store).frozen().exemplars
+
+
 def test_weights_that_rank_held_back_records_worse_are_dropped(store, monkeypatch):
     real, seen = adaptation.adapt, []
 

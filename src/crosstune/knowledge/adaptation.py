@@ -45,7 +45,7 @@ class _Stopped(Exception):
 
 
 def with_winners(known: TrainedModel, winners: Iterable[Exemplar]) -> TrainedModel:
-    """One for each kernel and device. Past a limit, the oldest go."""
+    """Adds the winners, keeping one for each kernel and device. Past a limit, the oldest go."""
     latest = {(x.kernel.key, x.device.key): x for x in (*known.exemplars, *winners)}
     return dataclasses.replace(known, exemplars=tuple(latest.values())[-_MOST_EXEMPLARS:])
 
@@ -64,16 +64,16 @@ def rehearsal(
     devices = {device for _, device in covered}
     # A winner's device has no speeds, and the model would take it for another.
     probed = known.model.devices | {record.device.key: record.device for record in sample}
-    own = [x for x in others if x.device.key in devices][: count // 2]
+    on_devices = [x for x in others if x.device.key in devices][: count // 2]
     pools = []
-    for kernel, device, winner in list(dict.fromkeys([*own, *others[:count]]))[:count]:
+    for kernel, device, winner in list(dict.fromkeys([*on_devices, *others[:count]]))[:count]:
         if (space := Space(kernel, probed.get(device.key, device))).sketches:
             pools.append([space.features(c) for c in sample_around(space, winner, _REHEARSED, rng)])
     return pools
 
 
 def adapt(known: TrainedModel, method: str, setup: TransferSetup) -> TrainedModel:
-    """Of the setup's retention, only the ancestor counts."""
+    """Learns the setup's sample by `method`. Of the setup's retention, only the ancestor counts."""
     assert isinstance(known.model, NeuralCostModel)
     count = max(setup.steps // 4, _FEWEST_REHEARSED_KERNELS)
     pools = rehearsal(known, setup.sample, count, random.Random(setup.seed))
@@ -84,7 +84,7 @@ def adapt(known: TrainedModel, method: str, setup: TransferSetup) -> TrainedMode
 
 
 def steps_for(sample: Sequence[Record]) -> int:
-    """Given time enough."""
+    """Returns the training steps that this sample deserves, given time enough."""
     return min(_FEWEST_STEPS + len(sample) // _RECORDS_PER_STEP, training.STEPS)
 
 
@@ -98,7 +98,7 @@ def adapt_within(
     stop: Callable[[], bool] = lambda: False,
     ancestor: NeuralCostModel | None = None,
 ) -> TrainedModel | None:
-    """None if there is nothing to learn, the time is too short, or `stop` says so."""
+    """Adapts within `seconds`. Returns None if it has nothing to learn, or is cut short."""
     assert isinstance(known.model, NeuralCostModel)
     deadline = time.monotonic() + seconds
     if not (groups := labelled(sample)):
@@ -158,7 +158,7 @@ def adapt_if_better(
 
 
 def _accuracy(model: CostModel, groups: Sequence[Sequence[Record]]) -> float:
-    """Pairwise, with each kernel weighted by its records, since a few say little."""
+    """Returns pairwise accuracy, with each kernel weighted by its records: a few say little."""
     return sum(
         len(group)
         * pairwise_accuracy(model.score([r.features for r in group]), [r.cost for r in group])

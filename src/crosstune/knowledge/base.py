@@ -50,38 +50,55 @@ def learning_seconds(budget_s: float) -> float:
 
 
 class KnowledgeBase:
-    """Without `learns`, no file is written or moved."""
+    """The user's knowledge base for one kind of device. Without `learns`, its file is left alone.
+
+    A tuning run names the device that it `tunes_for`. If that is a CPU on which the shipped model
+    was trained, one run's records would not improve the model, and so `self.learns` is false. A
+    file that is damaged, or is from an earlier release, is still mended.
+    """
 
     def __init__(
-        self, store: Store, seed: int, learns: bool, stop: Callable[[], bool], kind: str = "cpu"
+        self,
+        store: Store,
+        seed: int,
+        learns: bool,
+        stop: Callable[[], bool],
+        kind: str = "cpu",
+        tunes_for: Device | None = None,
     ) -> None:
-        self._store, self._seed, self._stop = store, seed, stop
-        self.learns, self.kind, self.path = learns, kind, own_path(kind)
+        self._store = store
+        self._seed = seed
+        self._stop = stop
+        self._may_write = learns
+        self.kind = kind
+        self.path = own_path(kind)
+        # Whether the run ends by learning, and so has to leave time for that.
+        self.learns = learns and not (tunes_for and _is_shipped_cpu(tunes_for))
 
     def open(self, budget_s: float) -> TrainedModel:
         base, path = shipped(self.kind), self.path
         if not path.exists():
             return base
         try:
-            own = weights.load(path)
+            users = weights.load(path)
         except weights.NewerWeights:
-            self.learns = False
+            self._leave_file_alone()
             _warn(f"{path} is from a newer release, so this run neither uses nor changes it.")
             return base
         except weights.OutdatedWeights as error:
             return self._migrated(base, error.exemplars, budget_s)
         except UsageError:
-            own = None
-        if own is None or own.model.name != base.model.name:
+            users = None
+        if users is None or users.model.name != base.model.name:
             aside = self._set_aside()
             _warn(f"{path} is damaged{aside}. Starting from the shipped knowledge base.")
             return base
-        if own.origin and own.origin != base.origin:
-            return self._migrated(base, own.exemplars, budget_s)
-        return own
+        if users.origin and users.origin != base.origin:
+            return self._migrated(base, users.exemplars, budget_s)
+        return users
 
     def frozen(self) -> weights.FrozenModel | None:
-        """What `open` gives, for scoring alone. None if that has anything to mend or to warn of."""
+        """Opens it for scoring in NumPy. Returns None if `open` would mend anything, or warn."""
         if not self.path.exists():
             return weights.load_frozen(SHIPPED[self.kind])
         with contextlib.suppress(UsageError):
@@ -96,7 +113,7 @@ class KnowledgeBase:
         winners: Iterable[Exemplar],
         seconds: float,
     ) -> bool:
-        """Keeps the winners. Returns whether the weights have changed too."""
+        """Learns a run's records and stores its winners. Returns whether the weights changed."""
         if not self.learns or not fresh:
             return False
         from crosstune.knowledge import adaptation  # It loads torch.
@@ -114,7 +131,7 @@ class KnowledgeBase:
         return self.save(adaptation.with_winners(better or known, winners)) and better is not None
 
     def save(self, known: TrainedModel) -> bool:
-        if not self.learns:
+        if not self._may_write:
             return False
         try:
             with replacing(self.path) as file:
@@ -124,25 +141,28 @@ class KnowledgeBase:
             return False
         return True
 
+    def _leave_file_alone(self) -> None:
+        self.learns = self._may_write = False
+
     def _migrated(
         self, base: TrainedModel, exemplars: Sequence[Exemplar], budget_s: float
     ) -> TrainedModel:
-        """For a file that grew from an earlier release's knowledge base."""
+        """Retrains a file that grew from an earlier release's model, and keeps its winners."""
         from crosstune.knowledge import adaptation
 
         base = adaptation.with_winners(replace(base, exemplars=tuple(exemplars)), base.exemplars)
-        if not self.learns:
+        if not self._may_write:
             _warn(f"{self.path} is from an earlier release. A run that learns will retrain it.")
             return base
         seconds = min(_RETRAINING_SHARE * budget_s, _LONGEST_RETRAINING_S)
-        if not (records := _own_records(self._store, self.kind)):
+        if not (records := _rankable_records(self._store, self.kind)):
             retrained: TrainedModel | None = base
         else:
             retrained = adaptation.adapt_within(
                 base, "ckd", records, seconds=seconds, seed=self._seed, stop=self._stop
             )
         if retrained is None:
-            self.learns = False  # Or the file would be replaced, and never be retrained.
+            self._leave_file_alone()  # Or the file would be replaced, and never be retrained.
             _warn(f"{self.path} is from an earlier release. A longer run will retrain it.")
             return base
         if self.save(retrained):
@@ -150,20 +170,20 @@ class KnowledgeBase:
         return retrained
 
     def _set_aside(self) -> str:
-        """Returns a clause that says where it went, if it did."""
-        if not self.learns:
+        """Renames a damaged file. Returns a clause that says where it went, if it was moved."""
+        if not self._may_write:
             return ""
         path = self.path
         names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
         try:
             return f", and is set aside as {path.rename(next(n for n in names if not n.exists()))}"
         except OSError:
-            self.learns = False
+            self._leave_file_alone()
             return ""
 
 
-def _own_records(store: Store, kind: str) -> list[Record]:
-    """Those of crosstune's sketches that can be ranked, with today's features where possible."""
+def _rankable_records(store: Store, kind: str) -> list[Record]:
+    """Returns the store's latest records of crosstune's sketches, with today's features."""
     latest: deque[Record] = deque(maxlen=_MOST_RETRAINED)
     for summary in store.summaries():
         if summary.device.kind == kind:
@@ -175,6 +195,10 @@ def _own_records(store: Store, kind: str) -> list[Record]:
         for group in rankable
         for record in with_todays_features(group, _with_known_speeds(group[-1].device))
     ]
+
+
+def _is_shipped_cpu(device: Device) -> bool:
+    return device.key in weights.device_keys_of(SHIPPED["cpu"])
 
 
 def _with_known_speeds(device: Device) -> Device:
