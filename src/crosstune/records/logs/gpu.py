@@ -96,8 +96,10 @@ def _operand_features(
     by_loop = dict(zip(loops, tiles, strict=True))
     whole = {loop: math.prod(tile) for loop, tile in by_loop.items()}
     block = {loop: math.prod(tile[1:]) for loop, tile in by_loop.items()}
-    own = {loop: block[loop] // t[2] if len(t) == 5 else block[loop] for loop, t in by_loop.items()}
-    step = {loop: own[loop] if len(tile) == 5 else 1 for loop, tile in by_loop.items()}
+    thread = {
+        loop: block[loop] // t[2] if len(t) == 5 else block[loop] for loop, t in by_loop.items()
+    }
+    step = {loop: thread[loop] if len(tile) == 5 else 1 for loop, tile in by_loop.items()}
 
     features: dict[str, float] = {}
     totals: dict[str, float] = dict.fromkeys(("staged", "moved", "loads", "served", "held"), 0)
@@ -111,7 +113,7 @@ def _operand_features(
         steps = {a.loop: a.stride * s for a, s in zip(axes, _strides(shape), strict=True)}
         offsets = _warp_offsets(spatial, [steps.get(loop, 0) for loop in loops[: len(spatial)]])
         conflicts = max(Counter(offset % _LANES for offset in set(offsets)).values())
-        staged, loads = math.prod(shape), math.prod(axis.extent(own) for axis in axes)
+        staged, loads = math.prod(shape), math.prod(axis.extent(thread) for axis in axes)
         features |= {
             f"{name}_run": run,
             f"{name}_conflicts": conflicts,

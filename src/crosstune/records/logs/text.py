@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
+import json
 import lzma
 import zlib
 from collections.abc import Generator
@@ -13,27 +13,12 @@ from pathlib import Path
 from typing import IO, NamedTuple, cast
 
 _LONGEST_LINE = 1 << 24  # In characters. It bounds the memory that one line can take.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, with which it starts.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class Line(NamedTuple):
     number: int
     text: str
     fault: str = ""  # Why the text cannot be trusted.
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if head[:2].count(0) == 1:  # A log starts with an ASCII character.
-        return "utf-16-le" if head[0] else "utf-16-be"
-    return "utf-8"
 
 
 def content_lines(path: Path) -> Generator[Line, None, None]:
@@ -48,9 +33,9 @@ def content_lines(path: Path) -> Generator[Line, None, None]:
         elif magic == b"\xfd7zXZ\0":
             data = files.enter_context(lzma.open(data))
         try:
-            head = data.read(4)
+            encoding = json.detect_encoding(data.read(4))  # Each line of a log is JSON.
             data.seek(0)
-            text = files.enter_context(io.TextIOWrapper(data, _encoding(head), "replace"))
+            text = files.enter_context(io.TextIOWrapper(data, encoding, "replace"))
             while raw := text.readline(_LONGEST_LINE):
                 number += 1
                 # Joined files have byte order marks in the middle, and DOS ends a file in ^Z.
