@@ -4,12 +4,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.random_kernels.cpu import MAKERS, SKETCH_NAMES, kernel_for, with_threads_for
 from crosstune.records.types import Exemplar
 from crosstune.search.initialisers import WarmStart, by_estimate
 from crosstune.search.seeds import Seeds, sample_around
 from crosstune.space.candidates import Space
 from tests.search.machine import DEVICE, LARGE, SMALL, matmul
-from tests.space.kernels import MAKERS, SKETCH_NAMES, kernel_for, with_threads_for
 
 NARROW = replace(DEVICE, isa="x86-64-v2", vector_bits=128, registers=16, threads=1)
 

@@ -24,7 +24,7 @@ def _evolve_sketch(
     starts: Sequence[Candidate] = (),
     generations: int = _GENERATIONS,
 ) -> dict[Candidate, float]:
-    """The scores of all that an evolution within one sketch visits."""
+    """Evolves one sketch's candidates, and returns the score of each that it visited."""
     rng = random.Random(0)
     scores: dict[Candidate, float] = {}
     population = [*starts, *(space.sample(rng, sketch) for _ in range(_RANDOM_STARTS))]
@@ -37,7 +37,7 @@ def _evolve_sketch(
 
 
 def best_by(space: Space, score: _Scorer, near: Iterable[Candidate]) -> Candidate:
-    """In a space of one sketch, starting from what is left of some other candidates."""
+    """Returns the best by `score` in a space of one sketch, starting from those `near`."""
     starts = list(filter(None, map(space.nearest, near)))
     scores = _evolve_sketch(space, space.sketches[0], score, starts, generations=2)
     return max(scores, key=scores.__getitem__)
@@ -57,10 +57,11 @@ def by_estimate(space: Space) -> list[Candidate]:
 
 
 class WarmStart:
-    """Each sketch's best by a trained model, and the winners of similar kernels."""
+    """Finds each sketch's best by a trained model, and adds similar kernels' winners."""
 
     def __init__(self, model: CostModel, exemplars: Iterable[Exemplar]) -> None:
-        self._model, self._seeds = model, Seeds(exemplars)
+        self._model = model
+        self._seeds = Seeds(exemplars)
 
     def __call__(self, space: Space) -> list[Candidate]:
         seeds = self._seeds(space, _SEEDS_EVOLVED)

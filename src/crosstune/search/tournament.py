@@ -24,7 +24,7 @@ _FEWEST_ROUNDS = 3
 
 
 def _finalists(task: Task) -> list[Candidate]:
-    """The leaders with and without the drift correction, and each sketch's and tile's own."""
+    """Returns the fastest with and without the drift correction, and of each sketch and tile."""
     by_cost = task.ranked()
     by_time = sorted(by_cost, key=lambda candidate: task.valid[candidate].latency_s)
     kinds = {(c.sketch, c.decisions[:2]): c for c in reversed(by_cost)}

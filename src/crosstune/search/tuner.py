@@ -16,8 +16,8 @@ from crosstune.learn.model import CostModel
 from crosstune.records.store import Store
 from crosstune.records.types import Candidate, Device, Exemplar, Record, Status, Winner
 from crosstune.search import proposals
+from crosstune.search.gain_estimator import GainEstimator
 from crosstune.search.initialisers import Initialiser, by_estimate
-from crosstune.search.outlook import Outlook
 from crosstune.search.task import Task
 from crosstune.sites.runner import Runner, Trial
 from crosstune.space.candidates import Space, with_todays_features
@@ -28,7 +28,7 @@ _PER_KERNEL = 6  # Trials that a kernel gets at a time.
 _KERNELS_PER_BATCH = 4
 _FIRST_BATCH = 12  # Small, so that the first records are stored soon.
 _WARM_UP_STEPS = 150  # On a store's records, before the first proposal.
-_SHOWING_SPEED = 48  # A run's first trials.
+_SPEED_TRIALS = 48  # A run's first trials, which show the machine's usual speed.
 _FEWEST_FOR_A_WINNER = 4
 _DESCENT_FROM = 0.75  # The share of the budget after which coordinate descent takes over.
 
@@ -48,9 +48,13 @@ class Tuner:
         spaces: Callable[[Kernel, Device], Space] = Space,
     ) -> None:
         """`kernels` gives how often the model calls each. `on_record` runs between timings."""
-        self._runner, self._store, self._on_record = runner, store, on_record
-        self._most_trials, self._rng = most_trials, random.Random(seed)
-        self._is_warm, self._outlook = False, Outlook()
+        self._runner = runner
+        self._store = store
+        self._on_record = on_record
+        self._most_trials = most_trials
+        self._rng = random.Random(seed)
+        self._has_learnt_the_store = False
+        self._gain_estimator = GainEstimator()
         self.records: list[Record] = []
         self.tasks: dict[Kernel, Task] = {}
         for kernel, calls in kernels.items():
@@ -72,13 +76,13 @@ class Tuner:
         return self.records[len(self.earlier) :]
 
     def latency_s(self) -> float:
-        """The whole model's, as the sum of its kernels'."""
+        """Returns the whole model's latency, as the sum of its kernels'."""
         return sum(task.calls * task.latency_s() for task in self.tasks.values())
 
     @property
     def usual_reference_s(self) -> float:
         """A cost times this is a latency at the machine's usual speed. It soon stops changing."""
-        first = (self.fresh or self.earlier)[:_SHOWING_SPEED]
+        first = (self.fresh or self.earlier)[:_SPEED_TRIALS]
         return statistics.median([x.reference_s for x in first if x.reference_s] or [1.0])
 
     def winners(self) -> list[Exemplar]:
@@ -119,17 +123,18 @@ class Tuner:
     ) -> None:
         """Runs until the `time.monotonic()` deadline. With no model, candidates are random.
 
-        It ends sooner if more trials promise to save less than that share of the latency: first
-        those of evolution, and then those of coordinate descent. Of a cap on trials, it takes
-        that `share`.
+        It ends sooner if more trials promise to save less than `least_gain` of the latency, first
+        by evolution and then by coordinate descent. With a cap on trials, it uses only `share`
+        of the cap.
         """
-        start, outlook, is_closing = time.monotonic(), self._outlook, False
+        start = time.monotonic()
+        is_closing = False  # Evolution promises too little, so coordinate descent has taken over.
 
         def over() -> bool:
             return stop() or time.monotonic() > deadline
 
-        if model and not self._is_warm:
-            self._is_warm = True
+        if model and not self._has_learnt_the_store:
+            self._has_learnt_the_store = True
             for _ in range(0, min(_WARM_UP_STEPS, len(self.records) // 2), TRAINING_STEPS):
                 if time.monotonic() < start + (deadline - start) / 5:
                     model.fit(self.records, TRAINING_STEPS)
@@ -145,10 +150,10 @@ class Tuner:
                     task, model, count, is_closing or spent >= _DESCENT_FROM
                 )
             ]
-            promised = outlook.promised(model, picks) if model and least_gain else {}
+            predictions = self._gain_estimator.predict(model, picks) if model and least_gain else {}
             records = self.measure(picks, over)
-            outlook.note(promised, records)
-            if promised and outlook.gain(self.tasks.values()) < least_gain:
+            self._gain_estimator.observe(predictions, records)
+            if predictions and self._gain_estimator.gain(self.tasks.values()) < least_gain:
                 if is_closing:
                     return
                 is_closing = True
@@ -157,11 +162,11 @@ class Tuner:
                 model.fit(self.records, TRAINING_STEPS)
 
     def _count_ranks(self, model: CostModel, records: Sequence[Record]) -> None:
-        """Before the model has learnt from them."""
+        """Counts predicted against measured ranks. Call it before the model learns the records."""
         for group in grouped(record for record in records if record.status is Status.OK):
             for first in range(0, len(group) - _PER_KERNEL + 1, _PER_KERNEL):
-                own = group[first : first + _PER_KERNEL]
-                keys = -model.score([r.features for r in own]), [r.cost for r in own]
+                visit = group[first : first + _PER_KERNEL]
+                keys = -model.score([r.features for r in visit]), [r.cost for r in visit]
                 predicted, measured = (1 + np.argsort(np.argsort(key)) for key in keys)
                 self.ranks.update(zip(predicted.tolist(), measured.tolist(), strict=True))
 
@@ -196,7 +201,7 @@ class Tuner:
     def measure(
         self, picks: Sequence[tuple[Task, Candidate]], stop: Callable[[], bool]
     ) -> list[Record]:
-        """Their records, which end early if `stop` or the cap on trials says so."""
+        """Times the picks and returns their records. `stop` or the cap may end it early."""
         first = len(self.records)
         trials = [
             Trial(
