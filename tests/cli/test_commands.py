@@ -9,12 +9,16 @@ import sys
 import time
 
 import onnx
+import onnxruntime
 import psutil
 import pytest
+from typer.testing import CliRunner
 
 import crosstune
+from crosstune.cli.main import app
 from crosstune.cli.values import parse_budget, parse_shape_sets, parse_shapes
 from crosstune.records.store import Store
+from tests.clock import charge_runs
 from tests.compiling import parse
 
 COMMAND = [sys.executable, "-m", "crosstune"]
@@ -43,7 +47,7 @@ def wait_for_records(count, process):
             time.sleep(0.1)
 
 
-def test_tune_bench_and_profile_print_json(model, tmp_path):
+def test_tune_bench_and_profile_print_json(model, tmp_path, monkeypatch):
     out = tmp_path / "out.ct"
     tuned = run("tune", model, "-o", out, "--trials", 9, "--json")
     result = json.loads(tuned.stdout)
@@ -52,9 +56,12 @@ def test_tune_bench_and_profile_print_json(model, tmp_path):
     assert "ONNX Runtime's" in tuned.stderr.splitlines()[-1] and "\x1b" not in tuned.stderr
 
     assert json.loads(run("bench", out, "--json").stdout)["speedup"] is None
-    against = json.loads(run("bench", out, "--against", model, "--json").stdout)
-    assert against["onnxruntime_latency_s"] > 0
-    assert against["speedup"] is None or against["speedup"] > 0  # None on a busy machine.
+    charge_runs(
+        monkeypatch, {crosstune.Model: lambda _: 1, onnxruntime.InferenceSession: lambda _: 3}
+    )
+    words = ["bench", str(out), "--against", str(model), "--json"]
+    against = json.loads(CliRunner().invoke(app, words, catch_exceptions=False).stdout)
+    assert (against["latency_s"], against["onnxruntime_latency_s"], against["speedup"]) == (1, 3, 3)
     onnx.save(parse(TEXT, w=(24, 32, 1, 1), v=(32, 8, 3, 3)), model)  # Other weights.
     other = run("bench", out, "--against", model)
     assert other.returncode == 2 and "output 'y' differs" in other.stderr

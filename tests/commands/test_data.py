@@ -15,6 +15,7 @@ from crosstune.commands import data
 from crosstune.records import parquet
 from crosstune.records.logs import results
 from crosstune.records.store import Store
+from tests.needs import require
 from tests.records import samples
 from tests.records.logs import WORKLOAD_LINE, ansor_line, metaschedule_line
 
@@ -150,8 +151,8 @@ def test_the_commands(folder):
     assert json.loads(run("stats", "--json").stdout)["devices"][0]["device"]["warp_size"] == 64
 
 
-@pytest.mark.skipif(not PUBLIC.exists(), reason="the public logs are not beside the checkout")
 def test_public_samples_give_the_counts_in_their_manifest():
+    require(PUBLIC.exists(), "the public logs beside the checkout")
     with (PUBLIC / "MANIFEST.tsv").open() as manifest:
         files = list(csv.DictReader(manifest, delimiter="\t"))
     chosen = [

@@ -4,6 +4,7 @@ import platform
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import numpy_helper
 
@@ -16,10 +17,10 @@ from crosstune.frontend.source import open_model
 from crosstune.kernel.dots import PAIRED, WIDENED, dot_of
 from crosstune.kernel.geometry import factors
 from crosstune.measure import testbed
-from crosstune.measure.compare import Comparison
 from crosstune.measure.host import host_device
+from crosstune.partition import pieces
 from crosstune.runtime import cpu
-from crosstune.tuning import outrun
+from tests.clock import charge_runs
 from tests.compiling import Built, parse
 from tests.tuning.quantizing import feeds, quantized
 
@@ -169,11 +170,24 @@ def test_no_sum_saturates_with_shared_weights_and_zero_points(runs, rest, tmp_pa
         z = MatMulInteger(a, v, zero, none)  r = {rest}(z) }}"""
     a, w = np.full((3, 40), 255, np.uint8), np.full((40, 5), 127, np.int8)
     onnx.save(parse(text, w=w, v=-w, zero=np.uint8(0)), tmp_path / "model.onnx")
-    if runs == "in ONNX Runtime":
-        monkeypatch.setattr(outrun, "_loses", lambda *_: True)
-        monkeypatch.setattr(Comparison, "speedup", lambda *_: 0.5)
+
+    monkeypatch.setattr(pieces, "_LEAST_S", 0)  # However small, the products get to race.
+    monkeypatch.setattr(pieces, "_LEAST_SHARE", 0)
+
+    def native_s(model):
+        return 0.1 if model.is_in_parts else 1 if runs == "natively" else 9
+
+    def onnxruntime_s(session):
+        multiplies = {"a", "b"} & {x.name for x in session.get_inputs()}
+        return 0.1 if not multiplies else 9 if runs == "natively" else 1
+
+    charge_runs(
+        monkeypatch, {crosstune.Model: native_s, onnxruntime.InferenceSession: onnxruntime_s}
+    )
     result = crosstune.tune(tmp_path / "model.onnx", tmp_path / "out.ct", trials=0)
-    assert runs == "natively" or not result.native_share
+    assert bool(result.native_share) == (runs == "natively")
+    if runs == "natively":
+        assert not any("MatMulInteger" in group.operators for group in result.handed_over)
     outputs = crosstune.load(result.path).run(["x", "y", "z"], {"a": a, "b": a - 1})
     assert [np.unique(x).tolist() for x in outputs] == [[40 * 127 * n] for n in (255, 254, -255)]
 

@@ -1,10 +1,13 @@
+import itertools
+import random
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
-from crosstune.tuning.artifact_builder import ArtifactBuilder
 
 import crosstune
 from crosstune.check import reference, verdict
@@ -14,10 +17,15 @@ from crosstune.frontend.operators.tensor import apply
 from crosstune.knowledge.base import own_path
 from crosstune.learn import training, weights
 from crosstune.records import codec
+from crosstune.records.store import Store
+from crosstune.records.types import Record, Status
 from crosstune.runtime.artifact import read_artifact
 from crosstune.search import proposals
-from crosstune.tuning.drafts import Drafts
+from crosstune.space.candidates import Space
+from crosstune.tuning.finishing import Finisher
+from tests.clock import charge_runs
 from tests.compiling import parse
+from tests.search.machine import DEVICE, matmul
 
 TEXT = """(float[N,16,10,12] x) => (float[N,16,10,12] y) {
     a = Conv<pads=[1,1,1,1]>(x, w)
@@ -38,7 +46,8 @@ def sketches(path):
         return {entry["candidate"]["sketch"] for entry in artifact.manifest["kernels"]}
 
 
-def test_a_model_is_tuned_and_then_rebuilt_from_the_store(model, tmp_path):
+def test_a_model_is_tuned_and_then_rebuilt_from_the_store(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "device_keys_of", lambda path: set())  # A new CPU is learnt.
     out, options = tmp_path / "out.ct", {"shapes": SHAPES, "threads": 1, "target": "x86-64-v2"}
     first = crosstune.tune(model, out, trials=20, **options)
     assert (first.trials, first.trials_reused, first.target) == (20, 0, "x86-64-v2")
@@ -66,18 +75,31 @@ sys.exit("torch" in sys.modules)"""
     subprocess.run([sys.executable, "-c", script, model, tmp_path / "out.ct"], check=True)
 
 
+def store_made_up_records(counts):
+    """Each device gets so many candidates that no other has. Larger tiles are faster."""
+    kernel, rng = matmul(48, 64, 96), random.Random(0)
+    distinct = iter({Space(kernel, DEVICE).sample(rng, "matmul"): None for _ in range(300)})
+    with Store() as store:
+        for name, count in counts.items():
+            space = Space(kernel, replace(DEVICE, name=name))
+            for candidate in itertools.islice(distinct, count):
+                tile = dict(candidate.decisions)
+                time_s = 1e-3 / (tile["rows"] * tile["vectors"])
+                store.add([Record(space.features(candidate), Status.OK, (time_s,))])
+
+
 @pytest.mark.parametrize("name", ["tenset-mlp", "xgb"])
-def test_a_baseline_is_trained_on_our_own_records_and_then_guides_a_search(
-    name, tmp_path, monkeypatch
+def test_a_baseline_learns_to_rank_unseen_candidates_and_then_guides_a_search(
+    name, tmp_path, monkeypatch, without_workers
 ):
     model, out, trained = tmp_path / "dense.onnx", tmp_path / "out.ct", tmp_path / "trained"
     onnx.save(parse("(float[8,32] x) => (float[8,48] y) { y = MatMul(x, w) }", w=(32, 48)), model)
-    monkeypatch.setattr(training, "STEPS", 20)
+    monkeypatch.setattr(training, "STEPS", 60)
     monkeypatch.setattr(proposals, "_POPULATION", 8)
-    cpu = crosstune.tune(model, out, trials=12, cost_model="random").cpu
+    store_made_up_records({"learnt": 40, "held back": 20})
     everything = training_data.Sampling("random", 1, 0)
-    assert train.train([cpu], trained, name, everything, lambda done: None).records == 12
-    assert evaluate.evaluate(trained, cpu).pairwise > 0.5
+    train.train(["learnt"], trained, name, everything, lambda done: None)
+    assert evaluate.evaluate(trained, "held back").pairwise > 0.7
     assert crosstune.tune(model, out, trials=6, cost_model=trained).trials == 6
 
 
@@ -146,6 +168,10 @@ def test_a_model_newer_than_onnx_runtime_is_checked_by_onnxs_evaluator(tmp_path)
     ) and result.latency_s
 
 
+def candidates(manifest):
+    return [codec.decode_candidate(entry["candidate"]) for entry in manifest["kernels"]]
+
+
 @pytest.mark.parametrize("ratio", [0.9, 1.2])
 def test_the_faster_of_the_first_and_the_last_build_is_written(
     ratio, tmp_path, monkeypatch, without_workers
@@ -154,28 +180,30 @@ def test_the_faster_of_the_first_and_the_last_build_is_written(
         parse("(float[40,96] x) => (float[40,80] y) { y = MatMul(x, w) }", w=(96, 80)),
         path := tmp_path / "m.onnx",
     )
-    builds, race = [], Drafts.race
+    builds, finish = [], Finisher.finish
 
     def another_winner(network, tasks, *_):
-        return {
-            kernel: next(x for x in task.ranked() if x != builds[0][kernel])
-            for kernel, task in tasks.items()
-        }
+        first = builds[0]
+        builds.append({k: next(x for x in t.ranked() if x != first[k]) for k, t in tasks.items()})
+        return builds[1]
 
-    def raced(self, old, new, feeds, seconds):
-        builds[:] = old.winners, new.winners
-        assert race(self, old, new, feeds, 0.01) > 0
-        return ratio
+    def seconds(model):
+        is_first = builds and candidates(model.manifest) == list(builds[0].values())
+        return ratio if is_first else 1
 
-    def tried(self, choose):
-        builds.append(choose(()))
-        return builds[0], ()
+    def finish_and_note_the_first(self, *arguments, **options):
+        finished = finish(self, *arguments, **options)
+        if not builds:
+            builds.append(finished.winners)
+        return finished
 
     monkeypatch.setattr("crosstune.tuning.run.tournament", another_winner)
-    monkeypatch.setattr(ArtifactBuilder, "try_out", tried)
-    monkeypatch.setattr(Drafts, "race", raced)
+    monkeypatch.setattr(Finisher, "finish", finish_and_note_the_first)
+    charge_runs(monkeypatch, {crosstune.Model: seconds, onnxruntime.InferenceSession: lambda _: 9})
     result = crosstune.tune(path, tmp_path / "m.ct", trials=8, learn=False)
     with read_artifact(result.path) as artifact:
-        written = [codec.decode_candidate(x["candidate"]) for x in artifact.manifest["kernels"]]
+        written = candidates(artifact.manifest)
     assert written == list(builds[ratio > 1].values()) != list(builds[ratio < 1].values())
-    assert result.gain == max(ratio, 1)
+    assert result.gain == pytest.approx(max(ratio, 1))
+    with read_artifact(crosstune.tune(path, tmp_path / "again.ct", trials=0).path) as artifact:
+        assert candidates(artifact.manifest) == written

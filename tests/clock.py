@@ -1,0 +1,28 @@
+"""A made-up clock, so that a test of what is timed does not depend on this machine's speed."""
+
+import time
+from types import SimpleNamespace
+
+from crosstune.measure import compare
+
+
+def charge_runs(monkeypatch, seconds_by_class):
+    """Makes each class's `run` take the seconds that its function gives for the instance.
+
+    The runs still happen, and nothing else takes any time on the clock that comparisons read.
+    """
+    now = [0.0]
+
+    def charged(run, seconds):
+        def run_and_charge(self, *arguments, **options):
+            now[0] += seconds(self)
+            return run(self, *arguments, **options)
+
+        return run_and_charge
+
+    for kind, seconds in seconds_by_class.items():
+        monkeypatch.setattr(kind, "run", charged(kind.run, seconds))
+    clock = SimpleNamespace(
+        perf_counter=lambda: now[0], monotonic=time.monotonic, sleep=lambda seconds: None
+    )
+    monkeypatch.setattr(compare, "time", clock)
