@@ -84,7 +84,9 @@ def _budget_table(cases: Mapping[str, dict]) -> str:
         runs = part["runs"]
         gains.append(1 / runs["estimate"]["speed"])
         short = (runs[x] for x in ("0 trials", "default"))
-        cells = (f"{run['speed']:.0%} in {run['wall_s']:.0f} s" for run in short)
+        cells = [f"{run['speed']:.0%} in {run['wall_s']:.0f} s" for run in short]
+        if name == "float32":  # The table of first runs has its time.
+            cells[0] = f"{runs['0 trials']['speed']:.0%}"
         rows.append([budgets.TITLES[name], *cells, f"{gains[-1]:.2f}x"])
     rows.append(["Geometric mean", "", "", f"**{statistics.geometric_mean(gains):.2f}x**"])
     header = ["Model", "`--trials 0`", "A default run", "Ten minutes, over the estimate alone"]

@@ -23,6 +23,11 @@ def _ms(point: Point) -> str:
     return f"{point.latency_s * 1e3:.2f}"
 
 
+def _tuning_time(point: Point) -> str:
+    """The time of a build with no trials is on another page."""
+    return f"{point.seconds:,.0f}" if point.trials else "[A build](performance.md#with-no-search)"
+
+
 def _on(cpus: Iterable[str], text: str) -> str:
     return f"On {' and '.join(dict.fromkeys(cpus))}.\n\n{text}"
 
@@ -37,7 +42,7 @@ def _stock(networks: Mapping[str, dict]) -> str:
             "MetaSchedule with `MambaModel`": curves["metaschedule-mamba"][-1],
         }
         rows += [
-            [network, tuner, f"{point.trials:,}", f"{point.seconds:,.0f}", _ms(point)]
+            [network, tuner, f"{point.trials:,}", _tuning_time(point), _ms(point)]
             for tuner, point in points.items()
         ]
     header = ["Network", "Tuner", "Trials", "Tuning time, s", "Latency, ms"]
