@@ -1,1 +1,0 @@
-from benchmarks.random_kernels.gpu import *  # noqa: F403

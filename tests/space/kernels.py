@@ -1,1 +1,0 @@
-from benchmarks.random_kernels.cpu import *  # noqa: F403
