@@ -1,6 +1,8 @@
 """What a released crosstune stored still opens whole.
 
-`fixtures/contents.json` holds what the release that wrote each file read back from it.
+`fixtures/contents.json` holds what the release that wrote each file read back from it. The scripts
+that wrote them are in the history: `write_fixtures.py` at commit 3d023b4, and `write_artifacts.py`
+at b4e03f7. Never write a fixture again: add a folder for a new version.
 """
 
 import hashlib

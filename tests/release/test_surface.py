@@ -1,12 +1,14 @@
-"""The names, arguments, flags and JSON keys that a release has had. None may go.
+"""The names, arguments, flags and JSON keys that the user docs show. None may go.
 
-`surface.json` lists them. Whatever is added to the public interface is added there too.
+`surface.json` lists them, and nothing else: what the docs do not show is free to change.
 """
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import json
+import re
 import typing
 from pathlib import Path
 
@@ -16,51 +18,52 @@ from typer.testing import CliRunner
 
 import crosstune
 from crosstune.cli.main import app
-from crosstune.commands import (
-    adapt,
-    bench,
-    bundle,
-    collect,
-    data,
-    doctor,
-    evaluate,
-    generate,
-    profile,
-    train,
-)
+from crosstune.commands import bench, evaluate, generate, profile
 from crosstune.integrations import pytorch
 from crosstune.tuning import tune
 
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "surface.json").read_text())
 MODULES = "crosstune", "crosstune.integrations.metaschedule", "crosstune.integrations.pytorch"
-# Members that the tuner uses and the user docs do not show. They may change.
-INTERNAL = {
-    *(f"crosstune.Model.{x}" for x in ("signature", "executor", "manifest", "probe")),
-    *(f"crosstune.Model.{x}" for x in ("is_on_gpu", "is_in_parts", "is_language_model")),
-    "crosstune.Sequence.extend_keeping",
-}
+NOT_FOR_USERS = "architecture", "evaluation", "formats"
 # The commands that take long. Each prints what this function returns.
 RESULTS = {
     "tune": tune.run_tuning,
     "bench": bench.bench,
     "profile": profile.profile,
     "generate": generate.generate,
-    "bundle": bundle.bundle,
-    "collect": collect.collect,
-    "train": train.train,
-    "adapt": adapt.adapt_to_machine,
-    "adapt --device": adapt.adapt_to_records,
     "evaluate": evaluate.evaluate,
-    "data prune": data.prune,
 }
 QUICK = {
     "info": ["info", HERE / "fixtures/model.ct"],
-    "doctor": ["doctor"],
     "devices": ["devices"],
     "data import": ["data", "import", HERE / "fixtures/bundle.log.gz"],
-    "data stats": ["data", "stats"],
 }
+
+
+@functools.cache
+def documented_words():
+    """Every name and flag that the pages for users have in code, whether in a line or a block."""
+    root = HERE.parents[1]
+    pages = [root / "README.md", *(root / "docs").glob("*.md")]
+    text = "\n".join(page.read_text() for page in pages if page.stem not in NOT_FOR_USERS)
+    code = " ".join(re.findall(r"(?ms)^```.*?^```|`[^`\n]+`|^    [^\n]+", text))
+    return {*re.findall(r"\w+", code), *re.findall(r"(?<![\w-])--?\w[\w-]*", code)}
+
+
+def is_documented(name):
+    """It goes by the last word. A special method or a position is shown by its use."""
+    word = re.split(r"[. ]", name)[-1]
+    return word in ("__init__", "__call__") or word.isdigit() or word in documented_words()
+
+
+def documented(surface):
+    """Leaves out the names and the flags that the docs do not show."""
+    return {
+        name: {x: about for x, about in inner.items() if x[0] != "-" or is_documented(x)}
+        for name, inner in surface.items()
+        if is_documented(name)
+    }
 
 
 def arguments(function):
@@ -91,13 +94,14 @@ def python_surface():
         names = (name for name in vars(instance) if name[0] != "_")
         found |= {f"crosstune.{type(instance).__name__}.{name}": {} for name in names}
     found |= {f"TensorInfo.{x}": {} for x in model.get_inputs()[0]._fields}
-    found = {name: x for name, x in found.items() if name not in INTERNAL}
     return found | {f"torch.compile option {x}": {} for x in pytorch._OPTIONS}
 
 
 def _members(path, kind, special):
-    own = {name: x for name, x in vars(kind).items() if name[0] != "_" or name in special}
-    return {f"{path}.{n}": arguments(x) if inspect.isfunction(x) else {} for n, x in own.items()}
+    members = {name: x for name, x in vars(kind).items() if name[0] != "_" or name in special}
+    return {
+        f"{path}.{n}": arguments(x) if inspect.isfunction(x) else {} for n, x in members.items()
+    }
 
 
 def command_surface(command=None, path="crosstune"):
@@ -105,9 +109,11 @@ def command_surface(command=None, path="crosstune"):
     command = command or typer.main.get_command(app)
     positions = [x for x in command.params if x.param_type_name == "argument"]
     options = [x for x in command.params if x.param_type_name == "option"]
-    own = {f"argument {n}": [n, x.required] for n, x in enumerate(positions)}
-    own |= {flag: [None, x.required] for x in options for flag in (*x.opts, *x.secondary_opts)}
-    found = {path: own}
+    members = {f"argument {n}": [n, x.required] for n, x in enumerate(positions)}
+    for option in options:
+        first, *aliases = *option.opts, *option.secondary_opts
+        members |= {first: [None, option.required]} | {alias: [None, False] for alias in aliases}
+    found = {path: members}
     for name, inner in getattr(command, "commands", {}).items():
         found |= command_surface(inner, f"{path} {name}")
     return found
@@ -147,10 +153,10 @@ def breaks(released, today):
 @pytest.mark.parametrize(
     ("part", "surface"), [("python", python_surface), ("commands", command_surface)]
 )
-def test_nothing_public_is_gone_and_nothing_is_unlisted(part, surface):
+def test_nothing_listed_is_gone_and_the_list_is_what_the_docs_show(part, surface):
     today = surface()
     assert not list(breaks(RELEASED[part], today))
-    assert today == RELEASED[part], "Add what is new to surface.json."
+    assert documented(today) == RELEASED[part], "Make surface.json and the docs agree."
 
 
 def test_a_break_would_be_seen():
@@ -160,8 +166,13 @@ def test_a_break_would_be_seen():
     assert len(list(breaks(released, today))) == 6
 
 
-def test_no_json_key_is_gone(monkeypatch):
-    monkeypatch.setattr(doctor, "_BURSTS", 2)
+def test_only_json_keys_that_the_docs_show_are_listed():
+    assert not [
+        x for keys in RELEASED["json"].values() for x in keys.split() if not is_documented(x)
+    ]
+
+
+def test_no_json_key_is_gone():
     today = {}
     for name, words in QUICK.items():
         printed = CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False)

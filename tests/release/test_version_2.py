@@ -1,6 +1,7 @@
 """Each kind of version 2 file that commit 8f2498e wrote still opens whole.
 
-The JSON and .npz files in `fixtures/8f2498e` hold what that release read back from each.
+The JSON and .npz files in `fixtures/8f2498e` hold what that release read back from each. The
+script that wrote them is in the history, as `write_version_2.py` at commit 1108a93.
 """
 
 import json
