@@ -225,6 +225,14 @@ def test_a_native_part_is_quantised(tmp_path, monkeypatch):
     assert (result.precision, result.error_inputs) == ("int8", "generated")
 
 
+def test_the_float_piece_of_a_quantised_file_is_not_quantised(tmp_path, monkeypatch):
+    races_end(monkeypatch, races, **{"with": 1, "without": 2})
+    text = """(float[500,256] x) => (uint8[500,256] y) { a = MatMul(x, w)
+        b = RandomUniformLike(a)  y = QuantizeLinear(b, scale) }"""
+    result = tuned(saved(tmp_path, text, w=(256, 256), scale=np.float32(0.1)), precision="int8")
+    assert [layer.precision for layer in result.layers] == ["float32"]
+
+
 X = np.arange(6, dtype="f").reshape(2, 3) - 2
 OF_ANY_TYPE = {
     "a loop": (

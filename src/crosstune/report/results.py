@@ -85,12 +85,14 @@ def check_sentence(
     if bound is None:
         return f"Its outputs match those of {by}."
     if error is None or on != "real":
-        passed = f"On generated inputs it keeps the bound of {bound:g} against {by}. " if on else ""
-        return f"{passed}Its error on real data is UNMEASURED. {_how_to_measure(context)}"
+        unmeasured = f"Its error on real data is UNMEASURED. {_how_to_measure(context)}"
+        if on != "generated":
+            return unmeasured
+        return f"On generated inputs it keeps the bound of {bound:g} against {by}. {unmeasured}"
     if context:
         return language.divergence_sentence(by, error, bound)
     return (
-        f"Its outputs are within {error:.2g} of those of {by}, in relative L2 error on {on} "
+        f"Its outputs are within {error:.2g} of those of {by}, in relative L2 error on real "
         f"inputs. The bound is {bound:g}."
     )
 

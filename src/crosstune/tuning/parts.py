@@ -180,9 +180,10 @@ class _Parts:
             settings=replace(self._job.settings, trials=trials),
             budget=self._job.budget.part(seconds),
         )
-        # A piece may lack the types that make the whole file narrow.
-        wanted = Accuracy(source.precision)
-        precision = job.settings.precision or source.precision
+        # A piece may lack the types that make the whole file narrow. One of a quantised file stays
+        # as it is written.
+        wanted, asked = Accuracy(source.precision), job.settings.precision
+        precision = asked if asked and self._wanted.max_error else source.precision
         if source.precision != "int8" and {precision, source.precision} != {"float32"}:
             wanted = Accuracy(precision, self._wanted.max_error or usual_max_error(precision))
         unit = plan.unit_of({source: (choosing, checking)}, wanted, job, self._feeds.choosing_kind)
