@@ -9,8 +9,11 @@ import onnx
 import pytest
 
 import crosstune
+from crosstune.check import verdict
 from crosstune.compiler import toolchain
 from crosstune.compiler.objects import CpuCompiler
+from crosstune.search import dispatching
+from crosstune.search.ranged import for_any_size
 from crosstune.sites.local import LocalSite
 from crosstune.sites.runner import LiveRunner, Trial
 from tests.compiling import parse
@@ -45,6 +48,25 @@ def test_new_weights_compile_no_kernel_and_start_no_worker(rows, tmp_path, compi
     monkeypatch.setattr(LocalSite, "builders", lambda *_: pytest.fail("Workers were started."))
     tune_and_compare(tmp_path, 1, rows)
     assert not compiled
+
+
+def test_only_the_very_same_build_is_spared_the_check_at_other_sizes(tmp_path, monkeypatch):
+    checked, judge_all = set(), verdict.judge_all
+
+    def rows_checked(seed):
+        checked.clear()
+        tune_and_compare(tmp_path, seed, range(1, 5))
+        return {source.inputs[0].shape[0] for source in checked}
+
+    monkeypatch.setattr(verdict, "judge_all", lambda *x: checked.add(x[0]) or judge_all(*x))
+    every = rows_checked(0)
+    assert {1, 4} < every and len(rows_checked(0)) == 1 and rows_checked(1) == every
+    monkeypatch.setattr(dispatching.Dispatcher, "choose", one_program)
+    assert rows_checked(0) == every
+
+
+def one_program(dispatcher, starts, *_):
+    return for_any_size(dispatcher._kernel, dispatcher._device, starts[0])
 
 
 def test_a_run_builds_damaged_entries_again(tmp_path, compiled, empty_cache):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
@@ -13,11 +14,15 @@ from crosstune.check.cases import Case, Cases, generated_cases, given_cases
 from crosstune.check.inputs import KINDS, ORDINARY_KINDS
 from crosstune.check.reference import Feed
 from crosstune.check.sizes import cases_at_other_sizes, cut_to_size
+from crosstune.frontend.graph_cache import content_key
 from crosstune.frontend.ranges import Point
+from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source
 from crosstune.measure.agent import ModelRun, run_once
+from crosstune.records import cache
 from crosstune.runtime.fallback_executor import without_fallback
 from crosstune.runtime.model import Model
+from crosstune.runtime.without_telemetry import onnxruntime
 
 Runner = Callable[[Sequence[Feed]], Iterable[ModelRun]]  # Runs the built model on each feed.
 
@@ -48,8 +53,12 @@ class Checker(Protocol):
     cases: Cases  # The main ones.
     remedy: str  # What to tell the user if the model fails.
 
-    def judge(self, run: Runner) -> Verdict:
-        """Raises MismatchError, or OverBound where wider layers may help."""
+    def judge(self, run: Runner, identity: object = None) -> Verdict:
+        """Raises MismatchError, or OverBound where wider layers may help.
+
+        `identity` names the build's bytes and the machine that runs them. With it, a checker may
+        leave out slow cases that this very build has passed before.
+        """
         ...
 
     # The rest is for choosing precisions, in a measure of error whose squares add up.
@@ -83,10 +92,12 @@ class TensorChecker:
         seconds: float = 0.0,
         flops: Callable[[Point], int] | None = None,
         for_choosing: Sequence[Feed] = (),
+        is_lazy: bool = False,
     ) -> None:
         """With no `real` feeds, the reference runs on further kinds of input for those `seconds`.
 
         With the `flops` of a run at each size, a model for ranges is checked at other sizes too.
+        If it `is_lazy`, the reference runs at those only once they are needed.
         """
         self._source, self._max_error, self._for_choosing = source, max_error, for_choosing
         self._bounded = BoundedCases(source, seed, threads)
@@ -99,16 +110,38 @@ class TensorChecker:
         else:
             kinds = len(KINDS) if source.precision == "float32" else ORDINARY_KINDS
             self.cases = generated_cases(source, seed, threads, seconds, kinds)
-        self._sized = [(source, self.cases)]
-        if flops and source.ranges and max_error is not None:
-            self._sized += self._bounded.at_other_sizes(real, flops)
-        elif flops and source.ranges:
-            self._sized += cases_at_other_sizes(source, flops, cut_to_size(real), seed, threads)
+        self._real, self._seed, self._threads = real, seed, threads
+        self._flops = flops if source.ranges else None
+        if not is_lazy:
+            self.held_back()  # The reference runs at the other sizes now.
 
-    def judge(self, run: Runner) -> Verdict:
-        results = iter(run([case.inputs for _, cases in self._sized for case in cases.cases]))
+    @functools.cached_property
+    def _other_sizes(self) -> Sequence[tuple[Source, Cases]]:
+        if not self._flops:
+            return []
+        if self._max_error is not None:
+            return list(self._bounded.at_other_sizes(self._real, self._flops))
+        real, settings = cut_to_size(self._real), (self._seed, self._threads)
+        return list(cases_at_other_sizes(self._source, self._flops, real, *settings))
+
+    def judge(self, run: Runner, identity: object = None) -> Verdict:
+        """The typical sizes are always run. The others take most of a check's time."""
+        source, typical = self._source, [(self._source, self.cases)]
+        if not (identity and self._flops) or self._real or self._max_error is not None:
+            return self._judged(run, [*typical, *self._other_sizes])
+        content = content_key(source, read_skeleton(source.path, source.name))
+        key = cache.key_for("passed", identity, content, self._seed, onnxruntime.__version__)
+        if matched := cache.read(key):
+            self._judged(run, typical)
+            return Verdict(matched.decode())
+        found = self._judged(run, [*typical, *self._other_sizes])
+        cache.write(key, found.by.encode())
+        return found
+
+    def _judged(self, run: Runner, sized: Sequence[tuple[Source, Cases]]) -> Verdict:
+        results = iter(run([case.inputs for _, cases in sized for case in cases.cases]))
         found = Verdict(self.cases.by)
-        for source, cases in self._sized:
+        for source, cases in sized:
             runs = itertools.islice(results, len(cases.cases))
             if self._max_error is not None:
                 outputs = (x.fault or x.outputs for x in runs)
@@ -126,7 +159,7 @@ class TensorChecker:
         return self._bounded.choosing(self._for_choosing)
 
     def held_back(self) -> Sequence[Cases]:
-        return [cases for _, cases in self._sized]
+        return [self.cases, *(cases for _, cases in self._other_sizes)]
 
     def error(self, cases: Sequence[Case], outputs: Sequence[Outputs]) -> float:
         return max(accuracy.errors_of(self._source, cases, outputs))

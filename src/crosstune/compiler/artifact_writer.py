@@ -107,6 +107,14 @@ class Draft:
         self._findings = {"checked_against": checked_against}
         self._findings |= {"accuracy": accuracy._asdict()} if accuracy != Accuracy() else {}
 
+    def digest(self) -> str:
+        """Returns a hash of its members. The library's checksum of the weights stands for those."""
+        digest = hashlib.sha256()
+        with zipfile.ZipFile(self.path) as draft:
+            for name in draft.namelist():
+                digest.update(b"" if name.endswith("weights.bin") else draft.read(name))
+        return digest.hexdigest()
+
     def copy_to(self, archive: zipfile.ZipFile, folder: str = "") -> None:
         if self.history:
             archive.writestr(f"{folder}history.json", json.dumps(self.history))

@@ -32,7 +32,7 @@ from crosstune.graph.nodes import Graph, Node
 from crosstune.records import cache, plain_data
 from crosstune.sizes import Span
 
-_MAX_BYTES_PER_NODE = 1 << 20  # With more weights, hashing them takes longer than converting.
+_MAX_BYTES_PER_NODE = 1 << 19  # With more weights, hashing them takes longer than converting.
 _MAX_COMPUTED_BYTES = 1 << 24  # Of the constants that an entry has to hold itself.
 _SETTLED_S = 2.0  # The coarsest step of a file system's clock.
 
@@ -75,16 +75,24 @@ def cached_conversion(
     return graph, notes
 
 
+def content_key(source: Source, model: onnx.ModelProto) -> str:
+    """Returns a hash of the model's graph, weights and shapes. `model` is its skeleton."""
+    digests = map(_digest, _weight_files(source, model))
+    shapes = source.inputs, source.output_names, source.ranges
+    return cache.key_for(shapes, model.SerializeToString(), *digests)
+
+
+def _weight_files(source: Source, model: onnx.ModelProto) -> list[Path]:
+    return [source.path.parent / name for name in external_files(model, source.name)]
+
+
 def _key(source: Source, model: onnx.ModelProto, purpose: str) -> str | None:
     """Returns None if the model is not worth caching, or its weights cannot be read."""
-    paths = [source.path.parent / name for name in external_files(model, source.name)]
-    try:
-        if sum(path.stat().st_size for path in paths) > _MAX_BYTES_PER_NODE * len(model.graph.node):
-            return None
-        content = model.SerializeToString(), *map(_digest, paths)
-    except OSError:
-        return None
-    return cache.key_for(purpose, source.inputs, source.output_names, source.ranges, *content)
+    with contextlib.suppress(OSError):
+        size_bytes = sum(path.stat().st_size for path in _weight_files(source, model))
+        if size_bytes <= _MAX_BYTES_PER_NODE * len(model.graph.node):
+            return cache.key_for(purpose, content_key(source, model))
+    return None
 
 
 def _digest(path: Path) -> bytes:

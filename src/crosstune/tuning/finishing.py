@@ -61,9 +61,12 @@ class Finisher:
 
     def _checked(self, winners: Winners, barred: Collection[str]) -> Finished:
         draft, verdicts = self.draft(winners), []
-        for checker in self.checkers if self.drafts.job.place.machine else ():
+        job = self.drafts.job
+        # A search runs every case, since it times its first check to keep time for its last.
+        identity = (draft.digest(), job.place.machine) if job.settings.trials == 0 else None
+        for checker in self.checkers if job.place.machine else ():
             try:
-                verdicts.append(checker.judge(partial(self.drafts.run, draft)))
+                verdicts.append(checker.judge(partial(self.drafts.run, draft), identity))
             except verdict.Mismatch:
                 raise
             except MismatchError as failure:

@@ -92,6 +92,7 @@ def unit_of(
                 seconds=job.budget.allowed_s("reference runs") / len(feeds) if place.machine else 0,
                 flops=flops if place.machine else None,
                 for_choosing=choosing,
+                is_lazy=job.settings.trials == 0,
             )
             variant = Variant(source, _NO_CALLS, sample_inputs(source, seed))
             yield Form(variant, graph, checker, reached_from)

@@ -52,7 +52,7 @@ class LanguageChecker:
         every = [*cases.cases, reference.batch_case(scripts.checking[-1]), *late]
         self.cases = Cases(every, cases.blind_spot, 0, scripts.is_real)
 
-    def judge(self, run: Runner) -> Verdict:
+    def judge(self, run: Runner, identity: object = None) -> Verdict:
         if self.cases.blind_spot:
             return Verdict(self.cases.by)
         error = judge(self.cases.cases, self._names, run, self._max_error)
