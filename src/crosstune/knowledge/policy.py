@@ -20,6 +20,9 @@ from crosstune.search.initialisers import Initialiser, WarmStart, by_estimate
 from crosstune.search.remembering import FixedScorer, chosen_by
 from crosstune.space.candidates import Space
 
+# By its fingerprint. A program that tunes many small models would otherwise decode it for each.
+_last_loaded: dict[str, tuple[CostModel, WarmStart]] = {}
+
 
 class SearchPolicy(NamedTuple):
     model: CostModel
@@ -62,10 +65,15 @@ def _fixed_policy(knowledge: KnowledgeBase) -> SearchPolicy | None:
 
     It loads no torch. It is None if the file needs mending, or another run is replacing it.
     """
-    fingerprint, frozen = _fingerprint(knowledge), knowledge.frozen()
-    if not frozen or fingerprint != _fingerprint(knowledge):
-        return None
-    score, warm_start = FixedScorer(frozen.model.score, fingerprint), WarmStart(*frozen)
+    fingerprint = _fingerprint(knowledge)
+    if not (loaded := _last_loaded.get(fingerprint)):
+        frozen = knowledge.frozen()
+        if not frozen or fingerprint != _fingerprint(knowledge):
+            return None
+        _last_loaded.clear()
+        loaded = _last_loaded[fingerprint] = frozen.model, WarmStart(*frozen)
+    model, warm_start = loaded
+    score = FixedScorer(model.score, fingerprint)
 
     def first_choices(space: Space) -> list[Candidate]:
         return chosen_by(score, ("first", vars(space)), lambda: warm_start(space))
