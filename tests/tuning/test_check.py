@@ -27,13 +27,22 @@ def tune(tmp_path):
     return tune
 
 
-@pytest.mark.usefixtures("empty_cache")
-def test_a_fault_behind_a_logarithm_is_seen_and_its_node_is_named(tune, monkeypatch, tmp_path):
+@pytest.fixture
+def plant(monkeypatch, tmp_path):
+    def plant(operator, converter):
+        """The build cache would not notice the faulty converter, so a new one is used."""
+        monkeypatch.setitem(CONVERTERS, operator, converter)
+        monkeypatch.setenv("CROSSTUNE_BUILD_CACHE", str(tmp_path / "builds"))
+
+    return plant
+
+
+def test_a_fault_behind_a_logarithm_is_seen_and_its_node_is_named(tune, plant, tmp_path):
     text = """(float[9,16] x) => (float[9,16] y) { a = Log(x)  b = MatMul(a, w)  c = Relu(b)
         d = MatMul(c, w)  [culprit] e = Softsign(d)  f = MatMul(e, w)  y = Softmax(f) }"""
     assert tune(text, w=(16, 16)).checked
     (tmp_path / "m.ct").unlink()
-    monkeypatch.setitem(CONVERTERS, "Softsign", lambda c: apply("tanh", c[0]))
+    plant("Softsign", lambda c: apply("tanh", c[0]))
     message = r"on positive values, output 'y' differs.* those of node culprit \(Softsign\)"
     with pytest.raises(crosstune.MismatchError, match=message):
         tune(text, w=(16, 16))
@@ -54,11 +63,10 @@ def _one_pass_norm(c):
         ("Where(mask, x, v)", lambda c: where(c[0], c[1], c[2]) * _is_a_prefix(c[0]), "positive"),
     ],
 )
-@pytest.mark.usefixtures("empty_cache")
-def test_a_fault_that_noise_hides_is_seen(node, converter, kind, tune, monkeypatch):
+def test_a_fault_that_noise_hides_is_seen(node, converter, kind, tune, plant):
     text = f"(float[16,300] x, bool[16,300] mask) => (float[16,300] y) {{ y = {node} }}"
     assert tune(text, v=(300,)).checked
-    monkeypatch.setitem(CONVERTERS, node.partition("(")[0], converter)
+    plant(node.partition("(")[0], converter)
     with pytest.raises(crosstune.MismatchError, match=f"on ({kind})"):
         tune(text, v=(300,))
 
