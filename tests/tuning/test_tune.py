@@ -16,6 +16,7 @@ from crosstune.frontend.operators import CONVERTERS
 from crosstune.frontend.operators.tensor import apply
 from crosstune.knowledge.base import own_path
 from crosstune.learn import training, weights
+from crosstune.measure.host import host_device
 from crosstune.records import codec
 from crosstune.records.store import Store
 from crosstune.records.types import Record, Status
@@ -66,6 +67,12 @@ def test_a_model_is_tuned_and_then_rebuilt_from_the_store(model, tmp_path, monke
     assert other.trials_reused == 0
     assert crosstune.tune(model, out, trials=6, learn=False, **options).trials == 6
     assert own_path().read_bytes() == taught
+
+
+def test_a_run_on_a_shipped_cpu_learns_nothing(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "device_keys_of", lambda path: {host_device(threads=1).key})
+    result = crosstune.tune(model, tmp_path / "out.ct", trials=6, shapes=SHAPES, threads=1)
+    assert result.trials == 6 and not result.learned and not own_path().exists()
 
 
 def test_a_run_with_no_trials_does_without_torch(model, tmp_path):

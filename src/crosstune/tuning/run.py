@@ -70,6 +70,7 @@ def _run(unit: Unit, error_share: float) -> Build:
             learns=settings.learn,
             stop=budget.was_interrupted,
             kind=device.kind,
+            tunes_for=device,
         )
         # A search loads torch here, while the workers start.
         cost_model, initialiser = open_policy(
