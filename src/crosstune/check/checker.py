@@ -130,7 +130,8 @@ class TensorChecker:
         if not (identity and self._flops) or self._real or self._max_error is not None:
             return self._judged(run, [*typical, *self._other_sizes])
         content = content_key(source, read_skeleton(source.path, source.name))
-        key = cache.key_for("passed", identity, content, self._seed, onnxruntime.__version__)
+        reference = onnxruntime.__version__, self._threads
+        key = cache.key_for("passed", identity, content, self._seed, reference)
         if matched := cache.read(key):
             self._judged(run, typical)
             return Verdict(matched.decode())

@@ -120,11 +120,11 @@ class Dispatcher:
         return changed(candidate, dict.fromkeys(self._counts, AT_RUN_TIME))
 
     def _fitted(self, kernel: Kernel, candidate: Candidate) -> Candidate:
-        """With no tile larger than its extent, and no more tasks than there is work for."""
+        """Caps each tile at its extent, and the tasks at what there is work for."""
         for part in ("tiled", "counts"):
             most = getattr(scaling_of(kernel, self._device, candidate), part)
-            own = {name: min(x, most[name]) for name, x in candidate.decisions if name in most}
-            candidate = changed(candidate, own)
+            capped = {name: min(x, most[name]) for name, x in candidate.decisions if name in most}
+            candidate = changed(candidate, capped)
         return candidate
 
     def _best(self, kernel: Kernel, candidates: Iterable[Candidate]) -> Candidate:
@@ -146,7 +146,7 @@ class Dispatcher:
                 yield changed(candidate, dict(zip(self._counts, counts, strict=True)))
 
     def _improved(self, kernel: Kernel, starts: Sequence[Candidate]) -> Candidate:
-        """The tiles come from that size's own space, so each of them is a plausible one."""
+        """Returns the best of the starts and of their plausible neighbours at that size."""
         best = self._best(kernel, (self._fitted(kernel, x) for x in starts))
         best = self._best(kernel, (best, *self._with_other_counts(kernel, best)))
         if best.sketch not in (space := Space(kernel, self._device)).sketches:
@@ -158,13 +158,13 @@ class Dispatcher:
         return best
 
     def _rated(self, source: Candidate, bests: Sequence[Candidate]) -> list[Candidate | None]:
-        """It in each class, with the better of two sets of counts. None where it is too large."""
+        """Fits the candidate to each class of sizes. Gives None where its tiles are too large."""
         found: list[Candidate | None] = []
         for kernel, best in zip(self._kernels, bests, strict=True):
             counts = {name: x for name, x in best.decisions if name in self._counts}
-            own = [self._fitted(kernel, x) for x in (source, changed(source, counts))]
-            fits = self._program(own[0]) == self._program(source)
-            found.append(self._best(kernel, own) if fits else None)
+            fitted = [self._fitted(kernel, x) for x in (source, changed(source, counts))]
+            fits = self._program(fitted[0]) == self._program(source)
+            found.append(self._best(kernel, fitted) if fits else None)
         return found
 
     def _temperature(self) -> float:
@@ -181,11 +181,11 @@ class Dispatcher:
         """Each program's cost for a unit of its work, in each class."""
         errors, temperature = self._errors(timed), self._temperature()
         places, costs = np.log(self._centres), {}
-        for program, own in rated.items():
+        for program, by_class in rated.items():
             known = {
                 place: -temperature * self._scores[kernel, x][0]
                 - math.log(scaling_of(kernel, self._device, x).work)
-                for place, kernel, x in zip(places, self._kernels, own, strict=True)
+                for place, kernel, x in zip(places, self._kernels, by_class, strict=True)
                 if x
             }
             if known:
@@ -209,12 +209,12 @@ class Dispatcher:
         """
         errors: dict[Candidate, list[tuple[float, float]]] = {}
         for kernel in dict.fromkeys(record.kernel for record in timed):
-            own = [record for record in timed if record.kernel == kernel]
-            self._best(kernel, (record.candidate for record in own))
-            scores = np.array([self._scores[kernel, record.candidate][0] for record in own])
-            gaps = np.log([record.cost for record in own]) + self._temperature() * scores
+            records = [record for record in timed if record.kernel == kernel]
+            self._best(kernel, (record.candidate for record in records))
+            scores = np.array([self._scores[kernel, record.candidate][0] for record in records])
+            gaps = np.log([record.cost for record in records]) + self._temperature() * scores
             by_program: dict[Candidate, list[float]] = {}
-            for record, gap in zip(own, gaps - np.median(gaps), strict=True):
+            for record, gap in zip(records, gaps - np.median(gaps), strict=True):
                 by_program.setdefault(self._program(record.candidate), []).append(gap)
             for program, found in by_program.items():
                 place = math.log(measure_of(kernel))
@@ -222,7 +222,7 @@ class Dispatcher:
         return errors
 
     def _times(self, program: Candidate, cost: Array) -> Array:
-        """At each of the points, as the runtime will reckon it."""
+        """Returns the program's time at each point, as the runtime will reckon it."""
         scaling, decisions = (
             scaling_of(self._kernel, self._device, program),
             dict(program.decisions),
@@ -259,10 +259,10 @@ class Dispatcher:
     ) -> Dispatch:
         times = np.array([self._times(program, costs[program]) for program in rated])
         classes, programs, columns = np.searchsorted(self._limits, self._measures), [], []
-        for number, (program, own) in enumerate(rated.items()):
-            fitting = [n for n, candidate in enumerate(own) if candidate]
-            nearest = [min(fitting, key=lambda x: abs(x - n)) for n in range(len(own))]
-            filled = [dict(x.decisions) for n in nearest if (x := own[n])]
+        for number, (program, by_class) in enumerate(rated.items()):
+            fitting = [n for n, candidate in enumerate(by_class) if candidate]
+            nearest = [min(fitting, key=lambda x: abs(x - n)) for n in range(len(by_class))]
+            filled = [dict(x.decisions) for n in nearest if (x := by_class[n])]
             tasks = (tuple(x[name] for name in run_time_counts(program)) for x in filled)
             columns.append(list(map(Option, costs[program].tolist(), tasks)))
             served = classes[times.argmin(0) == number]

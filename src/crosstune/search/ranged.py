@@ -52,12 +52,12 @@ class RangedSearch:
         self._packings: dict[Kernel, _Packing] = {}
 
     def kernels(self) -> Mapping[Kernel, float]:
-        """Those to time. Their weights make each size count alike, and add up to a typical run."""
+        """Returns the kernels to time, with weights that make each size count alike."""
         weights: Counter[Kernel] = Counter()
         for point, weight in zip(self.timed_at, self._weights, strict=True):
             for kernel, calls in self._calls.items():
-                own = weight if kernel.is_ranged else 1
-                weights[kernel.at(point)] += calls * own / len(self.timed_at)  # type: ignore[assignment]
+                share = weight if kernel.is_ranged else 1
+                weights[kernel.at(point)] += calls * share / len(self.timed_at)  # type: ignore[assignment]
         return weights
 
     def _tasks(self, kernel: Kernel, tuner: Tuner) -> list[Task]:
@@ -68,7 +68,7 @@ class RangedSearch:
         return candidate.sketch, tuple(x for x in candidate.decisions if x[0] in names)
 
     def _within(self, task: Task, packing: _Packing) -> Space | None:
-        """None if no candidate of that size has the packing."""
+        """Returns the part of the task's space that has the packing, or None if that is empty."""
         whole = Space(task.kernel, self._device)
         if packing[0] not in whole.sketches:
             return None
@@ -105,15 +105,20 @@ class RangedSearch:
             for kernel in self._calls
             if kernel.is_ranged
         }
-        picks = [pair for own in entrants.values() for x in own.values() for pair in x.items()]
+        picks = [
+            pair
+            for by_packing in entrants.values()
+            for x in by_packing.values()
+            for pair in x.items()
+        ]
         picks = [(task, x) for task, x in dict.fromkeys(picks) if task.is_new(x) and task.best]
         tuner.measure_in_batches(picks, stop)
-        for kernel, own in entrants.items():
-            losses = np.zeros(len(own))
+        for kernel, by_packing in entrants.items():
+            losses = np.zeros(len(by_packing))
             for task in self._tasks(kernel, tuner):
-                costs = self._log_costs(task, [x.get(task) for x in own.values()])
+                costs = self._log_costs(task, [x.get(task) for x in by_packing.values()])
                 losses += np.minimum(costs - costs.min(), 1) if np.isfinite(costs).any() else 0
-            self._packings[kernel] = list(own)[int(losses.argmin())]
+            self._packings[kernel] = list(by_packing)[int(losses.argmin())]
 
     def settle_packings(
         self,
@@ -138,7 +143,7 @@ class RangedSearch:
                     task.keep_to(space, first)
 
     def _log_costs(self, task: Task, candidates: list[Candidate | None]) -> np.ndarray:
-        """By the timings if all have one, and else by the model."""
+        """Returns their log costs: from timings if each has one, and else from the model."""
         usable = [x for x in candidates if x and x not in task.failed]
         if all(x in task.valid for x in usable):
             costs = {x: float(np.log(task.valid[x].cost)) for x in usable}
@@ -173,7 +178,7 @@ class RangedSearch:
             [task.valid[x] for x in task.ranked() if self._packing_of(task.kernel, x) == packing]
             for task in tasks
         ]
-        starts += [record.candidate for own in timed for record in own[:_STARTS]]
+        starts += [record.candidate for records in timed for record in records[:_STARTS]]
         raced = (tuner.tasks[kernel.at(point)] for point in self._workload)
         winners = {
             task.kernel: x
@@ -182,11 +187,11 @@ class RangedSearch:
             if self._packing_of(task.kernel, x) == packing
         }
         dispatcher = Dispatcher(kernel, self._device, self._score, self._points, self._typical)
-        return dispatcher.choose(starts, [x for own in timed for x in own], share, winners)
+        return dispatcher.choose(starts, [x for records in timed for x in records], share, winners)
 
 
 def _has_candidates(space: Space) -> bool:
-    """Finding that a space has none takes thousands of draws."""
+    """Returns whether any candidate is plausible. A no takes thousands of draws."""
     try:
         space.sample(random.Random(0))
     except RuntimeError:
@@ -195,7 +200,7 @@ def _has_candidates(space: Space) -> bool:
 
 
 def for_any_size(kernel: Kernel, device: Device, typical: Candidate) -> Dispatch:
-    """With no choosing: a candidate wherever it fits, and else the same with small tiles."""
+    """Returns a dispatch that runs `typical` where it fits, and else that with small tiles."""
     scaling = scaling_of(kernel, device, typical)
     names = [name for name, _ in typical.decisions if name in scaling.counts]
     program = changed(typical, dict.fromkeys(names, AT_RUN_TIME) | {TASK_TILES: 8})
