@@ -48,20 +48,22 @@ def compare(
 
     To keep within `seconds` it makes fewer rounds, then shorter bursts, and at the least one round
     of single calls. Quick calls always get their fewest rounds, which take about a second. With
-    `until_steady`, it stops as soon as the first call's speed over the last one's is steady.
+    `until_steady`, it stops as soon as the first call's speed over the last one's is steady. Its
+    bursts are then shorter, and a call that follows itself gets no pause.
     """
     start = time.monotonic()
     seconds = max(seconds, 1.5 * least_seconds(0, len(calls)))
     share_s = seconds / (FEWEST_ROUNDS * len(calls)) - _PAUSE_S
-    names = list(calls)
+    names, burst_s = list(calls), _BURST_S / 3 if until_steady else _BURST_S
     rounds_s: dict[str, list[float]] = {name: [] for name in calls}
     for done in range(rounds):
         elapsed_s = time.monotonic() - start
         if done and elapsed_s * (done + 1) / done > seconds:
             break
-        for name in names[:: -1 if done % 2 else 1]:
-            time.sleep(_PAUSE_S)
-            rounds_s[name].append(_burst_s(calls[name], share_s))
+        for place, name in enumerate(names[:: -1 if done % 2 else 1]):
+            if not (until_steady and done and place == 0):
+                time.sleep(_PAUSE_S)
+            rounds_s[name].append(_burst_s(calls[name], burst_s, share_s))
         if until_steady and Comparison(rounds_s).steady_speedup(names[0], names[-1]):
             break
     return Comparison(rounds_s)
@@ -82,11 +84,11 @@ def time_call(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _burst_s(call: Callable[[], object], limit_s: float) -> float:
+def _burst_s(call: Callable[[], object], least_s: float, limit_s: float) -> float:
     # It wakes the threads and refills the caches, which only a slow call does not notice.
     first_s = time_call(call)
     times_s: list[float] = []
-    while len(times_s) < _FEWEST_CALLS or sum(times_s) < _BURST_S:
+    while len(times_s) < _FEWEST_CALLS or sum(times_s) < least_s:
         if first_s + sum(times_s) + (times_s[-1] if times_s else first_s) > limit_s:
             break
         times_s.append(time_call(call))
