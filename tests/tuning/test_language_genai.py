@@ -15,6 +15,7 @@ from crosstune.kernel.blocks import Format
 from crosstune.kernel.dots import FLOAT
 from crosstune.tuning.budget import ALLOWANCES, Allowance
 from crosstune.tuning.mix_trials import MixTrials
+from tests.compiling import Built, parse
 from tests.language_models import write_genai
 
 pytestmark = pytest.mark.usefixtures("without_workers")
@@ -108,11 +109,12 @@ def test_a_model_over_its_bound_is_widened_and_random_tokens_calibrate_nothing(
     assert result.checked and {x.precision for x in result.layers} == {"float32"}
 
 
-def test_other_models_have_no_cache():
+def test_other_models_have_no_cache(tmp_path):
     with pytest.raises(crosstune.UsageError, match="causal language model"):
         crosstune.tune("zoo:bert-tiny", "unwritten.ct", precision="int4")
+    model = Built(parse("(float[2] x) => (float[2] y) { y = Relu(x) }"), tmp_path).model
     with pytest.raises(crosstune.UsageError, match="no sequences"):
-        crosstune.Model.sequence(None)
+        model.sequence()
 
 
 def test_the_divergence_is_of_distributions():
