@@ -14,6 +14,7 @@ Initialiser = Callable[[Space], list[Candidate]]  # Best first, with one of ever
 _Scorer = Callable[[list[Features]], Iterable[float]]
 
 _RANDOM_STARTS, _SURVIVORS, _CHILDREN, _GENERATIONS = 60, 8, 8, 6
+# Timing two seeds as they are brings a short search nearer to the best program.
 _SEEDS_EVOLVED, _SEEDS_TIMED = 6, 2
 
 
