@@ -38,6 +38,14 @@ def resized(array: Array, shape: Sequence[int]) -> Array:
     return np.asarray(array[places], order="C")
 
 
+def with_pasts_of(length: int, feed: Mapping[str, Array]) -> dict[str, Array]:
+    """Cuts or repeats a language model's pasts, its only inputs of four axes, to that length."""
+    return {
+        name: resized(x, (*x.shape[:2], length, x.shape[3])) if x.ndim == 4 else x
+        for name, x in feed.items()
+    }
+
+
 def read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
     try:
         with zipfile.ZipFile(path) as archive:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,8 +14,10 @@ from crosstune.arrays import Array
 from crosstune.check.inputs import KINDS, generated_inputs
 from crosstune.check.reference import Expected, Feed, Reference, open_part, part_of
 from crosstune.errors import ModelError
+from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.source import Source
 from crosstune.frontend.walks import following
+from crosstune.kernel.types import Shape
 
 GIVEN, TEXT = "the given inputs", "real text"
 _MAY_LEAVE_THE_FINITE = frozenset(
@@ -40,6 +42,11 @@ class Cases(NamedTuple):
     @property
     def by(self) -> str:
         return self.cases[0].expected.by
+
+
+def kind_of(shapes: Iterable[Shape]) -> str:
+    """Names a case by its inputs' shapes."""
+    return "inputs of " + ", ".join(dict.fromkeys(map(format_shape, shapes)))
 
 
 def given_cases(source: Source, feeds: Sequence[Feed], threads: int, kind: str = GIVEN) -> Cases:

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from crosstune.arrays import Array, resized
-from crosstune.check.cases import GIVEN, Case
+from crosstune.check.cases import GIVEN, Case, kind_of
 from crosstune.check.inputs import sample_inputs
 from crosstune.check.reference import Feed, Reference
 from crosstune.check.verdict import require_faithful
 from crosstune.errors import MismatchError, ModelError
 from crosstune.frontend.pytorch.original import Original
-from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source
 from crosstune.frontend.support import draws_random_numbers
@@ -39,7 +37,7 @@ class ExportComparison:
 
     def at(self, shapes: Sequence[Shape]) -> bool:
         """Compares them on inputs of these shapes. Returns False if PyTorch cannot run any."""
-        kind = "inputs of " + ", ".join(dict.fromkeys(map(format_shape, shapes)))
+        kind = kind_of(shapes)
         is_compared, failure = False, None
         for inputs in self._inputs(shapes):
             try:
@@ -63,8 +61,7 @@ class ExportComparison:
         """Noise comes first, as an example may be all zeros. The example is of the right kind."""
         source = self._at(shapes)
         yield sample_inputs(source, 0)
-        with contextlib.suppress(IndexError):  # An empty example cannot be repeated.
-            yield {x.name: resized(self._original.examples[x.name], x.shape) for x in source.inputs}
+        yield {x.name: resized(self._original.examples[x.name], x.shape) for x in source.inputs}
 
     def _at(self, shapes: Sequence[Shape]) -> Source:
         pairs = zip(self._export.inputs, shapes, strict=True)

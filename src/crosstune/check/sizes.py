@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from crosstune.arrays import resized
-from crosstune.check.cases import Case, Cases
+from crosstune.check.cases import Case, Cases, kind_of
 from crosstune.check.empty_runs import points_that_run
 from crosstune.check.inputs import sample_inputs
 from crosstune.check.reference import Feed, Reference
 from crosstune.errors import ModelError
 from crosstune.frontend.importer import tensor_sizes
-from crosstune.frontend.ranges import Point, Ranges
-from crosstune.frontend.shapes import format_shape
+from crosstune.frontend.ranges import Point, Ranges, moved
 from crosstune.frontend.source import Source
 from crosstune.sizes import is_variable, value_at
 
@@ -65,12 +64,8 @@ def points_to_check(source: Source, flops: Callable[[Point], int]) -> list[Point
     small = ranges.lowered(ranges.between([_SMALL] * count), fits)
     for name in dict(ranges.broadcasts):
         number = ranges.names.index(name)
-        points.append(ranges.usable(_with(small, number, ranges.values[number].index(1))))
+        points.append(ranges.usable(moved(small, number, ranges.values[number].index(1))))
     return list(dict.fromkeys(points))
-
-
-def _with(point: Point, number: int, count: int) -> Point:
-    return (*point[:number], count, *point[number + 1 :])
 
 
 def _empty_points(ranges: Ranges) -> list[Point]:
@@ -78,7 +73,7 @@ def _empty_points(ranges: Ranges) -> list[Point]:
     least = ranges.between([0] * len(ranges.values))
     points = [(0,) * len(least)]
     for number, values in enumerate(ranges.values):
-        points += [_with(least, number, n) for n in range(min(len(values), _FIRST_VALUES))]
+        points += [moved(least, number, n) for n in range(min(len(values), _FIRST_VALUES))]
     by_extents = {ranges.empty_at(x): x for x in map(ranges.broadcasting, reversed(points))}
     return [point for extents, point in by_extents.items() if extents]
 
@@ -131,7 +126,7 @@ def cases_at_other_sizes(
 
 
 def _name(source: Source) -> str:
-    return "inputs of " + ", ".join(dict.fromkeys(format_shape(x.shape) for x in source.inputs))
+    return kind_of(x.shape for x in source.inputs)
 
 
 def _enough(source: Source, feeds: Iterator[Feed], reference: Reference, most: int) -> list[Case]:

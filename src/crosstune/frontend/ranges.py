@@ -244,6 +244,11 @@ class Ranges:
         return replace(narrower, broadcasts=tuple(pairs))
 
 
+def moved(point: Point, number: int, place: int) -> Point:
+    """Returns the point with the size of that number at another place in its range."""
+    return (*point[:number], place, *point[number + 1 :])
+
+
 def _evenly_spaced(values: Array) -> range:
     step = int(values[1] - values[0]) if len(values) > 1 else 1
     return range(int(values[0]), int(values[-1]) + 1, step)

@@ -106,8 +106,11 @@ def _choices(members: Array, near: int) -> list[int]:
 def _longest_run(allowed: Array, through: int) -> range:
     """Returns the most places with one step between them that are allowed and include a place."""
     gaps = np.unique(np.abs(np.flatnonzero(allowed) - through))[1 : _MOST_STEPS + 1]
-    runs = [range(through, through + 1)]
-    for step in gaps.tolist():
-        before, after = (int(np.append(allowed[through::s], False).argmin()) for s in (-step, step))
-        runs.append(range(through - (before - 1) * step, through + after * step, step))
-    return max(runs, key=len)
+    runs = (run_through(allowed, through, step) for step in gaps.tolist())
+    return max([range(through, through + 1), *runs], key=len)
+
+
+def run_through(allowed: Array, place: int, step: int) -> range:
+    """Returns the allowed places on both sides of one, in those steps, up to the first gaps."""
+    before, after = (int(np.append(allowed[place::n], False).argmin()) for n in (-step, step))
+    return range(place - (before - 1) * step, place + after * step, step)

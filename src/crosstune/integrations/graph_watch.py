@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from crosstune.errors import ModelError
-from crosstune.integrations.memory_order import Order, is_dense, order_of
+from crosstune.integrations.memory_order import Order, is_dense, order_of, span_of
 
 # Their results depend on where their input lies in its memory, which a tuned model does not keep.
 _READ_MEMORY = frozenset(("as_strided", "as_strided_", "stride", "storage_offset", "data_ptr"))
@@ -63,8 +63,7 @@ def _copy(x: torch.Tensor) -> torch.Tensor:
     x = x.detach()
     if is_dense(x):
         return x.clone()
-    count = 1 + sum((extent - 1) * step for extent, step in zip(x.shape, x.stride(), strict=True))
-    return x.as_strided((count,), (1,)).clone().as_strided(x.shape, x.stride())
+    return x.as_strided((span_of(x),), (1,)).clone().as_strided(x.shape, x.stride())
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:

@@ -29,6 +29,11 @@ def is_dense(x: torch.Tensor) -> bool:
     return x.permute(order_of(x)).is_contiguous()
 
 
+def span_of(x: torch.Tensor) -> int:
+    """Returns the elements of memory from its first to its last, with any gaps."""
+    return 1 + sum((extent - 1) * step for extent, step in zip(x.shape, x.stride(), strict=True))
+
+
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether the stretches of memory that they lie in meet."""
     first, second = _addresses(a), _addresses(b)
@@ -37,5 +42,4 @@ def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _addresses(x: torch.Tensor) -> range:
     start = x.const_data_ptr()  # type: ignore[attr-defined]
-    last = sum((extent - 1) * stride for extent, stride in zip(x.shape, x.stride(), strict=True))
-    return range(start, start + (last + 1) * x.itemsize)
+    return range(start, start + span_of(x) * x.itemsize)

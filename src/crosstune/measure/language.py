@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crosstune.arrays import Array, resized
+from crosstune.arrays import Array, with_pasts_of
 from crosstune.runtime.model import Model
 from crosstune.runtime.sequence import Sequence
 
@@ -45,12 +45,7 @@ def follow(model: Model, feed: Mapping[str, Array]) -> Array:
 
 def late_feed(feed: Mapping[str, Array]) -> dict[str, Array]:
     """Returns a feed of `run` whose short pasts are repeated to the length under `LATE`."""
-    length = feed[LATE].item()
-    return {
-        name: resized(x, (*x.shape[:2], length, x.shape[3])) if x.ndim == 4 else x
-        for name, x in feed.items()
-        if name != LATE
-    }
+    return with_pasts_of(feed[LATE].item(), {n: x for n, x in feed.items() if n != LATE})
 
 
 def rates(model: Model, seconds: float) -> Rates:

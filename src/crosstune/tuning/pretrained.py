@@ -10,7 +10,6 @@ import bisect
 import contextlib
 import hashlib
 import json
-import os
 import warnings
 from dataclasses import replace
 
@@ -18,7 +17,7 @@ import numpy as np
 
 from crosstune.arrays import Array
 from crosstune.check import comparison, verdict
-from crosstune.check.cases import Case
+from crosstune.check.cases import Case, kind_of
 from crosstune.check.reference import Reference
 from crosstune.check.sizes import points_to_check
 from crosstune.errors import MismatchError, ModelError
@@ -26,11 +25,13 @@ from crosstune.files import replacing
 from crosstune.frontend import hub
 from crosstune.frontend.importer import tensor_sizes
 from crosstune.frontend.pretrained.trace import TracedSizes
-from crosstune.frontend.ranges import Point, Ranges
+from crosstune.frontend.ranges import Point, Ranges, moved
+from crosstune.frontend.regions import run_through
 from crosstune.frontend.shapes import format_shape
 from crosstune.frontend.skeleton import read_skeleton
 from crosstune.frontend.source import Source
 from crosstune.frontend.support import draws_random_numbers
+from crosstune.runtime.cpu import usable_cores
 from crosstune.sizes import value_at
 
 _ROUNDING = 1e-4  # A relative L2 error that a deep network gets from sums in another order.
@@ -78,15 +79,14 @@ class _Comparison:
 
     def __init__(self, source: Source) -> None:
         self._model = hub.pretrained_model(source.name.removeprefix("hf:"))
-        self._reference = Reference(source, len(os.sched_getaffinity(0)))
+        self._reference = Reference(source, usable_cores())
         self._agrees: dict[object, bool] = {}
 
     def require_same(self, fixed: Source) -> None:
         inputs = self._model.example({x.name: x.shape for x in fixed.inputs})
         results = self._model.run(inputs)
         wanted = [results[name] for name in fixed.output_names]
-        shapes = ", ".join(dict.fromkeys(format_shape(x.shape) for x in fixed.inputs))
-        case = Case(f"inputs of {shapes}", inputs, self._reference(inputs))
+        case = Case(kind_of(x.shape for x in fixed.inputs), inputs, self._reference(inputs))
         if not all(map(_is_close, case.expected.outputs, wanted)):
             verdict.require_faithful(fixed, case, wanted, "beside PyTorch,")
 
@@ -142,10 +142,6 @@ def _nearest(ranges: Ranges, sizes: dict[str, int]) -> Point:
     return tuple(int(np.abs(np.array(x) - sizes.get(name, 0)).argmin()) for name, x in pairs)
 
 
-def _moved(point: Point, axis: int, place: int) -> Point:
-    return *point[:axis], place, *point[axis + 1 :]
-
-
 def _without_branches(
     source: Source, trace: TracedSizes, traced: Point, compared: _Comparison
 ) -> Ranges:
@@ -159,7 +155,7 @@ def _without_branches(
         others = [other for other in others if other.any() and not other[traced[axis]]]
         for other in sorted(others, key=lambda other: distances[other].min()):
             if (places := np.flatnonzero(other & kept)).size:
-                nearest = _moved(traced, axis, int(places[distances[places].argmin()]))
+                nearest = moved(traced, axis, int(places[distances[places].argmin()]))
                 kept &= compared.agrees(source.at(nearest)) | ~other
         left.append(values[_run_through(kept, traced[axis])])
     return replace(ranges, values=tuple(left))
@@ -168,9 +164,8 @@ def _without_branches(
 def _run_through(kept: Array, place: int) -> slice:
     """Returns the kept places on both sides of one, in steps as long as that to the nearest."""
     gaps = np.abs(np.flatnonzero(kept) - place)
-    step = int(gaps[gaps > 0].min(initial=len(kept)))
-    before, after = (int(np.append(kept[place::n], False).argmin()) for n in (-step, step))
-    return slice(place - (before - 1) * step, place + (after - 1) * step + 1, step)
+    run = run_through(kept, place, int(gaps[gaps > 0].min(initial=len(kept))))
+    return slice(run.start, run[-1] + 1, run.step)
 
 
 def _cut(source: Source, right: Point, wrong: Point, compared: _Comparison) -> Ranges:
@@ -178,12 +173,12 @@ def _cut(source: Source, right: Point, wrong: Point, compared: _Comparison) -> R
     ranges = source.ranges
     assert ranges
     axis = 0
-    while compared.agrees(source.at(moved := _moved(right, axis, wrong[axis]))):
-        right, axis = moved, axis + 1
+    while compared.agrees(source.at(further := moved(right, axis, wrong[axis]))):
+        right, axis = further, axis + 1
     direction = 1 if wrong[axis] > right[axis] else -1
     way = range(right[axis], wrong[axis], direction)
     count = bisect.bisect_left(
-        way, True, key=lambda place: not compared.agrees(source.at(_moved(right, axis, place)))
+        way, True, key=lambda place: not compared.agrees(source.at(moved(right, axis, place)))
     )
     values, last = list(ranges.values), way[count - 1]
     values[axis] = values[axis][: last + 1] if direction > 0 else values[axis][last:]

@@ -179,7 +179,7 @@ class RegionSearch:
         for (name, x), shape, dims in zip(
             original.examples.items(), shapes, self._ranges.dims, strict=True
         ):
-            inputs[name] = resized(x, shape) if x.size else np.zeros(shape, x.dtype)
+            inputs[name] = resized(x, shape)
             axes = (axis for axis, dim in enumerate(dims) if isinstance(dim, str))
             varying[name] = [axis for axis in axes if shape[axis] >= least_free]
         guards, arithmetic = original.export(inputs, varying, path)

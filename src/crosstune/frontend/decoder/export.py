@@ -35,6 +35,7 @@ from crosstune.frontend.decoder.recorded import record_limit, record_run, with_w
 from crosstune.frontend.export_cache import REFUSAL
 from crosstune.frontend.pretrained.axes import Axes, name_axes
 from crosstune.frontend.pytorch.guards import Guards
+from crosstune.frontend.pytorch.programs import traced_with_axes
 from crosstune.frontend.pytorch_errors import refusing
 from crosstune.frontend.ranges import Ranges
 from crosstune.frontend.walks import nodes_behind
@@ -168,14 +169,10 @@ def export_causal(folder: Path, label: str, to: Path) -> None:
     axes: Axes = {TOKENS: [1, "length"], MASK: [1, "total_length"], POSITIONS: [1, "length"]}
     axes |= {name: [1, x.shape[1], "past_length", x.shape[3]] for name, x in pasts.items()}
     outputs = [LOGITS, *_cache_names("present", pasts)]
-    varying = tuple(
-        {n: torch.export.Dim.AUTO for n, dim in enumerate(dims) if isinstance(dim, str)}
-        for dims in axes.values()
-    )
     module, example = _WithPast(fresh_copy(model)).eval(), _example(model, *_TRACED) | pasts
     limits = [fix_angles(module, ["dynamic", "longrope"])]
     with refusing(label, "PyTorch cannot export it to ONNX"), torch.no_grad():
-        program = torch.export.export(module, _tensors(example), dynamic_shapes=(varying,))
+        program = traced_with_axes(module, _tensors(example), axes.values())
         limits.append(_guarded_limit(program, axes, files.longest or MOST_VALUES))
         # The optimiser would hold a second copy of every weight, and untie the embedding.
         options: dict[str, Any] = {"verbose": False, "external_data": True, "optimize": False}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from crosstune.arrays import Array, read_arrays, resized, write_arrays
+from crosstune.arrays import Array, read_arrays, with_pasts_of, write_arrays
 from crosstune.frontend.decoder.interface import LOGITS, MASK, TOKENS
 
 _LIMIT = "limit.txt"
@@ -13,11 +13,7 @@ _LIMIT = "limit.txt"
 
 def with_whole_pasts(inputs: Mapping[str, Array]) -> dict[str, Array]:
     """Repeats or cuts each past to the length that the mask leaves before the new tokens."""
-    length = inputs[MASK].shape[1] - inputs[TOKENS].shape[1]
-    return {
-        name: resized(x, (*x.shape[:2], length, x.shape[3])) if x.ndim == 4 else x
-        for name, x in inputs.items()
-    }
+    return with_pasts_of(inputs[MASK].shape[1] - inputs[TOKENS].shape[1], inputs)
 
 
 def record_run(export: Path, inputs: Mapping[str, Array], logits: Array) -> None:

@@ -26,7 +26,7 @@ from crosstune.frontend.pretrained.model import PretrainedModel
 from crosstune.frontend.pretrained.trace import TracedSizes
 from crosstune.frontend.pytorch.adaptive_pooling import with_general_pooling
 from crosstune.frontend.pytorch.guards import Guards
-from crosstune.frontend.pytorch.programs import tensor_inputs
+from crosstune.frontend.pytorch.programs import tensor_inputs, traced_with_axes
 from crosstune.frontend.pytorch_errors import refusing
 from crosstune.frontend.ranges import Ranges
 from crosstune.frontend.shapes import format_shape
@@ -56,13 +56,9 @@ def write_export(
     require_weights(outputs.values(), model.kind, label)
     module, example = model.module(), tuple(map(torch.tensor, model.example(traced).values()))
     limit = fix_angles(module, ["dynamic"])
-    varying = tuple(
-        {n: torch.export.Dim.AUTO for n, dim in enumerate(dims) if isinstance(dim, str)}
-        for dims in axes.values()
-    )
     shown = " ".join(f"{name}={format_shape(shape)}" for name, shape in traced.items())
     with refusing(label, f"PyTorch cannot export it at {shown}"), torch.no_grad():
-        program = torch.export.export(module, example, dynamic_shapes=(varying,))
+        program = traced_with_axes(module, example, axes.values())
     _require_varying(program, axes, traced, label)
     branches = _branches(program, axes, ranges, sizes)
     branches += [("length", [n for n in ranges.get("length", ()) if n > limit])] if limit else []

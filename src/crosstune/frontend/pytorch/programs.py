@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,17 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+
+def traced_with_axes(
+    module: torch.nn.Module, example: tuple[torch.Tensor, ...], axes: Iterable[Sequence[int | str]]
+) -> ExportedProgram:
+    """Traces a module that takes `*tensors`. The axes that have names are left to vary."""
+    varying = tuple(
+        {n: torch.export.Dim.AUTO for n, dim in enumerate(dims) if isinstance(dim, str)}
+        for dims in axes
+    )
+    return torch.export.export(module, example, dynamic_shapes=(varying,))
 
 
 def tensor_inputs(program: ExportedProgram) -> dict[str, torch.Tensor]:
