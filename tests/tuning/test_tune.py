@@ -105,7 +105,7 @@ def test_a_baseline_learns_to_rank_unseen_candidates_and_then_guides_a_search(
     monkeypatch.setattr(proposals, "_POPULATION", 8)
     store_made_up_records({"learnt": 40, "held back": 20})
     everything = training_data.Sampling("random", 1, 0)
-    train.train(["learnt"], trained, name, everything, lambda done: None)
+    assert train.train(["learnt"], trained, name, everything, lambda done: None).records == 40
     assert evaluate.evaluate(trained, "held back").pairwise > 0.7
     assert crosstune.tune(model, out, trials=6, cost_model=trained).trials == 6
 
@@ -211,6 +211,6 @@ def test_the_faster_of_the_first_and_the_last_build_is_written(
     with read_artifact(result.path) as artifact:
         written = candidates(artifact.manifest)
     assert written == list(builds[ratio > 1].values()) != list(builds[ratio < 1].values())
-    assert result.gain == pytest.approx(max(ratio, 1))
+    assert result.gain == pytest.approx(max(ratio, 1), rel=1e-12)  # The clock rounds.
     with read_artifact(crosstune.tune(path, tmp_path / "again.ct", trials=0).path) as artifact:
         assert candidates(artifact.manifest) == written
